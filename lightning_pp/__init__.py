@@ -1,0 +1,1 @@
+"""Pipeline parallelism and a sharded optimizer for an unchanged LightningModule."""

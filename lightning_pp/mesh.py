@@ -1,0 +1,72 @@
+"""Which rank is where, and the process groups between them.
+
+The ranks of a pipeline are adjacent: ``rank = replica * pipeline_size + pipeline_rank``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+
+class Mesh:
+    """The groups of this rank. Every rank of the world must construct it at the same time.
+
+    Groups named ``*_host`` use gloo and carry host tensors. The others use the default backend and carry tensors on
+    ``device``. Traffic that may be in flight at the same time has separate groups, because NCCL matches in order.
+
+    Attributes:
+        world_host: All ranks.
+        pipeline, pipeline_host: The ranks of this pipeline.
+        replicas: The ranks that hold the same stage, for the user's own collectives.
+        replicas_host: The same ranks, for the package's small agreements.
+        shards: The replicas that divide one copy of the optimizer state between them.
+        across: The replicas that hold the same shard, one from each sharding group.
+    """
+
+    def __init__(
+        self,
+        pipeline_size: int,
+        device: torch.device,
+        *,
+        shard_count: int | None = None,
+        timeout: timedelta = timedelta(minutes=30),
+    ) -> None:
+        self.device = device
+        self.timeout = timeout
+        self.rank = dist.get_rank()
+        self.world_size = dist.get_world_size()
+        self.pipeline_size = pipeline_size
+        self.replica_count = self.world_size // pipeline_size
+        self.replica, self.pipeline_rank = divmod(self.rank, pipeline_size)
+        self.shard_count = shard_count or self.replica_count
+        self.shard_rank = self.replica % self.shard_count
+        self.groups: list[ProcessGroup] = []
+
+        self.pipelines = _chunks(range(self.world_size), pipeline_size)
+        self.pipeline_ranks = self.pipelines[self.replica]
+        columns = [list(column) for column in zip(*self.pipelines, strict=True)]
+        count = self.shard_count
+        self.world_host = self.new_group([range(self.world_size)], host=True)
+        self.pipeline = self.new_group(self.pipelines)
+        self.pipeline_host = self.new_group(self.pipelines, host=True)
+        self.replicas = self.new_group(columns)
+        self.replicas_host = self.new_group(columns, host=True)
+        self.shards = self.new_group(chunk for column in columns for chunk in _chunks(column, count))
+        self.across = self.new_group(column[i::count] for column in columns for i in range(count))
+
+    def new_group(self, members: Iterable[Sequence[int]], *, host: bool = False) -> ProcessGroup:
+        """Create a group for each list of ranks, and return the one that this rank is in (None if in none)."""
+        lists = [list(ranks) for ranks in members]
+        group, _ = dist.new_subgroups_by_enumeration(lists, timeout=self.timeout, backend="gloo" if host else None)
+        if group is not None:
+            self.groups.append(group)
+        return group
+
+
+def _chunks(items: Sequence[int], size: int) -> list[list[int]]:
+    return [list(items[start : start + size]) for start in range(0, len(items), size)]

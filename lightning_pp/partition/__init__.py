@@ -1,0 +1,1 @@
+"""Finding blocks, balancing them and placing their weights."""

@@ -1,0 +1,1 @@
+"""Schedules, their simulator and executor, and the transport between stages."""

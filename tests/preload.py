@@ -1,0 +1,14 @@
+"""The slow imports, done once in the server from which test workers are forked."""
+
+import importlib
+
+for name in [
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "lightning_pp",
+    "lightning.pytorch.cli",
+    "pytest",
+    "peft",
+    *(f"transformers.models.{m}.modeling_{m}" for m in ["bert", "gpt2", "llama", "mixtral", "resnet", "t5", "vit"]),
+]:
+    importlib.import_module(name)
