@@ -5,8 +5,10 @@ The ranks of a pipeline are adjacent: ``rank = replica * pipeline_size + pipelin
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -66,6 +68,24 @@ class Mesh:
         if group is not None:
             self.groups.append(group)
         return group
+
+
+def exchange(value: Any, group: ProcessGroup) -> list[Any]:
+    """Give every rank of a gloo group every rank's value: builtins, dtypes and small host tensors, and nothing else."""
+    if group.size() == 1:
+        return [value]
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    data = torch.frombuffer(bytearray(stream.getvalue()), dtype=torch.uint8)
+    sizes = [torch.zeros(1, dtype=torch.int64, device="cpu") for _ in range(group.size())]
+    dist.all_gather(sizes, torch.tensor([len(data)], device="cpu"), group=group)
+    longest = int(max(sizes))
+    parts = [data.new_empty(longest) for _ in sizes]
+    dist.all_gather(parts, torch.cat([data, data.new_zeros(longest - len(data))]), group=group)
+    return [
+        torch.load(io.BytesIO(part[: int(size)].numpy().tobytes()), weights_only=True)
+        for part, size in zip(parts, sizes, strict=True)
+    ]
 
 
 def _chunks(items: Sequence[int], size: int) -> list[list[int]]:
