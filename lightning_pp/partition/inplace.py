@@ -1,0 +1,117 @@
+"""Change what a tensor object is without changing its identity, and find the objects that share its memory."""
+
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_by_storage: dict[int, list[weakref.ref[Tensor]]] = {}
+_data_listeners: list[Callable[[Tensor, Tensor], None]] = []
+_local = threading.local()
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide bookkeeping from function modes and subclasses, and keep it from making inference tensors."""
+    with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def become(tensor: Tensor, donor: Tensor, cls: type[Tensor]) -> None:
+    """Give `tensor` the contents of `donor`, a fresh leaf that is used up, and the class `cls`.
+
+    Attributes, hooks and `requires_grad` stay; the gradient does not. Old graphs and views keep the old contents.
+    """
+    if tensor.requires_grad and (donor.is_floating_point() or donor.is_complex()):
+        donor.requires_grad_()
+    torch._C._swap_tensor_impl(tensor, donor)
+    donor.__class__, tensor.__class__ = type(tensor), cls
+    # The Python object owns the hooks, but autograd hears of them only when they are assigned.
+    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(tensor, hooks) is not None:
+            setattr(tensor, hooks, getattr(tensor, hooks))
+
+
+def alias(value: Tensor) -> Tensor:
+    """A plain leaf on `value`'s memory that is no view and no inference tensor. Call it `unobserved`."""
+    if value.layout != torch.strided or value.is_quantized or value.is_conj() or value.is_neg():
+        return value.detach().clone()
+    return value.new_empty(0).set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for live tensors on the same storage; 0 for a tensor without one."""
+    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0
+
+
+def live_tensors() -> list[Tensor]:
+    # `isinstance` would ask every proxy and lazy module in the process for its `__class__`.
+    return [item for item in gc.get_objects() if issubclass(type(item), Tensor)]
+
+
+def sharers(tensor: Tensor) -> list[Tensor]:
+    """Every tensor object on `tensor`'s storage, itself included. Call it `unobserved`.
+
+    The storage's reference count tells whether the last scan of the heap knows them all, so most calls need none.
+    """
+    key = storage_id(tensor)
+    if not key:
+        return [tensor]
+    storage = tensor.untyped_storage()  # Once made, this object holds one reference for good.
+
+    def known() -> list[Tensor]:
+        candidates = [tensor, tensor._base, *(ref() for ref in _by_storage.get(key, ()))]
+        return list({id(t): t for t in candidates if t is not None and storage_id(t) == key}.values())
+
+    if len(known()) + 1 < torch._C._storage_Use_Count(storage._cdata):
+        _by_storage.clear()
+        for other in live_tensors():
+            _by_storage.setdefault(storage_id(other), []).append(weakref.ref(other))
+    return known()
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether the byte ranges that two tensors on one storage span have a byte in common."""
+
+    def span(t: Tensor) -> tuple[int, int]:
+        length = 1 + sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+        return t.storage_offset() * t.element_size(), (t.storage_offset() + length) * t.element_size()
+
+    if a.numel() == 0 or b.numel() == 0:
+        return False
+    (a_start, a_end), (b_start, b_end) = span(a), span(b)
+    return a_start < b_end and b_start < a_end
+
+
+def on_data_assignment(listener: Callable[[Tensor, Tensor], None]) -> None:
+    """Call `listener(target, value)` before `target.data = value` whenever one of the two is a dispatch subclass.
+
+    torch tells a subclass nothing when it is only the value, and would leave a plain target pointing at no memory.
+    The one operator that the assignment calls is a type check, so that is where we listen, under a dispatch key which
+    plain tensors do not have. If the listener makes the target `become` something, it must `retire` the donor.
+    """
+    _data_listeners.append(listener)
+
+
+def retire(donor: Tensor) -> None:
+    """Keep the target's old contents alive: the assignment in progress still writes to them."""
+    _local.retired = donor
+
+
+def _check_data_assignment(target: Tensor, value: Tensor) -> Any:
+    compatible = torch.ops.aten._has_compatible_shallow_copy_type.default._op_dk(
+        torch._C.DispatchKey.CompositeImplicitAutograd, target, value
+    )
+    if compatible:
+        for listener in _data_listeners:
+            listener(target, value)
+    return compatible
+
+
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _check_data_assignment, "PythonTLSSnapshot")

@@ -1,0 +1,125 @@
+"""What an operator would return and write, worked out by its meta kernel without any values."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+_NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...] | None
+    dtype: torch.dtype
+
+
+class _Input(NamedTuple):
+    position: int
+
+
+class Inferred(NamedTuple):
+    result: Any
+    written: list[Layout]
+    """The layouts, afterwards, of the tensors that `written_by` lists."""
+
+    def rebuild(self, inputs: list[Tensor], wrap: Callable[[Any], Any]) -> Any:
+        """The result, with the inputs that it returns put back and `wrap` applied to every other leaf."""
+        return map_leaves(lambda leaf: inputs[leaf.position] if isinstance(leaf, _Input) else wrap(leaf), self.result)
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return Layout(tuple(tensor.shape), tensor.stride() if tensor.layout == torch.strided else None, tensor.dtype)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(function, item) for item in value)
+    return function(value)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+@cache
+def _written_arguments(func: OpOverload) -> list[tuple[int, str]]:
+    arguments = func._schema.arguments
+    # The schemas of batch normalisation do not declare that it updates its statistics.
+    hidden = ("running_mean", "running_var") if any(a.name == "momentum" for a in arguments) else ()
+    return [(i, a.name) for i, a in enumerate(arguments) if (a.alias_info and a.alias_info.is_write) or a.name in hidden]
+
+
+def written_by(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that the call changes."""
+    return list(tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in _written_arguments(func)]))
+
+
+def infer(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Inferred | None:
+    """None if the result's shape, or a Python value in it, depends on values. Wrong shapes raise torch's own error."""
+    elementwise = _is_elementwise(func)
+
+    def key(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return layout_of(value)
+        if isinstance(value, list | tuple):
+            return tuple(map(key, value))
+        if isinstance(value, float) and elementwise:
+            return _Constant(float, 0.5)  # A decay that changes every step must not defeat the cache.
+        return _Constant(type(value), value)
+
+    skipped = ("generator", "pin_memory")
+    return _infer(func, key(args), tuple((name, key(value)) for name, value in kwargs.items() if name not in skipped))
+
+
+class _Constant(NamedTuple):
+    kind: type  # 1, 1.0 and True are equal, but promote differently.
+    value: Any
+
+
+@cache
+def _is_elementwise(func: OpOverload) -> bool:
+    return torch.Tag.pointwise in func.tags or func._schema.name.startswith("aten::_foreach_")
+
+
+@lru_cache(maxsize=4096)
+def _infer(func: OpOverload, arg_keys: Any, kwarg_keys: Any) -> Inferred | None:
+    def build(key: Any) -> Any:
+        if isinstance(key, Layout):
+            if key.stride is None:
+                return torch.empty(key.shape, dtype=key.dtype, device="meta")
+            return torch.empty_strided(key.shape, key.stride, dtype=key.dtype, device="meta")
+        if isinstance(key, _Constant):
+            return torch.device("meta") if key.kind is torch.device else key.value
+        return [build(item) for item in key]
+
+    args, kwargs = build(arg_keys), {name: build(key) for name, key in kwarg_keys}
+    before = [t.shape for t in written_by(func, args, kwargs)]
+    try:
+        result = func(*args, **kwargs)
+    except RuntimeError as error:
+        if isinstance(error, NotImplementedError) or _NEEDS_VALUES.intersection(func.tags) or "meta" in str(error):
+            return None
+        raise
+    written = written_by(func, args, kwargs)
+    if _is_elementwise(func) and func.overloadpacket.__name__.endswith("_"):
+        # Some meta kernels resize the target, or ignore the operands, where the real kernel refuses.
+        shape = torch.broadcast_shapes(*(t.shape for t in tensors_in(args)))
+        if len(before) == 1 and shape != before[0]:
+            raise RuntimeError(f"output with shape {list(before[0])} doesn't match the broadcast shape {list(shape)}")
+    positions = {id(t): i for i, t in enumerate(tensors_in((args, tuple(kwargs.values()))))}
+    returned = {id(t) for t in written}
+
+    def describe(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        return _Input(positions[id(leaf)]) if id(leaf) in returned else layout_of(leaf)
+
+    return Inferred(map_leaves(describe, result), [layout_of(t) for t in written])
