@@ -12,7 +12,7 @@ A *route* gives the rank of each stage. Every schedule, on every route, keeps th
 import enum
 import functools
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v")
@@ -154,26 +154,33 @@ def _gpipe(route: tuple[int, ...], microbatches: int) -> Schedule:
     """Forwards before backwards, with no limit on memory."""
 
     def plan(pace: int) -> tuple[int, Schedule]:
-        def urgency(action: Action, draining: bool) -> tuple[int, ...]:
+        def urgency(action: Action, drained: int) -> tuple[int, ...]:
             return action.kind is B, pace * action.microbatch + _hops(action, len(route))
 
         return _greedy(route, microbatches, False, len(route) * microbatches, urgency)
 
-    return min(map(plan, (0, *_paces(route))), key=lambda timed: timed[0])[1]
+    return _fastest(plan(pace) for pace in (0, *_paces(route)))
 
 
 def _any_route(route: tuple[int, ...], microbatches: int, split: bool) -> Schedule:
     """The fastest of a few greedy schedules within 1F1B's memory. On a V-shaped route, with `split`, this is ZB-V."""
 
-    def plan(pace: int) -> tuple[int, Schedule]:
-        def urgency(action: Action, draining: bool) -> tuple[int, ...]:
+    def plan(pace: int, grace: int) -> tuple[int, Schedule]:
+        def urgency(action: Action, drained: int) -> tuple[int, ...]:
+            # A weight action follows its backward and frees memory. Once no forward needs the room, work that no
+            # other stage waits for yields to work that one does.
+            unawaited = action.kind is W or (action.kind is B and action.stage == 0)
             due = pace * action.microbatch + _hops(action, len(route))
-            # A weight action follows its backward and frees memory, until no forward is left to need the room.
-            return draining and action.kind is W, due, action.kind is F
+            return unawaited and drained >= grace, due, action.kind is F
 
         return _greedy(route, microbatches, split, len(route), urgency)
 
-    return min(map(plan, _paces(route)), key=lambda timed: timed[0])[1]
+    # Keeping the rhythm for one more backward and its weight action leaves slack for latency, so that wins a tie.
+    return _fastest(plan(pace, grace) for pace in _paces(route) for grace in ((2, 0) if split else (0,)))
+
+
+def _fastest(plans: Iterable[tuple[int, Schedule]]) -> Schedule:
+    return min(plans, key=lambda plan: plan[0])[1]
 
 
 def _paces(route: tuple[int, ...]) -> list[int]:
@@ -187,12 +194,13 @@ def _greedy(
     microbatches: int,
     split: bool,
     room: int,
-    urgency: Callable[[Action, bool], tuple[int, ...]],
+    urgency: Callable[[Action, int], tuple[int, ...]],
 ) -> tuple[int, Schedule]:
     """Play a step in which F, B and W take one tick each, and a free rank runs its most urgent possible action.
 
     Returns the ticks taken and the schedule. No rank holds more than `room` activations, of which enough are reserved
     for its oldest micro-batch. That one can therefore always go on, and so the play ends.
+    `urgency` is also told how many actions the rank has run since its last forward (-1 before it). Lowest goes first.
     """
     stages, ranks = len(route), max(route) + 1
     kinds = (F, B, W) if split else (F, B)
@@ -207,6 +215,7 @@ def _greedy(
         for mine in own
     ]
     free = [0] * ranks
+    drained = [-1] * ranks
 
     def fits(rank: int, microbatch: int) -> bool:
         oldest = min(released[stage] for stage in own[rank])
@@ -225,11 +234,11 @@ def _greedy(
             ]
             if not possible:
                 continue
-            draining = started[F][own[rank][-1]] == microbatches
-            action = min(possible, key=lambda action: urgency(action, draining))
+            action = min(possible, key=lambda action: urgency(action, drained[rank]))
             orders[rank].append(action)
             free[rank] = ends[action] = now + (2 if action.kind is B and not split else 1)
             started[action.kind][action.stage] += 1
+            drained[rank] += started[F][own[rank][-1]] == microbatches
             del upcoming[rank][action]
             if action.microbatch + 1 < microbatches:
                 following = Action(action.kind, action.stage, action.microbatch + 1)
