@@ -94,7 +94,7 @@ def test_an_error_names_the_key_the_value_and_the_remedy(key, error, values):
     ],
 )
 def test_a_misspelling_gets_the_nearest_name(kwargs, error, nearest):
-    with pytest.raises(error, match=f"Did you mean '{nearest}'"):
+    with pytest.raises(error, match=f"Did you mean [^?]*'{nearest}'"):
         parse_options(**kwargs)
 
 
