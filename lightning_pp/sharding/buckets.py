@@ -1,0 +1,152 @@
+"""Where each trained parameter lies in a flat bucket, and which rank of the sharding group updates which part.
+
+    bucket     | a a a a a . | b b b b b b b b b . | c c c . |      "." pads a slot to its alignment
+    flat       |        rank 0        |        rank 1        |      equal shards, which cut through slots
+    parameter  |   rank 0    |            rank 1             |      whole slots, sorted by owner
+
+Weights and gradients share one layout, which is the same on every replica. A slot never moves: parameters that
+start training later get new buckets, so gradients and state never have to change rank.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from lightning_pp.mesh import Mesh
+from lightning_pp.sharding.config import ShardingConfig
+
+HALF = (torch.float16, torch.bfloat16)
+# In elements. Vectorised and tensor-core kernels need 16 bytes.
+_ALIGNMENT = 8
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALF else dtype
+
+
+class Slot:
+    """One trained parameter. This rank updates its elements ``start:stop``, which may be none."""
+
+    bucket: Bucket
+
+    def __init__(self, name: str, param: nn.Parameter, *, chunk: int, position: int, late: bool) -> None:
+        self.name = name
+        self.param = param
+        self.chunk = chunk
+        self.position = position
+        self.late = late
+        self.shape = param.shape
+        self.numel = param.numel()
+        self.strides = torch.empty_like(param, device="meta").stride()
+        self.owner = self.offset = self.start = self.stop = 0
+        # In one of the optimizer's groups; and requiring a gradient as well.
+        self.listed = self.trainable = True
+        # Has had a gradient since the last step: on this replica until `finish`, on any replica after it.
+        self.used = False
+
+    def within(self, flat: Tensor) -> Tensor:
+        """The whole parameter's view of a tensor laid out as the bucket is."""
+        return flat.as_strided(self.shape, self.strides, int(flat.storage_offset()) + self.offset)
+
+    def within_shard(self, shard: Tensor) -> Tensor:
+        """This rank's part, as a view of a tensor laid out as this rank's shard of the bucket is."""
+        offset = self.offset + self.start - self.bucket.start
+        if self.bucket.whole:
+            return shard.as_strided(self.shape, self.strides, int(shard.storage_offset()) + offset)
+        return shard[offset : offset + self.stop - self.start]
+
+    def part_of(self, tensor: Tensor) -> Tensor:
+        """This rank's part of a tensor with the parameter's shape."""
+        return tensor if self.bucket.whole else tensor.reshape(-1)[self.start : self.stop]
+
+
+@dataclass(eq=False)
+class Bucket:
+    """Slots that are reduced and gathered together. Rank ``r`` updates ``bounds[r]:bounds[r + 1]``."""
+
+    slots: list[Slot]
+    dtype: torch.dtype
+    grad_dtype: torch.dtype
+    whole: bool
+    bounds: list[int] = field(default_factory=list)
+    start: int = 0
+    stop: int = 0
+    gaps: list[slice] = field(default_factory=list)
+    local: list[Slot] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return self.bounds[-1]
+
+    @property
+    def chunk(self) -> int:
+        return self.slots[0].chunk
+
+    @property
+    def late(self) -> bool:
+        return self.slots[0].late
+
+    def order(self) -> tuple[bool, int]:
+        """Sorts buckets as a backward pass completes them."""
+        return self.late, -min(slot.position for slot in self.slots)
+
+
+def plan(slots: list[Slot], loads: list[int], *, flat: bool, mesh: Mesh, config: ShardingConfig) -> list[Bucket]:
+    """Put new slots into new buckets. `loads` counts the elements of the whole tensors that each rank owns."""
+    buckets = list(_fill(slots, flat, config))
+    whole = [slot for bucket in buckets if bucket.whole for slot in bucket.slots]
+    for slot in sorted(whole, key=lambda slot: -slot.numel):
+        slot.owner = loads.index(min(loads))
+        loads[slot.owner] += slot.numel
+    for bucket in buckets:
+        _lay_out(bucket, mesh.shard_count, mesh.shard_rank)
+    return buckets
+
+
+def _fill(slots: list[Slot], flat: bool, config: ShardingConfig) -> Iterator[Bucket]:
+    filling: dict[tuple[int, bool, torch.dtype, bool], Bucket] = {}
+    sizes: dict[Bucket, int] = {}
+    for slot in sorted(slots, key=lambda slot: -slot.position):
+        dtype = slot.param.dtype
+        # A slice counts in row-major order, so a parameter can keep another memory format only by staying whole.
+        whole = not flat or not slot.param.is_contiguous()
+        key = (slot.chunk, slot.late, dtype, whole)
+        if key not in filling:
+            filling[key] = Bucket([], dtype, config.grad_dtype or widened(dtype), whole)
+        bucket = slot.bucket = filling[key]
+        bucket.slots.append(slot)
+        sizes[bucket] = sizes.get(bucket, 0) + slot.numel * bucket.grad_dtype.itemsize
+        if sizes[bucket] >= config.bucket_cap_mb * 2**20:
+            yield filling.pop(key)
+    yield from filling.values()
+
+
+def _lay_out(bucket: Bucket, count: int, rank: int) -> None:
+    bucket.slots.sort(key=lambda slot: slot.owner)
+    end, ends = 0, [0] * count
+    for slot in bucket.slots:
+        slot.offset = end
+        end += _round_up(slot.numel, _ALIGNMENT)
+        ends[slot.owner] = end
+    if bucket.whole:
+        bucket.bounds = [max(ends[:r], default=0) for r in range(count + 1)]
+    else:
+        share = _round_up(end, _ALIGNMENT * count) // count
+        bucket.bounds = [share * r for r in range(count + 1)]
+    bucket.start, bucket.stop = bucket.bounds[rank : rank + 2]
+    following = [slot.offset for slot in bucket.slots[1:]] + [bucket.size]
+    for slot, limit in zip(bucket.slots, following, strict=True):
+        if slot.offset + slot.numel < limit:
+            bucket.gaps.append(slice(slot.offset + slot.numel, limit))
+        slot.start = min(max(bucket.start - slot.offset, 0), slot.numel)
+        slot.stop = min(max(bucket.stop - slot.offset, 0), slot.numel)
+        if slot.start < slot.stop:
+            bucket.local.append(slot)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

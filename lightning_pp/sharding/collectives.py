@@ -1,0 +1,124 @@
+"""The collectives that move buckets, in the form that is fastest on the backend."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup, Work
+
+from lightning_pp.mesh import Mesh
+from lightning_pp.sharding.buckets import Bucket
+from lightning_pp.sharding.config import ShardingConfig
+
+# Small enough for the allocator to recycle the receive buffer instead of mapping fresh pages.
+_EXCHANGE_BYTES = 4 * 2**20
+
+
+class Collectives:
+    """Sums gradients over the replicas and gathers weights inside the sharding group.
+
+    A sum that passes through fp16 is divided by the replica count first, so that it cannot overflow. Any other sum is
+    left for `finish` to divide, which then touches only this rank's shard.
+    """
+
+    def __init__(self, mesh: Mesh, config: ShardingConfig) -> None:
+        self._mesh = mesh
+        self._inside_dtype = config.reduce_scatter_dtype or config.all_reduce_dtype
+        self._across_dtype = config.all_reduce_dtype
+        self.has_across = mesh.replica_count > mesh.shard_count
+        self.native = mesh.device.type != "cpu" and dist.get_backend(mesh.shards) != "gloo"
+        if self.native:
+            # NCCL connects in a group's first collective and blocks the host for it, which a launch must never do.
+            for group in (mesh.shards, mesh.across):
+                if group.size() > 1:
+                    dist.all_reduce(torch.zeros(1, device=mesh.device), group=group)
+
+    def divides_first(self, bucket: Bucket) -> bool:
+        inside = self._inside_dtype if self._mesh.shard_count > 1 else None
+        across = self._across_dtype if self.has_across else None
+        return self._mesh.replica_count > 1 and torch.float16 in (bucket.grad_dtype, inside, across)
+
+    def sum_inside(self, bucket: Bucket, full: Tensor) -> Tensor:
+        """Sum `full` over the sharding group, overwriting it. Returns this rank's shard, in the wire dtype."""
+        if self._mesh.shard_count == 1:
+            return full
+        wire = self._to_wire(bucket, full, self._inside_dtype, first=True)
+        parts = [wire[start:stop] for start, stop in pairwise(bucket.bounds)]
+        own, group = parts[self._mesh.shard_rank], self._mesh.shards
+        if not self.native:
+            self._exchange_and_add(parts)
+        elif bucket.whole:
+            for rank, part in enumerate(parts):
+                if part.numel():
+                    dist.reduce(part, dist.get_global_rank(group, rank), group=group)
+        else:
+            (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(own, wire, group=group)
+        return own
+
+    def sum_across(self, bucket: Bucket, shard: Tensor) -> Tensor:
+        """Sum a shard over the sharding groups, overwriting it. Returns the sum, in the wire dtype."""
+        if not self.has_across or not shard.numel():
+            return shard
+        wire = self._to_wire(bucket, shard, self._across_dtype, first=self._mesh.shard_count == 1)
+        dist.all_reduce(wire, group=self._mesh.across)
+        return wire
+
+    def gather(self, bucket: Bucket, full: Tensor) -> list[Work]:
+        """Start filling `full` with every rank's shard of it."""
+        group = self._mesh.shards
+        if self._mesh.shard_count == 1:
+            return []
+        if self.native and not bucket.whole:
+            all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+            return [all_gather(full, full[bucket.start : bucket.stop], group=group, async_op=True)]
+        return [
+            dist.broadcast(full[start:stop], dist.get_global_rank(group, rank), group=group, async_op=True)
+            for rank, (start, stop) in enumerate(pairwise(bucket.bounds))
+            if start < stop
+        ]
+
+    def stack_shards(self, value: Tensor) -> Tensor:
+        """Stack the `value` of every rank in one copy of the model, so that all ranks can reduce it identically."""
+        value = value.unsqueeze(0)
+        for group in (self._mesh.shards, self._mesh.pipeline):
+            if group.size() > 1:
+                parts = [torch.empty_like(value) for _ in range(group.size())]
+                dist.all_gather(parts, value, group=group)
+                value = torch.cat(parts)
+        return value
+
+    def _to_wire(self, bucket: Bucket, tensor: Tensor, dtype: torch.dtype | None, *, first: bool) -> Tensor:
+        dtype = dtype or bucket.grad_dtype
+        if not (first and self.divides_first(bucket)):
+            return tensor.to(dtype)
+        # The division is done in whichever of the two dtypes is not fp16.
+        if dtype == torch.float16 and tensor.dtype != dtype:
+            return torch.div(tensor, self._mesh.replica_count, out=torch.empty_like(tensor, dtype=dtype))
+        return tensor.to(dtype).div_(self._mesh.replica_count)
+
+    def _exchange_and_add(self, parts: list[Tensor]) -> None:
+        """Reduce-scatter by all-to-all, one peer at a time, so that this rank's own part is never copied."""
+        count, rank = self._mesh.shard_count, self._mesh.shard_rank
+        step = _EXCHANGE_BYTES // parts[rank].element_size()
+        scratch = parts[rank].new_empty(min(step, parts[rank].numel()))
+        for shift in range(1, count):
+            target, source = (rank + shift) % count, (rank - shift) % count
+            for start in range(0, max(part.numel() for part in parts), step):
+                outgoing, own = parts[target][start : start + step], parts[rank][start : start + step]
+                incoming = scratch[: own.numel()]
+                sent, received = [0] * count, [0] * count
+                sent[target], received[source] = outgoing.numel(), incoming.numel()
+                dist.all_to_all_single(incoming, outgoing, received, sent, group=self._mesh.shards)
+                own.add_(incoming)
+
+
+def any_rank(flags: list[bool], group: ProcessGroup) -> list[bool]:
+    """For each flag, whether it is set on any rank of a gloo group."""
+    if group.size() == 1 or not flags:
+        return flags
+    tensor = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+    dist.all_reduce(tensor, op=dist.ReduceOp.MAX, group=group)
+    return tensor.bool().tolist()

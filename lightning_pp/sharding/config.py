@@ -1,0 +1,84 @@
+"""The sharding options, and which optimizers they suit."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import optim
+from torch.optim import Optimizer
+
+from lightning_pp.errors import UnsupportedError
+
+DEFAULT_BUCKET_CAP_MB = 16.0
+
+_ELEMENTWISE = (
+    optim.ASGD,
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.Adam,
+    optim.AdamW,
+    optim.Adamax,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+    optim.SGD,
+)
+# Matched by name, so that none of these libraries has to be imported.
+_DISTRIBUTED = {"ZeroRedundancyOptimizer", "PostLocalSGDOptimizer", "OSS", "DistributedFusedAdam"}
+_WHOLE_MODEL_PACKAGES = {"dadaptation", "prodigyopt", "schedulefree"}
+
+
+@dataclass(frozen=True)
+class ShardingConfig:
+    """How gradients and optimizer state are held. The size of a sharding group is the mesh's."""
+
+    stage: int = 1
+    layout: Literal["auto", "parameter", "flat"] = "auto"
+    all_reduce_dtype: torch.dtype | None = None
+    reduce_scatter_dtype: torch.dtype | None = None
+    grad_dtype: torch.dtype | None = None
+    release_grads: bool = False
+    offload: bool = False
+    bucket_cap_mb: float = DEFAULT_BUCKET_CAP_MB
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    """Whether updating slices of a parameter is known to equal updating the whole."""
+    # torch wraps `step` on every subclass and schedulers wrap it on the instance, so compare what is underneath.
+    step = inspect.unwrap(optimizer.step)
+    return any(isinstance(optimizer, known) and step is inspect.unwrap(known.step) for known in _ELEMENTWISE)
+
+
+def check_optimizer(optimizer: Optimizer, config: ShardingConfig) -> None:
+    """Raise `UnsupportedError` unless a rank that updates only its shards gets the optimizer's own result."""
+    name = type(optimizer).__name__
+    classes = type(optimizer).__mro__
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if isinstance(optimizer, optim.LBFGS) or (closure is not None and closure.default is closure.empty):
+        raise UnsupportedError(
+            f"{name} evaluates the loss again through a closure, but gradients are reduced once per step here. "
+            "Use an optimizer that needs only the gradient, such as AdamW, or strategy='ddp'."
+        )
+    if any(cls.__name__ in _DISTRIBUTED for cls in classes):
+        raise UnsupportedError(
+            f"{name} is already distributed. Return the plain optimizer from configure_optimizers; "
+            "the strategy shards it."
+        )
+    if isinstance(optimizer, optim.SparseAdam):
+        raise UnsupportedError("SparseAdam needs sparse gradients, but they are reduced as dense ones. Use Adam.")
+    if any(cls.__module__.partition(".")[0] in _WHOLE_MODEL_PACKAGES for cls in classes):
+        raise UnsupportedError(
+            f"{name} works on all parameters and their state together, but a rank holds only a part of them. "
+            "Use an optimizer that updates each parameter on its own, or strategy='ddp'."
+        )
+    if config.layout == "flat" and not is_elementwise(optimizer):
+        raise UnsupportedError(
+            f"sharding_layout='flat' cuts parameters into slices, and {name} is not known to be elementwise. "
+            "Use sharding_layout='parameter' or 'auto'."
+        )
+    if config.offload and any(group.get("capturable") for group in optimizer.param_groups):
+        raise UnsupportedError("offload_optimizer updates on the host, which capturable=True cannot. Drop one of them.")

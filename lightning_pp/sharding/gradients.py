@@ -1,0 +1,130 @@
+"""The reduced gradients between `finish` and the update: unscaling, norms and clipping."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from lightning_pp.mesh import Mesh
+from lightning_pp.sharding.buckets import HALF, Bucket, Slot, widened
+from lightning_pp.sharding.collectives import Collectives
+from lightning_pp.sharding.reduction import Reduction
+
+Edit = Callable[[Tensor], object]
+"""An in-place, elementwise change to a gradient."""
+
+ORDERS = (1.0, 2.0, math.inf)
+
+
+class Gradients:
+    """This rank's shards of one step's averaged, unscaled gradients.
+
+    Half-precision storage is never edited, because the unscaled values could underflow. Its edits are kept, and
+    applied to an fp32 copy whenever it is read.
+
+    Attributes:
+        complete: Every rank has every whole gradient, as its parameter's `.grad` could hold it.
+        norms: Global norms by order. Whoever changes a gradient clears this, on all ranks alike.
+    """
+
+    def __init__(self, reduction: Reduction, collectives: Collectives, mesh: Mesh, scale: float) -> None:
+        self.reduction = reduction
+        self.complete = mesh.pipeline_size == mesh.shard_count == 1 and all(
+            bucket.dtype == bucket.grad_dtype != torch.float16 for bucket in reduction.buckets
+        )
+        self.norms: dict[float, Tensor] = {}
+        self._collectives = collectives
+        self.device = mesh.device
+        self._deferred: dict[Slot, list[Edit]] = {}
+        for bucket in reduction.shards:
+            divisor = scale if collectives.divides_first(bucket) else scale * mesh.replica_count
+            if divisor != 1:
+                self._edit_bucket(bucket, multiply(1 / divisor))
+
+    def value(self, slot: Slot) -> Tensor:
+        """This rank's part of a used slot's gradient, in at least fp32."""
+        value = slot.within_shard(self.reduction.shards[slot.bucket])
+        value = value.to(widened(value.dtype))
+        for edit in self._deferred.get(slot, ()):
+            edit(value)
+        return value
+
+    def non_finite(self) -> list[str]:
+        """The parameters of which this rank's part is not finite."""
+        shards = [shard for shard in self.reduction.shards.values() if shard.numel()]
+        extremes = [extreme.double() for shard in shards for extreme in torch.aminmax(shard)]
+        if not extremes or torch.stack(extremes).isfinite().all():
+            return []
+        return [slot.name for slots in self._used() for slot in slots if not self.value(slot).isfinite().all()]
+
+    def edit(self, slot: Slot, edit: Edit) -> None:
+        if not slot.used or slot.start == slot.stop:
+            return
+        if self._defers(slot.bucket):
+            self._deferred.setdefault(slot, []).append(edit)
+        else:
+            edit(slot.within_shard(self.reduction.shards[slot.bucket]))
+
+    def edit_all(self, edit: Edit) -> None:
+        self.norms.clear()
+        for bucket in self.reduction.shards:
+            self._edit_bucket(bucket, edit)
+
+    def norm(self, order: float) -> Tensor:
+        """The norm over the whole model. Collective unless it is cached."""
+        if order not in self.norms:
+            norms = [norm for slots in self._used() for norm in self._norms(slots, order)]
+            local = torch.linalg.vector_norm(torch.stack(norms), order) if norms else torch.zeros(())
+            # The ranks' parameters may differ in dtype, and the collective needs one.
+            ranks = self._collectives.stack_shards(local.to(self.device, torch.float64))
+            self.norms[order] = torch.linalg.vector_norm(ranks, order).to(self._norm_dtype())
+        return self.norms[order]
+
+    def table(self, slots: list[Slot | None]) -> list[Tensor | None]:
+        """For each parameter of the model, its global norms in `ORDERS`, or None if it has no gradient. Collective."""
+        rows = {slot: row for row, slot in enumerate(slots) if slot is not None}
+        local = torch.zeros(len(ORDERS) + 1, len(slots), dtype=torch.float64, device=self.device)
+        for used in self._used():
+            if used := [slot for slot in used if slot in rows]:
+                index = [rows[slot] for slot in used]
+                for column, order in enumerate(ORDERS):
+                    local[column, index] = torch.stack(self._norms(used, order)).double()
+                local[-1, index] = 1
+        ranks = self._collectives.stack_shards(local)
+        columns = [torch.linalg.vector_norm(ranks[:, column], order, dim=0) for column, order in enumerate(ORDERS)]
+        norms = torch.stack(columns, dim=1).to(self._norm_dtype())
+        return [row if used else None for row, used in zip(norms, ranks[:, -1].sum(0).tolist(), strict=True)]
+
+    def _norm_dtype(self) -> torch.dtype:
+        dtypes = {bucket.grad_dtype for bucket in self.reduction.buckets}
+        return torch.float64 if dtypes == {torch.float64} else torch.float32
+
+    def _norms(self, slots: list[Slot], order: float) -> list[Tensor]:
+        return list(torch._foreach_norm([self.value(slot) for slot in slots], order))
+
+    def _used(self) -> Iterator[list[Slot]]:
+        """The local slots with a gradient, a bucket at a time, which bounds the fp32 copies."""
+        for bucket in self.reduction.buckets:
+            if slots := [slot for slot in bucket.local if slot.used]:
+                yield slots
+
+    def _defers(self, bucket: Bucket) -> bool:
+        return bucket.grad_dtype in HALF and not self.complete
+
+    def _edit_bucket(self, bucket: Bucket, edit: Edit) -> None:
+        if self._defers(bucket):
+            for slot in bucket.local:
+                self.edit(slot, edit)
+        else:
+            edit(self.reduction.shards[bucket])
+
+
+def multiply(factor: float | Tensor) -> Edit:
+    return lambda gradient: gradient.mul_(factor)
+
+
+def clamp(low: float | None, high: float | None) -> Edit:
+    return lambda gradient: gradient.clamp_(low, high)

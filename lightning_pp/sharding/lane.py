@@ -1,0 +1,102 @@
+"""Runs reductions one after another, behind the backward pass."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class _Job:
+    run: Callable[[], None] | None
+    held: Tensor | None
+    done: threading.Event = field(default_factory=threading.Event)
+    event: torch.cuda.Event | None = None
+    error: BaseException | None = None
+
+
+class Lane:
+    """An ordered queue whose `submit` never waits for another rank.
+
+    A job is plain blocking code (cast, exchange, add), so only one job's scratch memory exists at a time. On CUDA it
+    runs on a stream of its own. Collectives that block the host, as gloo's do, need a thread as well.
+    """
+
+    def __init__(self, device: torch.device, *, threaded: bool) -> None:
+        self._device = device
+        self._threaded = threaded
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._jobs: deque[_Job] = deque()
+        self._queue: SimpleQueue[_Job | None] | None = None
+
+    def submit(self, run: Callable[[], None], held: Tensor | None = None) -> None:
+        """Start `run` after the work queued so far. What it refers to stays alive until it has been waited for."""
+        job = _Job(run, held)
+        if self._stream is not None:
+            job.event = torch.cuda.current_stream(self._device).record_event()
+        self._jobs.append(job)
+        if not self._threaded:
+            _execute(job, self._stream)
+            job.done.set()
+            return
+        if self._queue is None:
+            self._queue = SimpleQueue()
+            arguments = (self._queue, self._stream)
+            # A daemon, because after a peer's failure it may be stuck in a collective.
+            threading.Thread(target=_serve, args=arguments, name="lightning_pp-reduce", daemon=True).start()
+        self._queue.put(job)
+
+    def wait(self, *, keep: int = 0) -> None:
+        """Wait for all but the newest `keep` jobs. On CUDA it is the current stream that waits."""
+        while len(self._jobs) > keep:
+            job = self._jobs.popleft()
+            job.done.wait()
+            if job.error is not None:
+                raise job.error
+            if job.event is not None:
+                torch.cuda.current_stream(self._device).wait_event(job.event)
+            job.run = job.held = None
+
+    def held(self) -> list[Tensor]:
+        return [job.held for job in self._jobs if job.held is not None]
+
+    def close(self) -> None:
+        """Stop without waiting for other ranks."""
+        if self._queue is not None:
+            self._queue.put(None)
+            self._queue = None
+        if self._stream is not None:
+            for tensor in self.held():
+                tensor.record_stream(self._stream)
+        self._jobs.clear()
+
+
+def _execute(job: _Job, stream: torch.cuda.Stream | None) -> None:
+    assert job.run is not None
+    if stream is None:
+        job.run()
+        return
+    assert job.event is not None
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        stream.wait_event(job.event)
+        job.run()
+        job.event = stream.record_event()
+
+
+def _serve(queue: SimpleQueue[_Job | None], stream: torch.cuda.Stream | None) -> None:
+    error = None
+    while (job := queue.get()) is not None:
+        # After a failure the collectives no longer match the peers', so none may follow.
+        if error is None:
+            try:
+                _execute(job, stream)
+            except BaseException as caught:
+                error = caught
+        job.error = error
+        job.done.set()

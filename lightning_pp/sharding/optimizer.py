@@ -1,0 +1,307 @@
+"""The sharded optimizer. One step is:
+
+for each batch:  refresh, begin_batch, (arm, backward, flush) for each micro-batch and chunk, end_batch
+finish; then grad_norm, clip_by_norm, clip_by_value or show_gradients at will; then step or zero
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_pp.errors import PipelineError
+from lightning_pp.mesh import Mesh, exchange
+from lightning_pp.sharding.capture import Capture, product
+from lightning_pp.sharding.collectives import Collectives, any_rank
+from lightning_pp.sharding.config import ShardingConfig, check_optimizer
+from lightning_pp.sharding.display import Display, NormDisplay, RealDisplay, UnreadableDisplay
+from lightning_pp.sharding.gradients import Gradients, clamp, multiply
+from lightning_pp.sharding.pieces import Piece, StateReader
+from lightning_pp.sharding.reduction import Reduction
+from lightning_pp.sharding.roster import Roster
+from lightning_pp.sharding.state import placed, tensors_in
+from lightning_pp.sharding.update import Updater
+from lightning_pp.sharding.weights import Weights
+
+
+@contextmanager
+def _untracked() -> Iterator[None]:
+    """No autograd, and no inference tensors: what is allocated during validation is written to in training."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+class ShardedOptimizer:
+    """Accumulates and reduces the gradients of this rank's parameters, and updates them with the user's optimizer.
+
+    Args:
+        optimizer: Lists the whole model. Its groups keep the user's parameters except during the update; its `state`
+            is keyed by this rank's shards.
+        chunks: The parameters that this pipeline rank owns, in forward order, for each of its stages.
+        late: Parameters that get more gradient through `add` just before `finish`.
+        masters: Values of half parameters from before rounding. Consumed.
+    """
+
+    @_untracked()
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        *,
+        chunks: list[dict[str, nn.Parameter]],
+        late: set[str],
+        masters: dict[str, Tensor],
+        mesh: Mesh,
+        config: ShardingConfig,
+    ) -> None:
+        check_optimizer(optimizer, config)
+        self.optimizer = optimizer
+        self._mesh = mesh
+        self._collectives = Collectives(mesh, config)
+        self._weights = Weights(mesh.device, offload=config.offload)
+        self._updater = Updater(optimizer, self._weights, self._collectives)
+        self._roster = Roster(optimizer, chunks, late, self._weights, mesh, config)
+        self._reduction = Reduction(self._roster.buckets, self._collectives, mesh, config)
+        self._capture = Capture(self._reduction, release=config.release_grads)
+        self._gradients: Gradients | None = None
+        self._display: Display | None = None
+        self._non_finite: list[str] = []
+        self._roster.refresh(masters)
+        self._guard = optimizer.register_state_dict_pre_hook(_refuse_state_dict)
+
+    @_untracked()
+    def refresh(self) -> None:
+        """Pick up new groups and changes to `requires_grad`, which must be the same on all replicas."""
+        self._roster.refresh({})
+
+    def begin_batch(self) -> None:
+        """Capture the gradients of the backward passes that follow, discarding any `.grad` that is already there."""
+        if self._gradients is not None:
+            raise PipelineError("A batch began after the gradients were reduced. Call `step` or `zero` first.")
+        for param in self._roster.idle.values():
+            param.grad = None
+        self._reduction.begin_batch()
+        self._capture.begin()
+
+    def end_batch(self) -> None:
+        """Stop capturing, and leave every `.grad` None. Collective over the replicas under stage 2."""
+        if self._roster.has_thawed():
+            self.refresh()
+        self._capture.end()
+        for param in self._roster.idle.values():
+            param.grad = None
+        self._reduction.end_batch()
+
+    def abort_batch(self) -> None:
+        """Stop capturing after an exception, without communication."""
+        self._capture.abort()
+        self._reduction.abort_batch()
+        for param in self._roster.idle.values():
+            param.grad = None
+
+    def arm(self, chunk: int, *, last: bool, expected: Iterable[nn.Parameter] | None = None) -> None:
+        """Call before the pass that completes a micro-batch's gradients for `chunk`.
+
+        Args:
+            last: This is the last micro-batch before the optimizer step.
+            expected: The only parameters that will get a gradient in this pass.
+        """
+        if self._reduces(last):
+            for slot in self._reduction.arm(chunk, None if expected is None else set(map(id, expected))):
+                self._capture.watch(slot)
+
+    def flush(self, chunk: int, *, last: bool) -> None:
+        """Call after the pass that `arm` announced."""
+        if self._reduces(last):
+            self._reduction.flush(chunk)
+
+    def add(self, param: nn.Parameter, grad: Tensor) -> None:
+        """Accumulate a gradient given by hand. Parameters that are not trained here are ignored."""
+        if (slot := self._roster.trained(param)) is not None:
+            self._capture.add(slot, grad)
+        elif self._roster.is_thawed(param):
+            grad = grad.detach().to(param.dtype, copy=True)
+            param.grad = grad if param.grad is None else param.grad + grad
+
+    def add_product(self, param: nn.Parameter, a: Tensor, b: Tensor) -> None:
+        """Accumulate the matrix product ``a @ b``, without a temporary where the dtypes allow."""
+        if (slot := self._roster.trained(param)) is not None:
+            self._capture.add_product(slot, a, b)
+        elif self._roster.is_thawed(param):
+            self.add(param, product(a, b).reshape(param.shape))
+
+    def finish(self, scale: float, *, check: bool) -> bool:
+        """Average over the replicas and divide by `scale`. With `check`: did any rank see a non-finite gradient?"""
+        if self._gradients is None:
+            self._reduction.finish()
+            self._gradients = Gradients(self._reduction, self._collectives, self._mesh, scale)
+        if not check:
+            return False
+        self._non_finite = self._gradients.non_finite()
+        return any_rank([bool(self._non_finite)], self._mesh.world_host)[0]
+
+    def non_finite_names(self) -> list[str]:
+        """The parameters that the last check found non-finite, in forward order by rank. Collective over the world."""
+        names = sorted(self._non_finite, key=self._roster.positions.__getitem__)
+        return list(dict.fromkeys(name for found in exchange(names, self._mesh.world_host) for name in found))
+
+    def grad_norm(self, norm_type: float = 2.0) -> Tensor:
+        """The whole model's gradient norm. Collective over the world."""
+        order = float(norm_type)
+        if not order > 0:
+            raise ValueError(f"norm_type must be a positive number or 'inf', not {norm_type}.")
+        gradients = self._finished()
+        known = self._display.known_norm(order) if self._display else None
+        return gradients.norm(order).clone() if known is None else known
+
+    def clip_by_norm(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip as `torch.nn.utils.clip_grad_norm_` does, and return the norm from before. Collective over the world."""
+        norm = self.grad_norm(norm_type)
+        factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
+        # On the host, looking costs nothing and saves a pass over the gradients.
+        if factor.device.type != "cpu" or factor.item() != 1:
+            self._finished().edit_all(multiply(factor))
+            if self._display:
+                self._display.scaled(factor)
+        else:
+            # Whether a norm is cached decides whether it is a collective, so that must not depend on rounding.
+            self._finished().norms.clear()
+        return norm
+
+    def clip_by_value(self, value: float) -> None:
+        self._finished().edit_all(clamp(-float(value), float(value)))
+        if self._display:
+            self._display.clamped()
+
+    @contextmanager
+    def show_gradients(self, parameters: dict[str, nn.Parameter], *, ready: bool) -> Iterator[None]:
+        """Give a user's hook something truthful in `.grad`. With `ready`, entering is collective over the world."""
+        if self._display is not None:
+            yield
+            return
+        if ready:
+            gradients = self._finished()
+            kind = RealDisplay if gradients.complete else NormDisplay
+            display: Display = kind(parameters, self._roster.slots, gradients)
+        elif self._gradients is not None:
+            display = UnreadableDisplay(parameters, self._roster.slots, self._gradients)
+        else:
+            display = Display(parameters, self._roster.slots, self._reduction)
+        with self._showing(display):
+            yield
+
+    def step(self, **kwargs: Any) -> None:
+        """Update the weights on all replicas and reset the gradients. Step hooks see one step of the whole model."""
+        gradients, optimizer = self._finished(), self.optimizer
+        args: tuple = (optimizer,)
+        if hooks := self._updater.pre_hooks():
+            # A step hook may be registered on one rank only, so its view of the gradients cannot need a collective.
+            kind = RealDisplay if gradients.complete else UnreadableDisplay
+            with self._showing(kind(self._roster.listed_by_name(), self._roster.slots, gradients)):
+                for hook in hooks:
+                    if (result := hook(optimizer, args, kwargs)) is not None:
+                        args, kwargs = result
+        with _untracked():
+            self._updater.update(self._roster.buckets, gradients, args[1:], kwargs)
+        self.zero()
+        for hook in self._updater.post_hooks():
+            hook(optimizer, args, kwargs)
+
+    def zero(self) -> None:
+        """Drop the gradients without an update."""
+        self._gradients = None
+        self._reduction.reset()
+        # Schedulers read this flag to tell whether they were stepped before the optimizer.
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]
+
+    @_untracked()
+    def pieces(self) -> list[Piece]:
+        """Everything that this rank updates, in forward order."""
+        self._roster.refresh({})
+        for bucket in self._roster.buckets:
+            self._weights.take_edits(bucket)
+        state = self.optimizer.state
+        return [
+            Piece(slot.name, slot.start, slot.stop, slot.bucket.whole, master.detach(), state.get(master, {}))
+            for slot, master in sorted(self._weights.masters.items(), key=lambda item: item[0].position)
+        ]
+
+    @_untracked()
+    def load_state(self, reader: StateReader) -> None:
+        """Replace each piece's optimizer state by a copy of what `reader` gives for it."""
+        pieces = self.pieces()
+        slots = {slot.name: slot for slot in self._weights.masters}
+        for piece in pieces:
+            slot = slots[piece.name]
+            master = self._weights.masters[slot]
+            if saved := reader(piece):
+                self.optimizer.state[master] = placed(saved, master, self._roster.group_of(slot.param))
+            elif piece.state.get("step", 1) != 0:
+                # State from before the first step stays: the optimizer may create it only in its constructor.
+                self.optimizer.state.pop(master, None)
+
+    @_untracked()
+    def full_masters(self) -> dict[str, Tensor]:
+        """The fp32 values of the trained half parameters, on the host. Collective over the sharding group."""
+        return self._weights.full_masters(self._roster.buckets, self._collectives)
+
+    def held_bytes(self) -> dict[str, int]:
+        """The distinct storage now held. A master that is a view of its weight costs nothing."""
+        masters = self._weights.masters
+        return {
+            "gradients": _storage_bytes(self._reduction.held()),
+            "masters": _storage_bytes(m for slot, m in masters.items() if self._weights.has_copies(slot.bucket)),
+            "state": _storage_bytes(tensors_in(list(self.optimizer.state.values()))),
+        }
+
+    @_untracked()
+    def close(self) -> None:
+        """Detach without communication. Parameters get storage of their own; the optimizer's state is freed."""
+        self.abort_batch()
+        self._guard.remove()
+        self._gradients = None
+        self._reduction.close()
+        for master in self._weights.masters.values():
+            self.optimizer.state.pop(master, None)
+        self._weights.close()
+        self._roster.close()
+
+    def _reduces(self, last: bool) -> bool:
+        return self._reduction.scatters or (last and self._mesh.replica_count > 1)
+
+    def _finished(self) -> Gradients:
+        if self._gradients is None:
+            raise PipelineError(
+                "The gradients are complete only just before the optimizer step. "
+                "Read or clip them in on_before_optimizer_step or configure_gradient_clipping."
+            )
+        if self._display is not None:
+            self._display.take_changes()
+        return self._gradients
+
+    @contextmanager
+    def _showing(self, display: Display) -> Iterator[None]:
+        try:
+            display.open()
+            self._display = display
+            yield
+            display.take_changes()
+        finally:
+            self._display = None
+            display.close()
+
+
+def _refuse_state_dict(optimizer: Optimizer) -> NoReturn:
+    raise PipelineError(
+        "The optimizer's state is sharded over the ranks, so `optimizer.state_dict()` would be incomplete. "
+        "Call `trainer.save_checkpoint(path)` on all ranks instead."
+    )
+
+
+def _storage_bytes(tensors: Iterable[Tensor]) -> int:
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return sum({(storage.device, storage.data_ptr()): storage.nbytes() for storage in storages}.values())

@@ -1,0 +1,186 @@
+"""A storage-less tensor that stands in for a gradient which is spread over several ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from lightning_pp.errors import PipelineError
+from lightning_pp.sharding.gradients import ORDERS, Edit, clamp, multiply
+
+REMEDY = (
+    "Read norms with `trainer.strategy.grad_norm()` in on_before_optimizer_step, "
+    "and clip with `self.clip_gradients` or the Trainer's gradient_clip_val."
+)
+
+_METADATA = {
+    *("shape", "dtype", "device", "layout", "ndim", "requires_grad", "grad_fn", "is_leaf", "itemsize"),
+    *("is_sparse", "is_cuda", "is_cpu", "is_meta", "is_floating_point", "is_complex"),
+    *("size", "dim", "ndimension", "numel", "nelement", "element_size", "__len__"),
+}
+_VIEWS = {"data", "detach", "contiguous", "flatten", "ravel", "view", "reshape", "requires_grad_"}
+_CASTS = {"float", "double", "to"}
+_NORM_ARGUMENTS = {
+    "norm": ("p", "dim", "keepdim", "out", "dtype"),
+    "linalg_vector_norm": ("ord", "dim", "keepdim"),
+    "linalg_norm": ("ord", "dim", "keepdim"),
+}
+_FOREACH = {
+    "_foreach_mul_": "mul_",
+    "_foreach_div_": "div_",
+    "_foreach_zero_": "zero_",
+    "_foreach_clamp_min_": "clamp_min_",
+    "_foreach_clamp_max_": "clamp_max_",
+    "_foreach_norm": "linalg_vector_norm",
+}
+
+
+@dataclass(eq=False)
+class Summary:
+    """What every rank knows of one parameter's gradient.
+
+    Attributes:
+        norms: The global norms in `ORDERS`, or None when they are not known.
+        apply: Passes an edit on to the shards, or is None while the gradient is not yet reduced.
+    """
+
+    name: str
+    norms: Tensor | None = None
+    apply: Callable[[Edit], None] | None = None
+
+    def scaled(self, factor: float | Tensor) -> None:
+        if self.norms is not None:
+            self.norms = self.norms * abs(factor)
+
+    def refuse(self, what: str) -> NoReturn:
+        state = "is sharded over several ranks" if self.apply else "is not available in this hook"
+        raise PipelineError(f"The gradient of `{self.name}` {state}, so {what} is not possible. {REMEDY}")
+
+
+class StandIn(Tensor):
+    """Answers whole-tensor norms, passes scalar in-place edits on, and raises on everything else."""
+
+    summary: Summary
+    # A cast makes a copy, and edits to a copy must not reach the gradient.
+    is_copy: bool
+
+    @staticmethod
+    def __new__(cls, summary: Summary, like: Tensor, device: torch.device, is_copy: bool = False) -> StandIn:
+        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
+        self.summary, self.is_copy = summary, is_copy
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<sharded gradient of {self.summary.name}>"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", str(func))
+        if name == "__set__" and (func.__self__.__name__ == "grad" or _same_gradient(*args)):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args) if func.__self__.__name__ == "grad" else None
+        if name == "__get__":
+            name = func.__self__.__name__
+        if name in _METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if name in _FOREACH:
+            return _foreach(_FOREACH[name], args, kwargs)
+        if not args or not isinstance(args[0], StandIn):
+            _first(args, kwargs).summary.refuse(f"`{name}`")
+        if name in _VIEWS or name in _CASTS:
+            return args[0]._derive(func, name, args[1:], kwargs)
+        return args[0]._call(name, args[1:], kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        _first(args, kwargs or {}).summary.refuse(f"`{func}`")
+
+    def _derive(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> StandIn:
+        like = torch.empty(self.shape, dtype=self.dtype, device="meta")
+        if name == "to":
+            dtypes = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)]
+            if len(dtypes) != len(args) + len(kwargs):
+                self.summary.refuse("moving it")
+        elif any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
+            self.summary.refuse("reinterpreting it")
+        like = func(like, *args, **kwargs)
+        if not like.is_floating_point():
+            self.summary.refuse(f"a cast to {like.dtype}")
+        if like.dtype == self.dtype:
+            return StandIn(self.summary, like, self.device, self.is_copy)
+        return StandIn(Summary(self.summary.name, self.summary.norms, self.summary.apply), like, self.device, True)
+
+    def _call(self, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        summary = self.summary
+        if name in _NORM_ARGUMENTS:
+            return self._norm(name, dict(zip(_NORM_ARGUMENTS[name], args, strict=False)) | kwargs)
+        if summary.apply is None or self.is_copy or not all(map(_is_scalar, (*args, *kwargs.values()))):
+            summary.refuse(f"`{name}`")
+        if name in ("mul_", "__imul__", "div_", "__idiv__", "__itruediv__") and len(args) == 1 and not kwargs:
+            # The edit may be applied later, by when the caller could have changed the tensor.
+            factor = args[0].detach().reshape(()).to(self.device, copy=True) if torch.is_tensor(args[0]) else args[0]
+            factor = factor if "mul" in name else 1 / factor
+            summary.apply(multiply(factor))
+            summary.scaled(factor)
+        elif name == "zero_":
+            summary.apply(Tensor.zero_)
+            summary.norms = torch.zeros(len(ORDERS), dtype=torch.float32, device=self.device)
+        elif name in ("clamp_", "clip_", "clamp_min_", "clamp_max_"):
+            limits = dict(zip(("max",) if name == "clamp_max_" else ("min", "max"), args, strict=False)) | kwargs
+            low, high = (None if limits.get(key) is None else float(limits[key]) for key in ("min", "max"))
+            summary.apply(clamp(low, high))
+            summary.norms = None
+        else:
+            summary.refuse(f"`{name}`")
+        return self
+
+    def _norm(self, name: str, options: dict[str, Any]) -> Tensor:
+        order = options.get("p", options.get("ord"))
+        # Given an order, `linalg.norm` of a matrix is an operator norm.
+        is_operator = name == "linalg_norm" and order not in (None, "fro") and self.ndim != 1
+        order = 2.0 if order in (None, "fro") else order
+        if is_operator or order not in ORDERS or options.get("keepdim") or options.get("out") is not None:
+            self.summary.refuse("a norm other than the whole tensor's 1, 2 or inf norm")
+        if options.get("dim") is not None and self.ndim > 1:
+            self.summary.refuse("a norm along a dimension")
+        if self.summary.norms is None:
+            self.summary.refuse("a norm after clamping it" if self.summary.apply else "a norm")
+        norm = self.summary.norms[ORDERS.index(order)]
+        return norm.to(options.get("dtype") or norm.dtype, copy=True)
+
+
+def _foreach(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    results = []
+    for index, tensor in enumerate(args[0]):
+        rest = [value[index] if isinstance(value, (list, tuple)) else value for value in args[1:]]
+        if isinstance(tensor, StandIn):
+            results.append(tensor._call(name, rest, kwargs))
+        elif name == "linalg_vector_norm":
+            results.append(torch.linalg.vector_norm(tensor, *rest, **kwargs))
+        else:
+            results.append(getattr(tensor, name)(*rest, **kwargs))
+    return results
+
+
+def _same_gradient(*tensors: Any) -> bool:
+    return all(isinstance(tensor, StandIn) and tensor.summary is tensors[0].summary for tensor in tensors)
+
+
+def _is_scalar(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return not isinstance(value, StandIn) and value.numel() == 1
+    return value is None or isinstance(value, (int, float))
+
+
+def _first(args: Any, kwargs: dict[str, Any]) -> StandIn:
+    pending = [*args, *kwargs.values()]
+    while not isinstance(value := pending.pop(0), StandIn):
+        if isinstance(value, (list, tuple)):
+            pending.extend(value)
+    return value

@@ -1,0 +1,114 @@
+"""Runs the user's optimizer on this rank's master shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.distributed import Work
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from lightning_pp.sharding.buckets import Bucket, Slot
+from lightning_pp.sharding.collectives import Collectives
+from lightning_pp.sharding.config import is_elementwise
+from lightning_pp.sharding.gradients import Gradients
+from lightning_pp.sharding.state import unshared
+from lightning_pp.sharding.weights import Weights
+
+
+class Updater:
+    """Swaps the shards into the optimizer's groups for the length of each call to its `step`."""
+
+    def __init__(self, optimizer: Optimizer, weights: Weights, collectives: Collectives) -> None:
+        self.elementwise = is_elementwise(optimizer)
+        self._optimizer = optimizer
+        self._weights = weights
+        self._collectives = collectives
+
+    def pre_hooks(self) -> list[Callable[..., Any]]:
+        return [*_global_optimizer_pre_hooks.values(), *self._optimizer._optimizer_step_pre_hooks.values()]
+
+    def post_hooks(self) -> list[Callable[..., Any]]:
+        return [*self._optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()]
+
+    def update(self, buckets: list[Bucket], gradients: Gradients, args: tuple, kwargs: dict[str, Any]) -> None:
+        """Update and gather the weights, without calling the step hooks."""
+        places = {
+            id(param): (number, index)
+            for number, group in enumerate(self._optimizer.param_groups)
+            for index, param in enumerate(group["params"])
+        }
+        used = [bucket for bucket in buckets if any(slot.used for slot in bucket.slots)]
+        # Any other optimizer may count its calls, so it gets exactly one, even with nothing to update.
+        calls = [[bucket] for bucket in used] if self.elementwise else [buckets]
+        gathers: list[Work] = []
+        with self._hooks_muted():
+            for call in calls:
+                for bucket in call:
+                    self._weights.take_edits(bucket)
+                slots = [slot for bucket in call for slot in bucket.local if id(slot.param) in places]
+                slots.sort(key=lambda slot: places[id(slot.param)])
+                if slots or not self.elementwise:
+                    with self._swapped_in(slots, places):
+                        self._step(slots, gradients, args, kwargs)
+                for bucket in call:
+                    if any(slot.used for slot in bucket.slots):
+                        self._weights.publish(bucket)
+                        gathers += self._collectives.gather(bucket, self._weights.flat[bucket])
+        for work in gathers:
+            work.wait()
+
+    def _step(self, slots: list[Slot], gradients: Gradients, args: tuple, kwargs: dict[str, Any]) -> None:
+        state = self._optimizer.state
+        given = {}
+        try:
+            for slot in slots:
+                if slot.used:
+                    master = self._weights.masters[slot]
+                    given[master] = master.grad = gradients.value(slot).to(master.device, master.dtype)
+            self._optimizer.step(*args, **kwargs)
+        finally:
+            for master in given:
+                master.grad = None
+        if not self.elementwise:
+            for master, gradient in given.items():
+                if master in state:
+                    state[master] = unshared(state[master], gradient)
+
+    @contextmanager
+    def _swapped_in(self, slots: list[Slot], places: dict[int, tuple[int, int]]) -> Iterator[None]:
+        optimizer = self._optimizer
+        groups = optimizer.param_groups
+        members: dict[int, list[Slot]] = {} if self.elementwise else {number: [] for number in range(len(groups))}
+        for slot in slots:
+            members.setdefault(places[id(slot.param)][0], []).append(slot)
+        originals = {n: {key: groups[n][key] for key in ("params", "param_names") if key in groups[n]} for n in members}
+        try:
+            # The group dicts themselves stay, so that what the optimizer writes into them survives.
+            for number, chosen in members.items():
+                groups[number]["params"] = [self._weights.masters[slot] for slot in chosen]
+                if names := originals[number].get("param_names"):
+                    groups[number]["param_names"] = [names[places[id(slot.param)][1]] for slot in chosen]
+            if self.elementwise:
+                optimizer.param_groups = [groups[number] for number in members]
+            yield
+        finally:
+            if self.elementwise:
+                optimizer.param_groups = groups
+            for number, original in originals.items():
+                groups[number].update(original)
+
+    @contextmanager
+    def _hooks_muted(self) -> Iterator[None]:
+        registries: list[Any] = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+        registries += [self._optimizer._optimizer_step_pre_hooks, self._optimizer._optimizer_step_post_hooks]
+        saved = [dict(registry) for registry in registries]
+        for registry in registries:
+            registry.clear()
+        try:
+            yield
+        finally:
+            for registry, hooks in zip(registries, saved, strict=True):
+                registry.update(hooks)
