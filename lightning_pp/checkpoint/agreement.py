@@ -1,0 +1,61 @@
+"""Local work whose failure becomes every rank's failure."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.distributed import ProcessGroup
+
+from lightning_pp.errors import CheckpointError
+from lightning_pp.mesh import exchange
+
+T = TypeVar("T")
+_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size, torch.Tensor)
+
+
+def share(group: ProcessGroup, action: str, work: Callable[[], T]) -> list[T]:
+    """Give every rank each rank's plain result of `work`, or raise on all. `work` must run no collective."""
+    cause = None
+    try:
+        report: tuple[str | None, Any] = (None, require_plain(work(), "a value"))
+    except Exception as error:
+        cause, report = error, (describe(error), None)
+    reports = exchange(report, group)
+    for rank, (problem, _) in enumerate(reports):
+        if problem is not None:
+            raise CheckpointError(f"Cannot {action} (on rank {rank}): {problem}") from cause
+    return [result for _, result in reports]
+
+
+def agree(group: ProcessGroup, action: str, work: Callable[[], T]) -> T:
+    """Give this rank its own result of `work` if all ranks succeed, or raise on all."""
+    results: list[T] = []
+    share(group, action, lambda: results.append(work()))
+    return results.pop()
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, CheckpointError):
+        return str(error)
+    text = f"{type(error).__name__}: {error}"
+    # torch.save reports a full disk as a RuntimeError about file positions.
+    if isinstance(error.__context__, OSError) and not isinstance(error, OSError):
+        text += f" ({error.__context__})"
+    return text
+
+
+def require_plain(value: T, what: str) -> T:
+    """Refuse here what a peer could not decode, while the failure can still be shared."""
+    parts: Any = value
+    if type(value) in (dict, OrderedDict, list, tuple, set):
+        for part in parts.items() if isinstance(value, dict) else parts:
+            require_plain(part, what)
+    elif type(value) not in _PLAIN and not (type(value) is bytes and value):
+        raise CheckpointError(
+            f"{what} holds a {type(value).__name__}, which is not sent between ranks. "
+            "Keep it in tensors, numbers, strings, lists and dicts."
+        )
+    return value

@@ -1,0 +1,145 @@
+"""What a checkpoint holds, in either form. Whatever version 1 means here must stay readable for good."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lightning_pp.checkpoint import drafts, trees
+from lightning_pp.checkpoint.agreement import describe
+from lightning_pp.checkpoint.places import INDEX, Place
+from lightning_pp.checkpoint.shards import DAMAGED, Chunk, ShardReader
+from lightning_pp.checkpoint.spread import Spread
+from lightning_pp.checkpoint.stored import StoredTensor
+from lightning_pp.checkpoint.trees import Keys
+from lightning_pp.errors import CheckpointError
+
+KEY = "lightning_pp"
+VERSION = 1
+MARK = "lightning_pp.tensor:"
+"""Followed by a name in the folder's index, this string takes a tensor's place in the trainer file."""
+
+NOT_A_CHECKPOINT = "it is a folder that holds something other than a checkpoint. Choose another path."
+
+
+def new_token() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+def stamp(checkpoint: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    return {**checkpoint, KEY: {"version": VERSION, "extra": extra}}
+
+
+def split(
+    checkpoint: dict[str, Any], plan: dict[Keys, Spread], written: list[tuple], spreads: list[Spread]
+) -> tuple[dict[str, Any], dict[str, Spread], dict[Spread, list[Chunk]]]:
+    """Give the trainer file's contents, and the index's names and chunks, for what `write_shard` has written."""
+    named: dict[str, Spread] = {}
+    marks = {}
+    for keys, spread in plan.items():
+        name = trees.dotted(keys)
+        while name in named:
+            name += "_"
+        named[name], marks[keys] = spread, MARK + name
+    chunks: dict[Spread, list[Chunk]] = {spread: [] for spread in spreads}
+    checksums: dict[str, dict[int, int]] = {}
+    for index, checksum, *fields in written:
+        chunks[spreads[index]].append(chunk := Chunk(*fields))
+        checksums.setdefault(chunk.file, {})[chunk.offset] = checksum
+    rest = trees.replace(checkpoint, marks)
+    return {**rest, KEY: {**rest[KEY], "checksums": checksums}}, named, chunks
+
+
+def read_file(url: str, load: Callable[[str], Any]) -> dict[str, Any]:
+    try:
+        checkpoint = load(url)
+    except Exception as error:
+        # torch's message for a refused class names the remedy itself.
+        refused = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
+        if refused or isinstance(error, FileNotFoundError | PermissionError | MemoryError) or "mmap" in str(error):
+            raise
+        raise CheckpointError(f"{url} is truncated, damaged or no checkpoint ({describe(error)}).") from error
+    if not isinstance(checkpoint, dict):
+        raise CheckpointError(f"it holds a {type(checkpoint).__name__}, not a Lightning checkpoint.")
+    version = checkpoint.get(KEY, {}).get("version", VERSION)
+    if not isinstance(version, int) or version > VERSION:
+        raise CheckpointError(
+            f"its format version {version} is newer than version {VERSION}, which this release reads. "
+            "Upgrade lightning-pp."
+        )
+    return checkpoint
+
+
+def read_whole(url: str, load: Callable[[str], Any]) -> dict[str, Any]:
+    checkpoint = read_file(url, load)
+    if "checksums" in checkpoint.get(KEY, {}):
+        raise CheckpointError("it is one file of a sharded checkpoint. Give the folder's path.")
+    return checkpoint
+
+
+def read_folder(folder: Place, load: Callable[[str], Any]) -> dict[str, Any]:
+    """Give the checkpoint with a `StoredTensor` for each tensor in the shards."""
+    if not folder.is_sharded():
+        raise CheckpointError(f"the folder has no index ({INDEX}): it is no checkpoint, or a copy missed that file.")
+    reader = ShardReader(folder)
+    file = folder / drafts.trainer_file(reader.token)
+    try:
+        checkpoint = read_file(file.url, load)
+    except FileNotFoundError as error:
+        raise CheckpointError(f"the file {file.name} is missing. {DAMAGED}") from error
+    reader.check_files()
+    reader.checksums = checkpoint[KEY].pop("checksums")
+
+    def link(_: Keys, leaf: Any) -> Any:
+        return reader.tensor(leaf.removeprefix(MARK)) if isinstance(leaf, str) and leaf.startswith(MARK) else leaf
+
+    return trees.map_leaves(checkpoint, link)
+
+
+def consolidate(
+    source: str | os.PathLike[str], destination: str | os.PathLike[str], *, weights_only: bool = True
+) -> None:
+    """Turn a sharded checkpoint into an ordinary Lightning file, in this process, which needs memory for all of it.
+
+    ``weights_only=False`` unpickles arbitrary objects, such as hyperparameters: use it on trusted checkpoints only.
+    """
+
+    def load(url: str) -> Any:
+        place = Place.of(url)
+        with place.fs.open(place.path, "rb") as stream:
+            return torch.load(stream, map_location="cpu", weights_only=weights_only)
+
+    values: dict[Any, torch.Tensor] = {}
+
+    def read(_: Keys, leaf: Any) -> Any:
+        if not isinstance(leaf, StoredTensor):
+            return leaf
+        if leaf.origin not in values:
+            values[leaf.origin] = leaf.read()
+        return values[leaf.origin]
+
+    try:
+        folder, target = drafts.current(Place.of(source)), Place.of(destination)
+        if not folder.exists():
+            raise CheckpointError("it does not exist.")
+        if folder.is_file():
+            raise CheckpointError("it is a file, not a sharded folder. A full checkpoint is ordinary already.")
+        if not drafts.is_replaceable(target):
+            raise CheckpointError(f"{target.url}: {NOT_A_CHECKPOINT}")
+        checkpoint = trees.map_leaves(read_folder(folder, load), read)
+        draft = drafts.Draft(target, new_token())
+        try:
+            draft.begin(())
+            with draft.place.create() as stream:
+                torch.save(checkpoint, stream)
+            draft.publish_file()
+        except BaseException:
+            draft.discard()
+            raise
+    except Exception as error:
+        raise CheckpointError(f"Cannot consolidate {os.fspath(source)}: {describe(error)}") from error
