@@ -29,6 +29,10 @@ class Capture:
         self._bound: dict[Slot, tuple[Tensor, int]] = {}
         self._hooks: dict[Slot, RemovableHandle] = {}
 
+    @property
+    def active(self) -> bool:
+        return self._reduction.before_launch is not None
+
     def begin(self) -> None:
         reduction = self._reduction
         reduction.before_launch = self._let_go

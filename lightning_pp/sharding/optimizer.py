@@ -183,6 +183,8 @@ class ShardedOptimizer:
         if self._display is not None:
             yield
             return
+        if self._capture.active:
+            raise PipelineError("Gradients cannot be shown while autograd is writing them. Call `end_batch` first.")
         if ready:
             gradients = self._finished()
             kind = RealDisplay if gradients.complete else NormDisplay

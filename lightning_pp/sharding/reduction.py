@@ -20,6 +20,8 @@ from lightning_pp.sharding.config import ShardingConfig
 from lightning_pp.sharding.lane import Lane
 
 _BUCKETS_IN_FLIGHT = 2
+# Under stage 2, the share of a chunk that may be complete and held up by an earlier bucket.
+_BACKLOG = 0.25
 
 
 class Reduction:
@@ -47,18 +49,20 @@ class Reduction:
         self._round_storage: dict[Bucket, Tensor] = {}
         self._views: dict[Slot, Tensor] = {}
         self._aside: dict[Slot, Tensor] = {}
-        # The buckets still to launch: one queue for the step under stage 1, one for each chunk's round under stage 2.
-        self._queue: deque[Bucket] | None = None
-        self._rounds: dict[int, deque[Bucket]] = {}
+        # The buckets still to launch: those of the step under stage 1, and of the armed rounds under stage 2.
+        self._queue: deque[Bucket] = deque()
+        self._started = False
+        self._rounds: set[int] = set()
         self._active: dict[int, list[Bucket]] = {}
         self._waiting: dict[Bucket, set[Slot]] = {}
         self._missed: set[Slot] = set()
 
     def begin_batch(self) -> None:
         # Stage 1 fixes its queue once in a step: replicas may be at different points in it when a bucket is added.
-        if self.scatters or self._queue is None:
+        if self.scatters or not self._started:
+            self._started = True
             active = [bucket for bucket in self.buckets if any(slot.trainable for slot in bucket.slots)]
-            self._queue = deque(active)
+            self._queue = deque(() if self.scatters else active)
             self._active = {}
             for bucket in active:
                 if not bucket.late:
@@ -89,8 +93,8 @@ class Reduction:
 
     def arm(self, chunk: int, expected: set[int] | None) -> list[Slot]:
         """Let the chunk's buckets launch as their gradients arrive. Returns the slots that they wait for."""
-        if self._rounds.get(chunk):
-            self.flush(chunk)
+        if chunk in self._rounds:
+            self._flush_rounds()
         buckets = [bucket for bucket in self._active.get(chunk, ()) if self.scatters or self.is_open(bucket)]
         for bucket in buckets:
             slots = {slot for slot in bucket.slots if slot.trainable}
@@ -100,18 +104,19 @@ class Reduction:
             else:
                 self._waiting[bucket] = {slot for slot in slots if id(slot.param) in expected}
         if self.scatters:
-            self._rounds[chunk] = deque(buckets)
-        self._advance(chunk)
+            self._rounds.add(chunk)
+            self._queue.extend(buckets)
+        self._advance()
         return [slot for bucket in buckets for slot in self._waiting.get(bucket, ())]
 
     def arrived(self, slot: Slot) -> None:
-        if self._rounds.get(slot.chunk) is not None:
+        if slot.chunk in self._rounds:
             self._missed.discard(slot)
         waiting = self._waiting.get(slot.bucket)
         if waiting:
             waiting.discard(slot)
             if not waiting:
-                self._advance(slot.chunk)
+                self._advance()
 
     def flush(self, chunk: int) -> None:
         for bucket in self._active.get(chunk, ()):
@@ -119,13 +124,13 @@ class Reduction:
                 if self.scatters:
                     self._missed |= self._waiting[bucket]
                 self._waiting[bucket] = set()
-        self._advance(chunk)
-        self._rounds.pop(chunk, None)
+        self._advance()
+        if not self._queue:
+            self._rounds.clear()
 
     def end_batch(self) -> None:
         if self.scatters:
-            for chunk in list(self._rounds):
-                self.flush(chunk)
+            self._flush_rounds()
             self._reduce_leftovers(any_rank(self._leftovers(), self._mesh.replicas_host))
             self._lane.wait()
         self._waiting.clear()
@@ -133,6 +138,8 @@ class Reduction:
     def abort_batch(self) -> None:
         self._waiting.clear()
         self._rounds.clear()
+        if self.scatters:
+            self._queue.clear()
 
     def finish(self) -> None:
         """Complete every sum. Afterwards `slot.used` is the same on all replicas, and each used slot has a shard."""
@@ -195,7 +202,8 @@ class Reduction:
 
     def _forget(self) -> None:
         self.abort_batch()
-        self._queue = None
+        self._queue.clear()
+        self._started = False
         self._active = {}
         self.filled.clear()
         self.shards.clear()
@@ -220,10 +228,22 @@ class Reduction:
             self._storage[bucket] = self._allocate(bucket, bucket.stop - bucket.start)
         return self._storage[bucket]
 
-    def _advance(self, chunk: int) -> None:
-        queue = self._rounds.get(chunk) if self.scatters else self._queue
-        while queue and queue[0] in self._waiting and not self._waiting[queue[0]]:
+    def _flush_rounds(self) -> None:
+        for chunk in list(self._rounds):
+            self.flush(chunk)
+
+    def _advance(self) -> None:
+        queue = self._queue
+        while queue and queue[0] in self._waiting and (not self._waiting[queue[0]] or self._is_backed_up()):
             self._launch(queue.popleft())
+
+    def _is_backed_up(self) -> bool:
+        """Whether to launch the next bucket incomplete: reducing it again is better than holding a full gradient."""
+        if not self.scatters:
+            return False
+        complete = [bucket.size for bucket in self._round_storage if not self._waiting.get(bucket)]
+        total = sum(bucket.size for bucket in self._active[self._queue[0].chunk])
+        return len(complete) > 1 and sum(complete) > _BACKLOG * total
 
     def _leftovers(self) -> list[bool]:
         buckets = {slot.bucket for slot in self._aside}
@@ -237,7 +257,9 @@ class Reduction:
     def _launch(self, bucket: Bucket) -> None:
         if self.before_launch is not None:
             self.before_launch(bucket)
-        self._waiting.pop(bucket, None)
+        absent = self._waiting.pop(bucket, ())
+        if self.scatters:
+            self._missed.update(absent)
         first = bucket not in self.shards
         in_place = first and not self.scatters
         full = self._full(bucket) if first or self.scatters else self._allocate(bucket, bucket.size)

@@ -54,7 +54,7 @@ class Summary:
 
     def scaled(self, factor: float | Tensor) -> None:
         if self.norms is not None:
-            self.norms = self.norms * abs(factor)
+            self.norms = (self.norms * factor).abs()
 
     def refuse(self, what: str) -> NoReturn:
         state = "is sharded over several ranks" if self.apply else "is not available in this hook"

@@ -84,7 +84,8 @@ class Updater:
         members: dict[int, list[Slot]] = {} if self.elementwise else {number: [] for number in range(len(groups))}
         for slot in slots:
             members.setdefault(places[id(slot.param)][0], []).append(slot)
-        originals = {n: {key: groups[n][key] for key in ("params", "param_names") if key in groups[n]} for n in members}
+        keys: list[str] = ["params", "param_names"]
+        originals = {n: {key: groups[n][key] for key in keys if key in groups[n]} for n in members}
         try:
             # The group dicts themselves stay, so that what the optimizer writes into them survives.
             for number, chosen in members.items():
