@@ -3,12 +3,17 @@
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+_T = TypeVar("_T")
+
+# The attributes in which stand-ins keep their state.
+_OURS = {"_is_param", "_pp_cell", "_pp_class", "_pp_label", "_pp_memory", "_pp_neighbours"}
 
 _by_storage: dict[int, list[weakref.ref[Tensor]]] = {}
 _data_listeners: list[Callable[[Tensor, Tensor], None]] = []
@@ -25,16 +30,44 @@ def unobserved() -> Iterator[None]:
 def become(tensor: Tensor, donor: Tensor, cls: type[Tensor]) -> None:
     """Give `tensor` the contents of `donor`, a fresh leaf that is used up, and the class `cls`.
 
-    Attributes, hooks and `requires_grad` stay; the gradient does not. Old graphs and views keep the old contents.
+    Attributes, hooks and `requires_grad` stay; the gradient does not. Old graphs and views keep the old contents,
+    which `donor` then stands for.
     """
     if tensor.requires_grad and (donor.is_floating_point() or donor.is_complex()):
         donor.requires_grad_()
     torch._C._swap_tensor_impl(tensor, donor)
     donor.__class__, tensor.__class__ = type(tensor), cls
+    ours = {name: value for name, value in tensor.__dict__.items() if name in _OURS}
+    donor.__dict__, tensor.__dict__ = ours, {**user_attributes(tensor), **donor.__dict__}
     # The Python object owns the hooks, but autograd hears of them only when they are assigned.
     for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if getattr(tensor, hooks) is not None:
             setattr(tensor, hooks, getattr(tensor, hooks))
+
+
+def real_class(tensor: Tensor) -> type[Tensor]:
+    """The class that a stand-in had, or would have, as a real tensor."""
+    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return type(tensor)
+    return tensor.__dict__.get("_pp_class", nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor)
+
+
+def user_attributes(tensor: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in tensor.__dict__.items() if name not in _OURS}
+
+
+def disguise(tensor: Tensor, donor: Tensor) -> None:
+    """Make `tensor` the stand-in `donor`, remembering its class for `unmask`."""
+    cls = real_class(tensor)
+    become(tensor, donor, type(donor))
+    tensor.__dict__["_pp_class"] = cls
+    if issubclass(cls, nn.Parameter):
+        tensor.__dict__["_is_param"] = True  # What `isinstance(tensor, nn.Parameter)` asks of other classes.
+
+
+def unmask(tensor: Tensor, donor: Tensor) -> None:
+    """Make `tensor` the real tensor `donor`, with the class that it had before any disguise."""
+    become(tensor, donor, real_class(tensor))
 
 
 def alias(value: Tensor) -> Tensor:
@@ -49,9 +82,9 @@ def storage_id(tensor: Tensor) -> int:
     return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0
 
 
-def live_tensors() -> list[Tensor]:
-    # `isinstance` would ask every proxy and lazy module in the process for its `__class__`.
-    return [item for item in gc.get_objects() if issubclass(type(item), Tensor)]
+def instances(cls: type[_T], generation: int | None = None) -> list[_T]:
+    """The live objects of a class. `isinstance` would ask every proxy and lazy module for its `__class__`."""
+    return [item for item in gc.get_objects(generation) if issubclass(type(item), cls)]
 
 
 def sharers(tensor: Tensor) -> list[Tensor]:
@@ -64,15 +97,27 @@ def sharers(tensor: Tensor) -> list[Tensor]:
         return [tensor]
     storage = tensor.untyped_storage()  # Once made, this object holds one reference for good.
 
-    def known() -> list[Tensor]:
-        candidates = [tensor, tensor._base, *(ref() for ref in _by_storage.get(key, ()))]
-        return list({id(t): t for t in candidates if t is not None and storage_id(t) == key}.values())
+    found: dict[int, Tensor] = {}
 
-    if len(known()) + 1 < torch._C._storage_Use_Count(storage._cdata):
-        _by_storage.clear()
-        for other in live_tensors():
-            _by_storage.setdefault(storage_id(other), []).append(weakref.ref(other))
-    return known()
+    def complete_with(candidates: Iterable[Tensor | None]) -> bool:
+        found.update({id(t): t for t in candidates if t is not None and storage_id(t) == key})
+        return len(found) + 1 >= torch._C._storage_Use_Count(storage._cdata)
+
+    known = [tensor, tensor._base, *(ref() for ref in _by_storage.get(key, ()))]
+    # A view made since the last scan is most likely young, and the young generations are small.
+    if not (complete_with(known) or complete_with(instances(Tensor, 0)) or complete_with(instances(Tensor, 1))):
+        if not complete_with(_scan()) and gc.get_freeze_count():
+            gc.unfreeze()  # Frozen objects are hidden from the scan.
+            complete_with(_scan())
+    return list(found.values())
+
+
+def _scan() -> list[Tensor]:
+    tensors = instances(Tensor)
+    _by_storage.clear()
+    for tensor in tensors:
+        _by_storage.setdefault(storage_id(tensor), []).append(weakref.ref(tensor))
+    return tensors
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
@@ -98,7 +143,7 @@ def on_data_assignment(listener: Callable[[Tensor, Tensor], None]) -> None:
     _data_listeners.append(listener)
 
 
-def retire(donor: Tensor) -> None:
+def retire(donor: Tensor | None) -> None:
     """Keep the target's old contents alive: the assignment in progress still writes to them."""
     _local.retired = donor
 

@@ -27,22 +27,42 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition.inplace import (
     alias,
-    become,
+    disguise,
     on_data_assignment,
     overlap,
     retire,
     sharers,
+    storage_id,
+    unmask,
     unobserved,
 )
 from lightning_pp.partition.shapes import Layout, infer, layout_of, tensors_in, written_by
 
 _REMEDY = "it lives on another rank; enter `with trainer.strategy.full_weights():` on all ranks"
 _READS = frozenset(
-    "item tolist numpy data_ptr const_data_ptr untyped_storage storage _typed_storage backward map_ map2_ "
-    "__bool__ __int__ __float__ __complex__ __index__ __array__ __dlpack__".split()
+    [
+        "item",
+        "tolist",
+        "numpy",
+        "data_ptr",
+        "const_data_ptr",
+        "untyped_storage",
+        "storage",
+        "_typed_storage",
+        "backward",
+        "map_",
+        "map2_",
+        "__bool__",
+        "__int__",
+        "__float__",
+        "__complex__",
+        "__index__",
+        "__array__",
+        "__dlpack__",
+    ]
 )
 # These take only a dtype and a device from the tensor that they are called on.
-_FACTORIES = frozenset("new new_empty new_empty_strided new_full new_ones new_tensor new_zeros".split())
+_FACTORIES = frozenset(["new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros"])
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 _protected = WeakIdKeyDictionary()
@@ -66,7 +86,6 @@ class Placeholder(Tensor):
     """A tensor with a shape, a dtype and a device, but no values."""
 
     _pp_label: str
-    _pp_class: type[Tensor]
     # Real tensors on the memory that this one had. A write through this one would leave them stale.
     _pp_neighbours: Sequence[weakref.ref[Tensor]] = ()
 
@@ -83,14 +102,19 @@ class Placeholder(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Placeholder({self.label!r}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
+    def __format__(self, format_spec: str) -> str:
+        if format_spec:
+            raise _unreadable(self.label, "Formatting")
+        return repr(self)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise _unreadable(self.label, "saving")
+        raise _unreadable(self.label, "Saving")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Placeholder":
         with unobserved():
             twin = memo[id(self)] = _make(layout_of(self), self.device, self.label)
             twin.requires_grad = self.requires_grad
-        twin.__dict__.update(copy.deepcopy({**self.__dict__, "_pp_neighbours": ()}, memo))
+        twin.__dict__.update(copy.deepcopy({**self.__dict__, "_pp_neighbours": (), "_pp_memory": None}, memo))
         return twin
 
     @classmethod
@@ -138,7 +162,7 @@ def is_placeholder(tensor: object) -> bool:
 def drop(
     tensor: Tensor, name: str, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None
 ) -> None:
-    """Turn `tensor` into a placeholder in place. It reports `device` and `dtype`; by default its own, or CPU for meta."""
+    """Turn `tensor` into a placeholder in place. By default it reports its own dtype and device, or CPU for meta."""
     with unobserved():
         if device is None:
             device = "cpu" if tensor.device.type == "meta" else tensor.device
@@ -152,11 +176,9 @@ def drop(
 def fill(tensor: Tensor, value: Tensor) -> None:
     """Make `tensor` real in place: it shares `value`'s storage, takes its dtype and device, and has its class back."""
     if isinstance(value, Placeholder):
-        raise _unreadable(value.label, "filling a weight")
+        raise _unreadable(value.label, "Filling a weight")
     with unobserved():
-        become(tensor, alias(value), real_class(tensor))
-    for attribute in [key for key in tensor.__dict__ if key.startswith("_pp_") or key == "_is_param"]:
-        del tensor.__dict__[attribute]
+        unmask(tensor, alias(value))
 
 
 def protect(tensor: Tensor, name: str) -> None:
@@ -166,24 +188,6 @@ def protect(tensor: Tensor, name: str) -> None:
 
 def unprotect(tensor: Tensor) -> None:
     _protected.pop(tensor, None)
-
-
-def real_class(tensor: Tensor) -> type[Tensor]:
-    """The class that a stand-in had, or would have, as a real tensor."""
-    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
-        return type(tensor)
-    return tensor.__dict__.get("_pp_class", nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor)
-
-
-def disguise(tensor: Tensor, donor: Tensor) -> None:
-    """Make `tensor` the stand-in `donor`, remembering its class for `fill`."""
-    cls = real_class(tensor)
-    become(tensor, donor, type(donor))
-    for attribute in [key for key in tensor.__dict__ if key.startswith("_pp_")]:
-        del tensor.__dict__[attribute]
-    tensor.__dict__.update(donor.__dict__, _pp_class=cls)
-    if issubclass(cls, nn.Parameter):
-        tensor.__dict__["_is_param"] = True  # What `isinstance(tensor, nn.Parameter)` asks of other classes.
 
 
 def _make(layout: Layout, device: torch.device, label: str) -> Placeholder:
@@ -256,6 +260,8 @@ def _run_pairwise(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
 
     def at(positions: list[int]) -> tuple[list[Any], dict[str, Any]]:
         def pick(value: Any) -> Any:
+            if isinstance(value, Tensor) and value.shape == (count,):
+                return value[positions]
             return [value[i] for i in positions] if isinstance(value, list | tuple) and value else value
 
         return [pick(value) for value in args], {key: pick(value) for key, value in kwargs.items()}
@@ -290,11 +296,15 @@ def _infect(target: Tensor, label: str) -> None:
     for victim in victims:
         _refuse_if_protected(victim, label)
     spared = [t for t in others if not overlap(t, target)]
+    # NumPy arrays, which make a storage unresizable, cannot become placeholders. Theirs must stay valid memory, and
+    # must not pass for a result.
+    memory = target.untyped_storage() if storage_id(target) and not target.untyped_storage().resizable() else None
+    if memory is not None and target.is_floating_point():
+        alias(target).fill_(torch.nan)
     for victim in victims:
         neighbours = [weakref.ref(t) for t in spared if overlap(t, victim)]
         _vacate(victim, layout_of(victim), victim.device, label)
-        if neighbours:
-            victim.__dict__["_pp_neighbours"] = neighbours
+        victim.__dict__.update(_pp_neighbours=neighbours, _pp_memory=memory)
 
 
 def _refuse_if_protected(tensor: Tensor, label: str) -> None:

@@ -51,15 +51,25 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 @cache
 def _written_arguments(func: OpOverload) -> list[tuple[int, str]]:
-    arguments = func._schema.arguments
-    # The schemas of batch normalisation do not declare that it updates its statistics.
-    hidden = ("running_mean", "running_var") if any(a.name == "momentum" for a in arguments) else ()
-    return [(i, a.name) for i, a in enumerate(arguments) if (a.alias_info and a.alias_info.is_write) or a.name in hidden]
+    return [(i, a.name) for i, a in enumerate(func._schema.arguments) if a.alias_info and a.alias_info.is_write]
+
+
+@cache
+def _statistics_arguments(func: OpOverload) -> list[int]:
+    """The normalisations' schemas do not declare that they update their statistics: (mean, variance, whether)."""
+    names = [argument.name for argument in func._schema.arguments]
+    wanted = [
+        names.index(name) for name in ("running_mean", "running_var", "training", "use_input_stats") if name in names
+    ]
+    return wanted if len(wanted) == 3 and "momentum" in names and not _written_arguments(func) else []
 
 
 def written_by(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that the call changes."""
-    return list(tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in _written_arguments(func)]))
+    written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written_arguments(func)]
+    if (statistics := _statistics_arguments(func)) and args[statistics[2]]:
+        written += [args[i] for i in statistics[:2]]
+    return list(tensors_in(written))
 
 
 def infer(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Inferred | None:
@@ -76,7 +86,8 @@ def infer(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Infe
         return _Constant(type(value), value)
 
     skipped = ("generator", "pin_memory")
-    return _infer(func, key(args), tuple((name, key(value)) for name, value in kwargs.items() if name not in skipped))
+    kwarg_keys = tuple((name, key(value)) for name, value in kwargs.items() if name not in skipped)
+    return _infer(func, key(args), kwarg_keys, torch.get_default_dtype())
 
 
 class _Constant(NamedTuple):
@@ -90,7 +101,7 @@ def _is_elementwise(func: OpOverload) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _infer(func: OpOverload, arg_keys: Any, kwarg_keys: Any) -> Inferred | None:
+def _infer(func: OpOverload, arg_keys: Any, kwarg_keys: Any, default_dtype: torch.dtype) -> Inferred | None:
     def build(key: Any) -> Any:
         if isinstance(key, Layout):
             if key.stride is None:
@@ -104,8 +115,12 @@ def _infer(func: OpOverload, arg_keys: Any, kwarg_keys: Any) -> Inferred | None:
     before = [t.shape for t in written_by(func, args, kwargs)]
     try:
         result = func(*args, **kwargs)
+    except NotImplementedError:
+        if func._schema.returns or not before:
+            return None
+        result = None  # It only writes, so its kernel has nothing to tell.
     except RuntimeError as error:
-        if isinstance(error, NotImplementedError) or _NEEDS_VALUES.intersection(func.tags) or "meta" in str(error):
+        if _NEEDS_VALUES.intersection(func.tags) or "meta" in str(error):
             return None
         raise
     written = written_by(func, args, kwargs)
