@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from lightning_pp.checkpoint import trees
 from lightning_pp.checkpoint.agreement import agree, require_plain, share
-from lightning_pp.checkpoint.spread import Part, Spread
+from lightning_pp.checkpoint.spread import Part, Spread, is_dense
 from lightning_pp.checkpoint.stored import StoredTensor
 from lightning_pp.checkpoint.trees import Keys
 from lightning_pp.errors import CheckpointError
@@ -50,7 +50,7 @@ class Catalog:
         """Give the module's own state dict, and where the value of each tensor in it is."""
         mesh, action = self.mesh, "collect the model's state"
         state = agree(mesh.world_host, action, module.state_dict)
-        found = {keys: tensor for keys, tensor in trees.leaves(state, Tensor).items() if not _is_extra(keys[0])}
+        found = {keys: tensor for keys, tensor in self._tensors(state).items() if not _is_extra(keys[0])}
         parameters = dict(module.named_parameters())
         masters = {(piece.name, piece.start): piece.master for piece in pieces}
 
@@ -98,7 +98,7 @@ class Catalog:
         found: dict[Keys, Tensor] = {}
 
         def report() -> dict[Keys, tuple]:
-            found.update({} if mesh.replica else trees.leaves(checkpoint, Tensor))
+            found.update({} if mesh.replica else self._tensors(checkpoint))
             return {keys: (*_outline(t), self._known.get(id(t), (t, None))[1]) for keys, t in found.items()}
 
         listings = share(mesh.world_host, action, report)
@@ -120,6 +120,10 @@ class Catalog:
             plan[keys] = self._whole(keys, listings[rank][keys], rank, found)
         return plan
 
+    def _tensors(self, tree: Any) -> dict[Keys, Tensor]:
+        """Rank 0's sparse and quantized tensors cannot be cut into parts, and are saved as they stand."""
+        return {keys: t for keys, t in trees.leaves(tree, Tensor).items() if self.mesh.rank or is_dense(t)}
+
     def _whole(self, keys: Keys, outline: tuple, rank: int, found: dict[Keys, Tensor]) -> Spread:
         shape, dtype = outline[:2]
         local = {0: found[keys]} if rank == self.mesh.rank else {}
@@ -131,7 +135,7 @@ def _outline(tensor: Tensor) -> tuple[tuple[int, ...], torch.dtype, bool]:
 
 
 def _memory(tensor: Tensor) -> tuple | None:
-    if is_absent(tensor) or isinstance(tensor, StoredTensor) or tensor.layout != torch.strided or not tensor.data_ptr():
+    if is_absent(tensor) or isinstance(tensor, StoredTensor) or not is_dense(tensor) or not tensor.data_ptr():
         return None
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 

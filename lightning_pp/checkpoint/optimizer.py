@@ -6,7 +6,6 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -117,45 +116,26 @@ def restore_settings(saved: dict[str, Any], optimizer: Optimizer) -> None:
 
 
 class SavedStates:
-    """A `StateReader` over a loaded checkpoint. It copies only a piece's own elements, and runs no collective."""
+    """A `StateReader` over a loaded checkpoint. It runs no collective, and may give views that the caller must copy."""
 
-    def __init__(self, states: dict[str, dict[str, Any]], module: nn.Module, optimizer: Optimizer) -> None:
+    def __init__(self, states: dict[str, dict[str, Any]], module: nn.Module) -> None:
         self.states = states
-        self.used = False
         self._shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
-        self._counts_on_device = {
-            name
-            for group, names in zip(optimizer.param_groups, parameter_names(module, optimizer), strict=True)
-            for name in names
-            if group.get("fused") or group.get("capturable")
-        }
 
     def __call__(self, piece: Piece) -> dict[str, Any]:
-        self.used = True
-        state = self.states.get(piece.name, {})
-        return {
-            key: trees.map_leaves(value, lambda keys, leaf: self._read(piece, keys[0], leaf), (key,))
-            for key, value in state.items()
-        }
+        state = dict(self.states.get(piece.name, {}))
+        return trees.map_leaves(state, lambda keys, leaf: self._read(piece, keys[0], leaf))
 
     def _read(self, piece: Piece, key: str | int, saved: Any) -> Any:
         if not isinstance(saved, Tensor):
             return saved
         shape = self._shapes[piece.name]
         if piece.whole or (saved.dim() == 0 and (len(shape) > 0 or key in _COUNTERS)):
-            value = saved.read() if isinstance(saved, StoredTensor) else saved
-        elif saved.shape != shape:
+            return saved.read() if isinstance(saved, StoredTensor) else saved
+        if saved.shape != shape:
             raise CheckpointError(
                 f"The saved `{key}` of `{piece.name}` is not elementwise. Resume with sharding_layout='parameter'."
             )
-        elif isinstance(saved, StoredTensor):
-            value = saved.read_flat(piece.start, piece.stop)
-        else:
-            value = saved.reshape(-1)[piece.start : piece.stop]
-        # Devices and dtypes follow `Optimizer.load_state_dict`, with the master in the parameter's place.
-        if key != "step":
-            dtype = piece.master.dtype if value.is_floating_point() else value.dtype
-            return value.to(piece.master.device, dtype, copy=True)
-        if piece.name in self._counts_on_device:
-            return value.to(piece.master.device, torch.float32, copy=True)
-        return value.clone()
+        if isinstance(saved, StoredTensor):
+            return saved.read_flat(piece.start, piece.stop)
+        return saved.reshape(-1)[piece.start : piece.stop]

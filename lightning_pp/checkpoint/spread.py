@@ -49,9 +49,13 @@ class Spread:
 
     def flat(self, part: Part) -> Tensor:
         tensor = self.local[part.start]
-        if tensor.layout != torch.strided or tensor.is_quantized:
-            raise CheckpointError(f"`{self.name}` is sparse or quantized, and lives on another rank than 0.")
+        if not is_dense(tensor):
+            raise CheckpointError(f"`{self.name}` is sparse or quantized. Store it dense, or outside the blocks.")
         return tensor.detach().reshape(-1)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_quantized
 
 
 def gather(spreads: Sequence[Spread], group: ProcessGroup, action: str) -> dict[Spread, Tensor]:

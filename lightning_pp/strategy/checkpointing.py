@@ -69,11 +69,13 @@ class Checkpoints:
         action = "collect the optimizer's state"
         # Between a resume and the first step, the state is still only in the checkpoint.
         waiting = self._resumed[1] if self._resumed and self._resumed[0]() is optimizer else None
-        if all(share(mesh.world_host, action, lambda: waiting is not None and not waiting.used)) and waiting:
+        pieces = _pieces(engine, mesh)
+        stepped = any(piece.state and piece.state.get("step", 1) != 0 for piece in pieces)
+        if all(share(mesh.world_host, action, lambda: waiting is not None and not stepped)) and waiting:
             return states.pack(module, optimizer, {name: dict(state) for name, state in waiting.states.items()})
         self._resumed = None
 
-        located = states.locate_states(module, _pieces(engine, mesh), mesh)
+        located = states.locate_states(module, pieces, mesh)
         spreads = list(trees.leaves(located, Spread).values())
         values = {} if self.sharded else gather(spreads, mesh.world_host, action)
         for spread in spreads:
@@ -204,18 +206,21 @@ class Checkpoints:
             if len(checkpoint["optimizer_states"]) != 1:
                 raise CheckpointError(f"it has {len(checkpoint['optimizer_states'])} optimizers, and this run has one.")
             saved = checkpoint["optimizer_states"][0]
-            reader = states.SavedStates(states.unpack(saved, module, optimizer), module, optimizer)
+            reader = states.SavedStates(states.unpack(saved, module, optimizer), module)
             states.restore_settings(saved, optimizer)
         except Exception as error:
             raise CheckpointError(f"Cannot load the checkpoint's optimizer state: {describe(error)}") from error
         self._resumed = weakref.ref(optimizer), reader
-        return reader
+
+        def read(piece: Piece) -> dict[str, Any]:
+            self._resumed = None
+            return reader(piece)
+
+        return read
 
     def teardown(self, group: ProcessGroup | None = None) -> None:
         """Wait for asynchronous saves. A failed one raises on rank 0, or on all ranks if all pass their group."""
         self._catalog = None
-        if self._resumed and self._resumed[1].used:
-            self._resumed = None
 
         def wait() -> None:
             self._wait()

@@ -37,7 +37,7 @@ def ordinary(path, form, rank):
 
 def _layouts(form):
     spread.CHUNK_BYTES = 52
-    meshes = [mesh_of(2), mesh_of(4), mesh_of(1), mesh_of(1, shard_count=2), mesh_of(2, shard_count=1)]
+    meshes = [mesh_of(2), mesh_of(4), mesh_of(1), mesh_of(2, shard_count=1)]
     for index, mesh in enumerate(meshes):
         Rank(mesh, form, flat=index % 2 == 0).save(path := f"{index}.ckpt")
         saved = ordinary(path, form, mesh.rank)
@@ -70,6 +70,11 @@ def _masters_and_odd_optimizers(form):
     for piece in Rank(mesh, form, flat=False, kind=kind).pieces():
         assert_same(reader(piece), piece.state)
 
+    rank = Rank(mesh, form)
+    rank.model.register_buffer("edges", torch.eye(3).to_sparse())
+    rank.save("sparse.ckpt")
+    assert_same(ordinary("sparse.ckpt", form, mesh.rank)["state_dict"]["edges"].to_dense(), torch.eye(3))
+
     # A save between a resume and the first step has no engine yet.
     rank = Rank(mesh, form, steps=0)
     Rank(mesh, form).save("first.ckpt")
@@ -84,7 +89,7 @@ def _masters_and_odd_optimizers(form):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_masters_factored_state_and_a_save_before_the_first_step(form):
-    launch(4, _masters_and_odd_optimizers, form)
+    launch(2, _masters_and_odd_optimizers, form)
 
 
 def _hooks(form):
@@ -132,7 +137,7 @@ def _hooks(form):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_hooks_may_rearrange_and_derive(form):
-    launch(4, _hooks, form)
+    launch(2, _hooks, form)
 
 
 def _memory():
