@@ -79,7 +79,7 @@ def alias(value: Tensor) -> Tensor:
 
 def storage_id(tensor: Tensor) -> int:
     """Equal for live tensors on the same storage; 0 for a tensor without one."""
-    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0
+    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
 
 
 def instances(cls: type[_T], generation: int | None = None) -> list[_T]:
@@ -105,10 +105,10 @@ def sharers(tensor: Tensor) -> list[Tensor]:
 
     known = [tensor, tensor._base, *(ref() for ref in _by_storage.get(key, ()))]
     # A view made since the last scan is most likely young, and the young generations are small.
-    if not (complete_with(known) or complete_with(instances(Tensor, 0)) or complete_with(instances(Tensor, 1))):
-        if not complete_with(_scan()) and gc.get_freeze_count():
-            gc.unfreeze()  # Frozen objects are hidden from the scan.
-            complete_with(_scan())
+    complete = complete_with(known) or any(complete_with(instances(Tensor, generation)) for generation in (0, 1))
+    if not complete and not complete_with(_scan()) and gc.get_freeze_count():
+        gc.unfreeze()  # Frozen objects are hidden from the scan.
+        complete_with(_scan())
     return list(found.values())
 
 
@@ -125,7 +125,8 @@ def overlap(a: Tensor, b: Tensor) -> bool:
 
     def span(t: Tensor) -> tuple[int, int]:
         length = 1 + sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
-        return t.storage_offset() * t.element_size(), (t.storage_offset() + length) * t.element_size()
+        start = int(t.storage_offset())
+        return start * t.element_size(), (start + length) * t.element_size()
 
     if a.numel() == 0 or b.numel() == 0:
         return False

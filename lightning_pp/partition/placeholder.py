@@ -36,31 +36,10 @@ from lightning_pp.partition.inplace import (
     unmask,
     unobserved,
 )
-from lightning_pp.partition.shapes import Layout, infer, layout_of, tensors_in, written_by
+from lightning_pp.partition.shapes import EXPOSES_MEMORY, READS_VALUES, Layout, infer, layout_of, tensors_in, written_by
 
 _REMEDY = "it lives on another rank; enter `with trainer.strategy.full_weights():` on all ranks"
-_READS = frozenset(
-    [
-        "item",
-        "tolist",
-        "numpy",
-        "data_ptr",
-        "const_data_ptr",
-        "untyped_storage",
-        "storage",
-        "_typed_storage",
-        "backward",
-        "map_",
-        "map2_",
-        "__bool__",
-        "__int__",
-        "__float__",
-        "__complex__",
-        "__index__",
-        "__array__",
-        "__dlpack__",
-    ]
-)
+_READS = READS_VALUES | EXPOSES_MEMORY | {"backward"}
 # These take only a dtype and a device from the tensor that they are called on.
 _FACTORIES = frozenset(["new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros"])
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -99,7 +78,7 @@ class Placeholder(Tensor):
         # The initialisers that read what they have drawn skip meta tensors, and have no other hook.
         return sys._getframe(1).f_globals.get("__name__") == nn.init.__name__
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Placeholder({self.label!r}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def __format__(self, format_spec: str) -> str:
@@ -136,8 +115,8 @@ class Placeholder(Tensor):
                 return True
             if name in _FACTORIES and is_placeholder(args[0]):
                 args = (torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:])
-            outer, writes = _calls.writes, []
-            _calls.writes = writes
+            writes: list[_Write] = []
+            outer, _calls.writes = _calls.writes, writes
             try:
                 return func(*args, **kwargs)
             finally:

@@ -8,6 +8,11 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+# Tensor methods that may reach the memory without an operator, so that only a torch function sees them.
+READS_VALUES = {"item", "tolist", "__bool__", "__int__", "__float__", "__complex__", "__index__"}
+EXPOSES_MEMORY = {"numpy", "__array__", "__dlpack__", "map_", "map2_", "data_ptr", "const_data_ptr"}
+EXPOSES_MEMORY |= {"storage", "untyped_storage", "_typed_storage"}
+
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 

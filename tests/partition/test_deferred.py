@@ -1,5 +1,8 @@
 import copy
 import pickle
+import platform
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -115,6 +118,8 @@ EDITS = {
     "reseed": lambda p: (torch.manual_seed(1), p.normal_()),
     "generator": lambda p: p.normal_(generator=torch.Generator().manual_seed(5)).add_(torch.rand(32, 32)),
     "read_on_the_spot": lambda p: p.fill_(torch.linspace(0, 1, 500).tolist()[7]),
+    "list_of_elements": lambda p: p.copy_(torch.tensor(list(torch.randn(1024)[:32]))),
+    "formatted": lambda p: p.fill_(float(f"{p[0, 0]:.2f}")),
     "pickle": lambda p: p.copy_(pickle.loads(pickle.dumps(torch.randn(32, 32)))),
     "complex": lambda p: p.copy_(torch.randn(32, 32, dtype=torch.cfloat).conj().imag),
     "numpy": through_numpy,
@@ -325,5 +330,27 @@ def test_peak_memory_is_the_kept_weights_and_a_few_more():
         init.materialize(model[:2].parameters())
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     changes = [event.nbytes() for event in events if event.name() == "[memory]"]
-    print("PEAK", np.cumsum(changes).max() / size, sum(changes) / size)
     assert 2 * size < np.cumsum(changes).max() < 12 * size
+
+
+RESIDENT = """
+import os, torch
+from lightning_pp.partition.deferred import DeferredInit
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+before = resident()
+with DeferredInit() as init:
+    model = torch.nn.Sequential(*(torch.nn.Linear(512, 1536 if i % 2 else 512, bias=False) for i in range(80)))
+    for layer in model:
+        torch.nn.init.normal_(layer.weight)
+init.materialize(model[:2].parameters())
+print((resident() - before) >> 20)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads /proc")
+def test_freed_weights_go_back_to_the_system():
+    # A fresh process, because a used heap has room to hide the growth.
+    assert int(subprocess.check_output([sys.executable, "-c", RESIDENT])) < 25
