@@ -20,6 +20,7 @@ from lightning_pp.checkpoint import optimizer as states
 from lightning_pp.checkpoint.agreement import agree, describe, share
 from lightning_pp.checkpoint.catalog import Catalog, is_absent
 from lightning_pp.checkpoint.drafts import Draft
+from lightning_pp.checkpoint.modules import complete_modules
 from lightning_pp.checkpoint.places import Place
 from lightning_pp.checkpoint.spread import Spread, gather
 from lightning_pp.checkpoint.stored import StoredTensor
@@ -100,7 +101,7 @@ class Checkpoints:
         group, first = mesh.world_host, mesh.rank == 0
         catalog, self._catalog = self._catalog or Catalog(mesh), None
         action = f"save the checkpoint {path}"
-        checkpoint = formats.stamp(checkpoint, extra)
+        checkpoint = formats.stamp(complete_modules(checkpoint, catalog, action), extra)
         plan = catalog.locate(checkpoint, action, everything=self.sharded)
         spreads = list(dict.fromkeys(plan.values()))
         write = partial(self._write, checkpoint_io, storage_options, action)

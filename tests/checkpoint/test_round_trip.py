@@ -134,6 +134,11 @@ def _hooks(form):
     with pytest.raises(CheckpointError, match="on every rank"):
         rank.save("a.ckpt", shadow if mesh.rank == 0 else None)
 
+    rank.save("a.ckpt", lambda checkpoint: checkpoint.update(hyper_parameters={"backbone": rank.model[2].linear}))
+    backbone = rank.read("a.ckpt", weights_only=False)["hyper_parameters"]["backbone"]
+    assert_same(backbone.state_dict(), trained()[0][2].linear.state_dict())
+    assert backbone.weight.requires_grad and not backbone.bias.requires_grad
+
 
 @pytest.mark.parametrize("form", FORMS)
 def test_hooks_may_rearrange_and_derive(form):
