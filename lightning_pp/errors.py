@@ -11,3 +11,11 @@ class UnsupportedError(PipelineError):
 
 class CheckpointError(PipelineError):
     """A checkpoint cannot be written, or is damaged, too new, or another model's."""
+
+
+def add_context(error: BaseException, text: str) -> None:
+    """Append a line to an exception's message, keeping its type and traceback."""
+    if len(error.args) == 1 and isinstance(error.args[0], str) and str(error) == error.args[0]:
+        error.args = (f"{error.args[0]}\n{text}",)
+    else:
+        error.__notes__ = [*getattr(error, "__notes__", []), text]  # type: ignore[attr-defined]

@@ -1,0 +1,189 @@
+"""One rank's part in a pipeline: sharing batches, learning what a step does, and running it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_pp.errors import PipelineError
+from lightning_pp.mesh import Mesh, exchange
+from lightning_pp.partition.blocks import Anatomy
+from lightning_pp.partition.placement import Placement
+from lightning_pp.pipeline.choice import is_schedulable
+from lightning_pp.pipeline.executor import Executor, Recorder, Sink, completing
+from lightning_pp.pipeline.route import Route, extend_route, find_route
+from lightning_pp.pipeline.schedules import splits_backward
+from lightning_pp.pipeline.transport import Transport
+from lightning_pp.pipeline.weight_grads import WeightGrads
+from lightning_pp.relay import codec
+from lightning_pp.relay.generators import PrivateDraws
+from lightning_pp.relay.intercept import Outside, Patches, wrap_modules
+from lightning_pp.relay.learning import Lessons, Observer, combine
+from lightning_pp.relay.relay import Relay
+from lightning_pp.relay.run import Run
+from lightning_pp.relay.threads import Environment
+
+
+class Job(NamedTuple):
+    """One micro-batch: its step, its tensors, and the factor of its loss."""
+
+    step: Callable[[], Any]
+    tensors: Sequence[Tensor] = ()
+    factor: float = 0.0
+
+
+@dataclass
+class Plan:
+    """How training steps run. `serial` gives the reason if micro-batches cannot overlap."""
+
+    schedule: str
+    route: Route
+    lessons: Lessons
+    serial: str | None
+    overran: bool = False
+
+
+class Runner:
+    def __init__(
+        self, anatomy: Anatomy, placement: Placement, mesh: Mesh, transport: Transport, recorder: Recorder
+    ) -> None:
+        self.relay = Relay(anatomy, placement, mesh.pipeline_rank, mesh.device)
+        self.relay.keeps_epilogues = mesh.replica == 0 and mesh.pipeline_rank != 0
+        self.transport = transport
+        self.weight_grads = WeightGrads(anatomy)
+        self.stepping = False
+        self._mesh = mesh
+        self._executor = Executor(transport, self.weight_grads, recorder)
+        self._wrappers: list[Any] = []
+        self._patches: Patches | None = None
+        self._deferring: Any = None
+
+    def wrap(self, outside: Outside) -> None:
+        """Take over the modules' calls. Done again before learning, since hooks may have compiled blocks."""
+        self.unwrap()
+        self._wrappers = wrap_modules(self.relay, outside)
+
+    def unwrap(self) -> None:
+        while self._wrappers:
+            self._wrappers.pop().remove()
+
+    def close(self) -> None:
+        self.relay.close()
+        if self._patches is not None:
+            self._patches.remove()
+            self._patches = None
+
+    def share(self, value: Any, note: Any) -> tuple[Any, Any]:
+        """Give every rank of the pipeline the first rank's `value` and plain `note`."""
+        transport, key = self.transport, ("batch", None, None)
+        tensors: list[Tensor] = []
+        if transport.rank == 0:
+            try:
+                data = codec.encode(value, lambda tensor: _position(tensors, tensor))
+            except Exception as error:
+                raise PipelineError(
+                    f"The batch cannot be sent to the other ranks of the pipeline ({error}). "
+                    "Make it of tensors, arrays, plain Python values and picklable objects."
+                ) from error
+            tensors = [tensor.detach() for tensor in tensors]
+        else:
+            (data, note), tensors = transport.receive(transport.rank - 1, key)
+        if transport.rank + 1 < transport.size:
+            transport.send(transport.rank + 1, key, (data, note), tensors)
+        if transport.rank == 0:
+            return value, note
+        try:
+            return codec.decode(data, tensors.__getitem__, self._mesh.device), note
+        except codec.UnknownTypeError:
+            codec.encode(value, id)  # This rank's own batch makes its types known.
+            return codec.decode(data, tensors.__getitem__, self._mesh.device), note
+
+    @contextlib.contextmanager
+    def batch(self, environment: Environment) -> Iterator[None]:
+        self._patches = self._patches or Patches(self.relay)
+        self.relay.begin(environment)
+        self.stepping = True
+        try:
+            yield
+        finally:
+            self.stepping = False
+        self.transport.settle()
+
+    def alone(self, job: Job, microbatch: int, lessons: Lessons, sink: Sink | None = None) -> Any:
+        """Run one micro-batch by itself, with a backward pass if there is a `sink`."""
+        self._defer(None)
+        return self._alone(self.relay.new_run(job.step, lessons), job, microbatch, sink)
+
+    def learn(self, job: Job, sink: Sink | None, *, with_replicas: bool) -> tuple[Any, Lessons]:
+        """`alone`, and what all ranks found out. Only with the replicas do all pipelines learn the same."""
+        self._defer(None)
+        observer, nothing = Observer(self.relay.anatomy, job.tensors), Lessons()
+        with torch.compiler.set_stance("force_eager"):  # Also for what the backward pass recomputes.
+            output = self._alone(self.relay.new_run(job.step, nothing, observer), job, 0, sink)
+        group = self._mesh.world_host if with_replicas else self._mesh.pipeline_host
+        return output, combine(exchange(observer.report(nothing.requested), group), self.transport.size)
+
+    def _alone(self, run: Run, job: Job, microbatch: int, sink: Sink | None) -> Any:
+        self._executor.circulate(run, microbatch)
+        if sink is not None:
+            self._executor.retrace(run, microbatch, job.factor, sink)
+        return _take_output(run)
+
+    def plan(self, schedule: str, lessons: Lessons) -> Plan:
+        route = find_route(lessons.profile.uses, self.relay.placement)
+        reasons = [reason for first, last, reason in lessons.conflicts if route.separates(first, last)]
+        if not is_schedulable(route, self.relay.placement):
+            reasons.append(f"the step goes from rank to rank {len(route.ranks)} times")
+        return Plan(schedule, route, lessons, reasons[0] if reasons else None)
+
+    def train(self, plan: Plan, jobs: Sequence[Job], first: int, sink: Sink, *, ahead: bool) -> list[Any]:
+        """Forward and backward passes of micro-batches, numbered from `first`."""
+        if plan.serial:
+            outputs = []
+            for microbatch, job in enumerate(jobs, first):
+                with completing(sink, sink.chunks, final=False):
+                    outputs.append(self.alone(job, microbatch, plan.lessons, sink))
+            return outputs
+        self._defer(plan.lessons if splits_backward(plan.schedule) else None)
+        runs = [self.relay.new_run(job.step, plan.lessons) for job in jobs]
+        private = plan.route.separates(*plan.lessons.draws)
+        for run in runs:
+            run.alone, run.draws = False, PrivateDraws() if private else None
+        factors = [job.factor for job in jobs]
+        unfinished = self._executor.follow(plan.schedule, plan.route, runs, factors, sink, first=first, ahead=ahead)
+        for index in unfinished:
+            self._executor.circulate(runs[index], first + index, plan.route.ranks[-1])
+            self._executor.retrace(runs[index], first + index, factors[index], sink)
+        if unfinished and plan.overran:  # Twice in a row: the step has changed for good.
+            segments = runs[unfinished[0]].tape.segments[len(plan.route.ranks) :]
+            longer = extend_route(plan.route, [segment.rank for segment in segments if segment.entries])
+            plan.route = longer if is_schedulable(longer, self.relay.placement) else plan.route
+        plan.overran = bool(unfinished)
+        return [_take_output(run) for run in runs]
+
+    def _defer(self, lessons: Lessons | None) -> None:
+        if lessons is not self._deferring:
+            self._deferring = lessons
+            relay = self.relay
+            owned = {
+                id(w.tensor) for i, w in enumerate(relay.anatomy.weights) if relay.placement.owner(i) == relay.rank
+            }
+            self.weight_grads.enable(lessons.closed if lessons else frozenset(), owned)
+
+
+def _take_output(run: Run) -> Any:
+    output, run.output = run.output, None
+    return output
+
+
+def _position(tensors: list[Tensor], tensor: Tensor) -> int:
+    for index, known in enumerate(tensors):
+        if known is tensor:
+            return index
+    tensors.append(tensor)
+    return len(tensors) - 1

@@ -1,0 +1,197 @@
+"""Cutting a batch into micro-batches."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_pp.errors import UnsupportedError
+
+Path = tuple[Any, ...]
+_ARRAYS = (Tensor, np.ndarray)
+
+
+class UncuttableError(UnsupportedError):
+    """It is not clear what the batch's rows are."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"The batch cannot be cut into micro-batches: {reason}. Use `num_microbatches=1`, and fill the pipeline "
+            "with `overlap_accumulation=True` and the Trainer's `accumulate_grad_batches`."
+        )
+
+
+def children(value: Any) -> list[tuple[Any, Any]] | None:
+    """The keys and items of a container, or None for anything else."""
+    if isinstance(value, _ARRAYS):
+        return None
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, (list, tuple)):
+        return list(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if hasattr(value, "__dict__") and not callable(value) and not isinstance(value, nn.Module):
+        items = list(vars(value).items())
+        return items if any(isinstance(item, Tensor) for _, item in items) else None
+    return None
+
+
+def rebuild(value: Any, items: list[tuple[Any, Any]]) -> Any:
+    """A container like `value`, holding `items`."""
+    if isinstance(value, (list, tuple)):
+        contents = [item for _, item in items]
+        return type(value)(*contents) if hasattr(value, "_fields") else type(value)(contents)
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return dict(items)
+    twin = copy.copy(value)
+    if isinstance(value, Mapping) and not isinstance(value, dict):  # A shallow copy shares the inner dictionary.
+        vars(twin).update({name: dict(inner) for name, inner in vars(twin).items() if isinstance(inner, dict)})
+    for key, item in items:
+        if isinstance(twin, MutableMapping):
+            twin[key] = item
+        else:
+            object.__setattr__(twin, key, item)
+    return twin
+
+
+def arrays(value: Any) -> Iterator[Any]:
+    if isinstance(value, _ARRAYS):
+        yield value
+    else:
+        for _, item in children(value) or ():
+            yield from arrays(item)
+
+
+def tensors(value: Any) -> list[Tensor]:
+    return [array for array in arrays(value) if isinstance(array, Tensor)]
+
+
+def sizes_of(rows: int, count: int) -> list[int]:
+    """The sizes of `min(count, rows)` parts, as `torch.tensor_split` makes them."""
+    count = max(min(count, rows), 1)
+    return [rows // count + (index < rows % count) for index in range(count)]
+
+
+class Cutter:
+    """Cuts every tensor and array along dimension 0, and every list that has an item for each row.
+
+    A list can have as many items as rows by chance, such as three class names in a last batch of three. So what an
+    earlier batch has shown about a list is remembered.
+    """
+
+    def __init__(self) -> None:
+        self._per_row: dict[Path, bool] = {}
+
+    def cut(self, batch: Any, count: int) -> tuple[list[Any], list[int]]:
+        """The micro-batches and their rows."""
+        rows = self._rows(batch)
+        sizes = sizes_of(rows, count)
+        bounds = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
+        parts = self._cut(batch, (), rows, bounds)
+        return (parts if len(sizes) > 1 else [batch]), sizes
+
+    def _rows(self, batch: Any) -> int:
+        # A tensor inside a list may be one row's own, so the others speak first.
+        direct = [array.shape[0] for array in _unlisted(batch, top=True) if array.ndim]
+        lengths = direct or [array.shape[0] for array in arrays(batch) if array.ndim]
+        if lengths and (direct or len(set(lengths)) == 1) and (direct or self._stacked(batch)):
+            return next((length for length in lengths if length != 1), 1)
+        lists = {len(value) for value in _lists(batch) if not any(True for _ in arrays(value))}
+        if lengths or len(lists) != 1:
+            raise UncuttableError("it has no tensor whose first dimension is its rows")
+        return lists.pop()
+
+    @staticmethod
+    def _stacked(batch: Any) -> bool:
+        """Whether lists of tensors are views of the same rows, and not a tensor for each row."""
+        return all(len({tuple(array.shape[:1]) for array in arrays(value)}) == 1 for value in _lists(batch))
+
+    def _cut(self, value: Any, path: Path, rows: int, bounds: list[tuple[int, int]]) -> list[Any]:
+        if isinstance(value, _ARRAYS):
+            if not value.ndim or value.shape[0] == 1:
+                return [value] * len(bounds)
+            if value.shape[0] != rows and len(bounds) > 1:
+                raise UncuttableError(f"`{_name(path)}` has {value.shape[0]} rows where other tensors have {rows}")
+            return [_rows_of(value, start, end) for start, end in bounds]
+        items = children(value)
+        if items is None:
+            return [value] * len(bounds)
+        if isinstance(value, (list, tuple)) and not hasattr(value, "_fields") and self._is_per_row(value, path, rows):
+            return [value[start:end] for start, end in bounds]
+        if not isinstance(value, (list, tuple, Mapping)) and not dataclasses.is_dataclass(value) and len(bounds) > 1:
+            raise UncuttableError(f"`{_name(path)}` is a {type(value).__name__}, whose rows are unknown")
+        columns = [self._cut(item, (*path, key), rows, bounds) for key, item in items]
+        if all(part is item for column, (_, item) in zip(columns, items, strict=True) for part in column):
+            return [value] * len(bounds)
+        keys = [key for key, _ in items]
+        return [rebuild(value, list(zip(keys, parts, strict=True))) for parts in zip(*columns, strict=True)]
+
+    def _is_per_row(self, value: Any, path: Path, rows: int) -> bool:
+        if len(value) != rows:
+            self._per_row.setdefault(path, False)
+            return False
+        if not self._per_row.get(path, True):
+            return False
+        # Columns, such as `[inputs, labels]` with two rows, or the tuples into which a loader transposes strings.
+        columns = all(_is_column(item, rows) for item in value)
+        if columns and (not path or not self._per_row.get(path, False)):
+            return False
+        self._per_row[path] = True
+        return True
+
+
+def _is_column(value: Any, rows: int) -> bool:
+    if isinstance(value, _ARRAYS):
+        return bool(value.ndim) and value.shape[0] == rows
+    if isinstance(value, (list, tuple)) and not any(True for _ in arrays(value)):
+        return len(value) == rows and all(isinstance(item, str) for item in value)
+    items = children(value)
+    return bool(items) and any(_is_column(item, rows) for _, item in items or ())
+
+
+def _rows_of(value: Any, start: int, end: int) -> Any:
+    part = value[start:end]
+    # `.data` has a version counter of its own, so that one micro-batch's in-place edit leaves the others' graphs valid.
+    return part.data if isinstance(part, Tensor) and not part.requires_grad else part
+
+
+def _unlisted(value: Any, top: bool) -> Iterator[Any]:
+    if isinstance(value, _ARRAYS):
+        yield value
+    elif top or not isinstance(value, (list, tuple)) or hasattr(value, "_fields"):
+        for _, item in children(value) or ():
+            yield from _unlisted(item, top=False)
+
+
+def _lists(value: Any, top: bool = True) -> Iterator[Any]:
+    items = children(value) or []
+    nested = any(children(item) is not None for _, item in items)
+    if isinstance(value, (list, tuple)) and not (top and nested):
+        yield value
+    else:
+        for _, item in items:
+            yield from _lists(item, top=False)
+
+
+def _name(path: Path) -> str:
+    return "batch" + "".join(f"[{key!r}]" for key in path)
+
+
+def weigh(parts: list[Any], sizes: list[int], weight: Callable[[Any], Any] | None) -> list[float]:
+    """Each micro-batch's share of the loss."""
+    weights = [float(size) for size in sizes]
+    if weight is not None and len(parts) > 1:
+        with torch.no_grad():
+            weights = [float(weight(part)) for part in parts]
+        if not all(0 <= value < float("inf") for value in weights):
+            raise ValueError(f"`microbatch_weight` must give finite numbers that are not negative, but gave {weights}.")
+    total = sum(weights)
+    return [value / total if total else 0.0 for value in weights] if len(parts) > 1 else [1.0]

@@ -1,0 +1,144 @@
+"""The hooks by which the relay sees what a function mode does not: module calls, attributes and autograd functions.
+
+Each does nothing unless a step is running.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd.function import _SingleLevelFunction
+
+from lightning_pp.errors import UnsupportedError
+from lightning_pp.relay.attributes import plain_setattr
+from lightning_pp.relay.calls import call_block, call_function
+from lightning_pp.relay.relay import Relay
+
+Outside = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""Makes a call of `forward` that does not come from a running step."""
+
+_COLLECTIVES = ("allreduce", "allgather", "_allgather_base", "all_gather", "broadcast", "reduce", "_reduce_scatter")
+_COLLECTIVES += ("alltoall", "all_to_all", "gather", "scatter", "barrier", "send", "recv")  # type: ignore[assignment]
+
+
+class Wrapper:
+    """Takes the place of a module's `forward` or compiled call. Copies and pickles of the module do not have it."""
+
+    def __init__(self, module: nn.Module, attribute: str = "forward") -> None:
+        self._module, self._attribute = module, attribute
+        self.inner: Callable[..., Any] = getattr(module, attribute)
+        self._was_own = attribute in vars(module)
+        self.__wrapped__ = self.inner  # For `inspect.signature`.
+        self.__name__ = getattr(self.inner, "__name__", attribute)
+        vars(module)[attribute] = self
+
+    def remove(self) -> None:
+        fields = vars(self._module)
+        if fields.get(self._attribute) is self:
+            fields[self._attribute] = self.inner
+            if not self._was_own:
+                del fields[self._attribute]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.inner, memo)
+
+    def __reduce__(self) -> Any:
+        if isinstance(self.inner, Wrapper):
+            return self.inner.__reduce__()
+        if isinstance(self.inner, types.MethodType):
+            return functools.partial, (self.inner.__func__, self._module)
+        return functools.partial, (self.inner,)
+
+
+class _Relayed(Wrapper):
+    def __init__(self, module: nn.Module, attribute: str, relay: Relay, block: int | None, outside: Outside) -> None:
+        super().__init__(module, attribute)
+        self._relay, self._block, self._outside = relay, block, outside
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.inner(*args, **kwargs)
+        run = self._relay.current
+        if run is None:
+            return self._outside(self.inner, args, kwargs)
+        if self._block is None or run.muted or run.block is not None:
+            return self.inner(*args, **kwargs)
+        return self._relay.enter(run, call_block, self._block, self.inner, args, kwargs)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
+def wrap_modules(relay: Relay, outside: Outside) -> list[Wrapper]:
+    anatomy = relay.anatomy
+    compiled = next((name for name, module in anatomy.shells if is_compiled(module)), None)
+    if compiled is not None:
+        raise UnsupportedError(
+            f"`{compiled or type(anatomy.model).__name__}` is compiled whole, and its blocks belong to different "
+            "pipeline ranks. Compile the blocks instead: `for block in model.layers: block.compile()`."
+        )
+    wrappers: list[Wrapper] = []
+    for index, (_, module) in enumerate(anatomy.blocks):
+        attribute = "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+        wrappers.append(_Relayed(module, attribute, relay, index, outside))
+    for _, module in anatomy.shells:
+        if type(module).forward is not nn.Module.forward:
+            wrappers.append(_Relayed(module, "forward", relay, None, outside))
+    return wrappers
+
+
+class Patches:
+    """Changes to torch's classes, in place while the relay is open."""
+
+    def __init__(self, relay: Relay) -> None:
+        self._undo: list[tuple[type, str, Any]] = []
+
+        def set_attribute(module: nn.Module, name: str, value: Any) -> None:
+            run = None if torch.compiler.is_compiling() else relay.current
+            if run is None or (index := relay.module_indices.get(id(module))) is None:
+                return plain_setattr(module, name, value)
+            return relay.set_attribute(run, index, name, value)
+
+        def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+            plain = super(_SingleLevelFunction, cls).apply  # type: ignore[misc,attr-defined,arg-type]
+            run = relay.current
+            if run is None or run.muted:
+                return plain(*args, **kwargs)
+            return relay.enter(run, call_function, f"{cls.__name__}.apply", plain, args, kwargs)
+
+        def guarded(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+            def collective(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+                if relay.current is not None and group is dist.group.WORLD:
+                    raise UnsupportedError(
+                        f"The step calls a collective ({name}) on the default process group, which includes the other "
+                        "stages of its own pipeline. Use `self.all_gather` or `self.trainer.strategy.reduce`, which "
+                        "work across replicas."
+                    )
+                return method(group, *args, **kwargs)
+
+            return collective
+
+        self._set(nn.Module, "__setattr__", set_attribute)
+        self._set(_SingleLevelFunction, "apply", classmethod(apply))
+        for name in [name for name in vars(dist.ProcessGroup) if name.startswith(_COLLECTIVES)]:
+            self._set(dist.ProcessGroup, name, guarded(name, getattr(dist.ProcessGroup, name)))
+
+    def _set(self, owner: type, name: str, value: Any) -> None:
+        self._undo.append((owner, name, vars(owner).get(name)))
+        setattr(owner, name, value)
+
+    def remove(self) -> None:
+        while self._undo:
+            owner, name, original = self._undo.pop()
+            if original is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)

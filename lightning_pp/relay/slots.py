@@ -1,0 +1,131 @@
+"""The tensors of a step: their numbers, their stand-ins on other ranks, and whether Python still holds them."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from lightning_pp.errors import PipelineError
+
+MARK_SHIFT = 24
+"""A slot's number is ``mark << MARK_SHIFT | ordinal``. The mark goes up by one as each block is entered and left, so
+it is odd inside a block, and a number means the same in every step that calls the same blocks."""
+
+NOWHERE, EVERYWHERE = -1, -2
+
+_QUERY_PROPERTIES = "shape dtype device ndim is_cuda is_cpu is_meta is_mps is_xpu is_quantized itemsize nbytes"
+_QUERY_METHODS = "size dim ndimension numel nelement element_size is_floating_point is_complex get_device __len__"
+QUERIES = {
+    *(getattr(Tensor, name).__get__ for name in _QUERY_PROPERTIES.split()),
+    *(getattr(Tensor, name) for name in _QUERY_METHODS.split()),
+    torch.numel,
+    torch.is_floating_point,
+    torch.is_complex,
+}
+"""What a stand-in can answer itself."""
+
+
+class Slot(weakref.ref):  # type: ignore[type-arg]
+    """A weak reference to a tensor that a step made.
+
+    `stage` is the stage for which this rank's object has the current value, `NOWHERE` for a stand-in, or `EVERYWHERE`
+    for a view that every rank made for itself of a tensor older than the step (`root`).
+    """
+
+    __slots__ = ("key", "number", "root", "serial", "stage")
+    key: int
+    serial: int
+    number: int
+    stage: int
+    root: Tensor | None
+
+
+class Table(dict[int, Slot]):
+    """The slots of the tensors that are alive, by `id`."""
+
+    def add(self, tensor: Tensor, serial: int, number: int, stage: int) -> Slot:
+        slot = Slot(tensor, self._forget)
+        slot.key, slot.serial, slot.number, slot.stage, slot.root = id(tensor), serial, number, stage, None
+        self[slot.key] = slot
+        return slot
+
+    def _forget(self, slot: Slot) -> None:
+        if self.get(slot.key) is slot:
+            del self[slot.key]
+
+
+class Ghost(Tensor):
+    """Stands for a tensor that another rank computed. If something reads it, its value is fetched or that fails."""
+
+    resolve: ClassVar[Callable[[Tensor], None] | None] = None
+    successor: Tensor | None = None
+
+    @staticmethod
+    def make(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return Tensor._make_wrapper_subclass(Ghost, shape, dtype=dtype, device=device)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in QUERIES:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(Ghost, _value, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<tensor of shape {tuple(self.shape)} on another pipeline rank>"
+
+
+def _value(ghost: Ghost) -> Tensor:
+    if ghost.successor is not None:
+        return ghost.successor
+    if Ghost.resolve is not None:
+        Ghost.resolve(ghost)
+    if type(ghost) is Ghost:
+        raise PipelineError(
+            f"A tensor of shape {tuple(ghost.shape)} was computed on another pipeline rank, for another micro-batch "
+            "or an earlier step, and its value is not here. Pass it on as a local variable or a return value, keep "
+            "it on every rank alike, or set `num_microbatches=1`."
+        )
+    return ghost
+
+
+def become(tensor: Tensor, value: Tensor) -> None:
+    """Give the Python object `tensor` the data and history of `value`, which must not be used afterwards.
+
+    Whatever autograd saved keeps the old data and history, so this also cuts a tensor from an earlier stage's graph.
+    """
+    torch._C._swap_tensor_impl(tensor, value)
+    if Ghost in (type(tensor), type(value)):
+        tensor.__class__, value.__class__ = type(value), type(tensor)
+    if type(value) is Ghost:  # Activation checkpointing may have saved the stand-in.
+        value.successor = tensor.detach().requires_grad_(tensor.requires_grad) if type(tensor) is not Ghost else None
+
+
+def _references(slot: Any) -> int:
+    """References to a slot's tensor, less the one that torch keeps while a graph or a view uses it."""
+    tensor = slot()
+    return sys.getrefcount(tensor) - (tensor._use_count() > 1)
+
+
+def _baseline() -> int:
+    tensor = torch.empty(0, device="cpu")
+    return _references(weakref.ref(tensor))
+
+
+_ONE_REFERENCE = _baseline()
+
+
+def is_held(slot: Slot) -> bool:
+    """Whether Python code can still reach the tensor. A weak reference alone also counts autograd's."""
+    return slot() is not None and _references(slot) >= _ONE_REFERENCE

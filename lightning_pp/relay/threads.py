@@ -1,0 +1,121 @@
+"""Suspending a step: each runs on a pooled thread, and exactly one thread runs at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable, Iterator
+
+import torch
+
+
+class Cancelled(BaseException):
+    """Unwinds a suspended step that will never be resumed."""
+
+
+class Environment:
+    """The torch settings of the thread that creates it, to be carried over to a worker."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.default_dtype = torch.get_default_dtype()
+        self._grad = torch.is_grad_enabled()
+        self._inference = torch.is_inference_mode_enabled()
+        self._autocast = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_cache_enabled())
+            for kind in {"cpu", device.type}
+            if torch.is_autocast_enabled(kind)
+        ]
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._variables = contextvars.copy_context()
+
+    def run(self, function: Callable[[], None]) -> None:
+        torch.set_grad_enabled(self._grad)
+        if self._stream is not None:
+            torch.cuda.set_device(self._stream.device)
+            torch.cuda.set_stream(self._stream)
+        with self._modes() if self._inference or self._autocast else contextlib.nullcontext():
+            self._variables.copy().run(function)
+
+    @contextlib.contextmanager
+    def _modes(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._inference:
+                stack.enter_context(torch.inference_mode())
+            for kind, dtype, cache in self._autocast:
+                stack.enter_context(torch.autocast(kind, dtype=dtype, cache_enabled=cache))
+            yield
+
+
+class Worker:
+    """A thread used as a coroutine. Two locks pass the turn back and forth."""
+
+    def __init__(self) -> None:
+        self.busy = False
+        self._job: Callable[[], None] | None = None
+        self._error: BaseException | None = None
+        self._cancelled = False
+        self._turn, self._done = threading.Lock(), threading.Lock()
+        self._turn.acquire()
+        self._done.acquire()
+        self._thread = threading.Thread(target=self._serve, name="lightning_pp-step", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        while True:
+            self._turn.acquire()
+            if self._cancelled or self._job is None:
+                return
+            try:
+                self._job()
+            except BaseException as error:
+                self._error = error
+            self._job, self.busy = None, False
+            self._done.release()
+
+    def assign(self, job: Callable[[], None]) -> None:
+        self._job, self.busy = job, True
+
+    def resume(self) -> None:
+        """Let the job run until it suspends or ends, and raise what it raised."""
+        self._turn.release()
+        self._done.acquire()
+        if self._error is not None:
+            error, self._error = self._error, None
+            raise error
+
+    def suspend(self) -> None:
+        """Called by the job."""
+        if not self._cancelled:
+            self._done.release()
+            self._turn.acquire()
+        if self._cancelled:
+            raise Cancelled
+
+    def close(self) -> None:
+        self._cancelled = True
+        for _ in range(100):  # Once to unwind the job, once to leave; a job that is still computing gets two seconds.
+            if not self._thread.is_alive():
+                break
+            with contextlib.suppress(RuntimeError):
+                self._turn.release()
+            self._done.acquire(blocking=False)
+            self._thread.join(0.02)
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._workers: list[Worker] = []
+
+    def assign(self, job: Callable[[], None]) -> Worker:
+        for worker in self._workers:
+            if not worker.busy:
+                break
+        else:
+            self._workers.append(worker := Worker())
+        worker.assign(job)
+        return worker
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().close()

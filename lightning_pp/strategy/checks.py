@@ -1,0 +1,118 @@
+"""Refusing, before the first step, what cannot be made right."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_pp.errors import PipelineError, UnsupportedError
+from lightning_pp.mesh import exchange
+from lightning_pp.strategy import lightning_private
+from lightning_pp.strategy.options import Options
+
+_STEPS = {"fit": ("training_step", "validation_step"), "validate": ("validation_step",)}
+_STEPS.update(test=("test_step",), predict=("predict_step",))  # type: ignore[call-overload]
+
+
+def check_trainer(trainer: Any, world_size: int) -> None:
+    model = trainer.lightning_module
+    package = lightning_private.package_of(model)
+    if trainer.strategy.root_device.type not in ("cpu", "cuda"):
+        raise UnsupportedError('This strategy runs on CPU and CUDA. Pass `accelerator="cpu"` or `accelerator="cuda"`.')
+    _check_precision(trainer.precision_plugin, package.plugins)
+    for name in _STEPS[trainer.state.fn.value]:
+        if "dataloader_iter" in inspect.signature(getattr(model, name)).parameters:
+            raise UnsupportedError(
+                f"`{name}(dataloader_iter)` takes batches by itself, so they cannot be cut or shared between stages. "
+                f"Write it as `{name}(batch, batch_idx)`."
+            )
+    if trainer.state.fn != "fit":
+        return
+    if not model.automatic_optimization:
+        raise UnsupportedError(
+            "Manual optimization runs the backward pass inside the step, where a pipeline cannot schedule it. Use "
+            'automatic optimization with one optimizer (parameter groups work), or `strategy="ddp"`.'
+        )
+    if lightning_private.overrides(model, "backward"):
+        raise UnsupportedError(
+            "The LightningModule overrides `backward`, but the strategy runs the backward passes itself and would "
+            "not call it. Remove it, and move extra work to `on_before_backward` or `on_after_backward`."
+        )
+    if world_size > 1 and lightning_private.has_timed_validation(trainer):
+        raise UnsupportedError(
+            "A `val_check_interval` in time follows each rank's own clock, so the ranks would part ways and hang. "
+            "Give it in batches or as a fraction of an epoch."
+        )
+    for callback in trainer.callbacks:
+        _check_callback(callback, package.callbacks, world_size)
+
+
+def _check_precision(plugin: Any, plugins: Any) -> None:
+    stock = (plugins.Precision, plugins.HalfPrecision, plugins.MixedPrecision, plugins.DoublePrecision)
+    base = next(kind for kind in type(plugin).__mro__ if kind in stock)
+    methods = ("backward", "optimizer_step", "clip_gradients", "clip_grad_by_norm", "clip_grad_by_value")
+    changed = [name for name in methods if getattr(type(plugin), name) is not getattr(base, name)]
+    if changed or isinstance(plugin, (plugins.TransformerEnginePrecision, plugins.BitsandbytesPrecision)):
+        raise UnsupportedError(
+            f"The precision plugin {type(plugin).__name__} takes over {', '.join(changed) or 'the layers'}, which the "
+            'strategy must control. Use `precision="32-true"`, "64-true", "16-true", "bf16-true" or a mixed mode.'
+        )
+
+
+def _check_callback(callback: Any, callbacks: Any, world_size: int) -> None:
+    if isinstance(callback, callbacks.StochasticWeightAveraging):
+        raise UnsupportedError(
+            "StochasticWeightAveraging runs extra steps without a backward pass. Use Lightning's `WeightAveraging`."
+        )
+    if isinstance(callback, (callbacks.ModelPruning, callbacks.BatchSizeFinder, callbacks.LearningRateFinder)):
+        raise UnsupportedError(
+            f"{type(callback).__name__} replaces or restores parameters in mid-run, which a sharded optimizer cannot "
+            "follow. Run it on a single device."
+        )
+    on_exception = isinstance(callback, callbacks.OnExceptionCheckpoint) or getattr(
+        callback, "save_on_exception", False
+    )
+    if on_exception and world_size > 1:
+        raise UnsupportedError(
+            f"{type(callback).__name__} saves when an exception occurs, but saving needs all ranks, and after an "
+            "exception they are not all there. Save with `every_n_train_steps` or `train_time_interval`."
+        )
+
+
+def check_same_options(options: Options, trainer: Any, group: dist.ProcessGroup) -> None:
+    ours = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+    ours["microbatch_weight"] = ours["microbatch_weight"] is not None
+    ours.update(precision=trainer.precision, accumulate_grad_batches=trainer.accumulate_grad_batches)
+    ours.update(gradient_clip_val=trainer.gradient_clip_val, max_steps=trainer.max_steps, max_epochs=trainer.max_epochs)
+    first, *others = exchange({name: str(value) for name, value in ours.items()}, group)
+    for rank, theirs in enumerate(others, 1):
+        for name in (name for name in first if first[name] != theirs[name]):
+            raise ValueError(
+                f"`{name}` is {first[name]} on rank 0 and {theirs[name]} on rank {rank}. Give all ranks the same options."
+            )
+
+
+def check_parameters(model: nn.Module, optimizer: Optimizer) -> None:
+    known = {id(parameter) for parameter in model.parameters()}
+    for group in optimizer.param_groups:
+        for parameter in (parameter for parameter in group["params"] if id(parameter) not in known):
+            raise UnsupportedError(
+                f"The optimizer has a tensor of shape {tuple(parameter.shape)} that is not a parameter of the "
+                "LightningModule, so no rank would train it. Register it in `__init__`, `setup` or `configure_model`."
+            )
+
+
+def check_same_length(length: float, what: str, group: dist.ProcessGroup) -> None:
+    lengths = torch.tensor([length, -length], dtype=torch.float64, device="cpu")
+    dist.all_reduce(lengths, dist.ReduceOp.MAX, group)
+    if lengths[0] != -lengths[1]:
+        raise PipelineError(
+            f"The ranks' {what}. Give every replica the same number of batches, or cap them with `limit_train_batches` "
+            "or `limit_val_batches`; divide data by `trainer.strategy.data_parallel_rank`, not by the global rank."
+        )

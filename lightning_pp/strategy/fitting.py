@@ -1,0 +1,97 @@
+"""The state of one `fit`: windows of accumulated batches, the start-up report and timelines."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+
+from lightning_pp.mesh import exchange
+from lightning_pp.pipeline import timeline
+from lightning_pp.relay.batches import Cutter, UncuttableError
+from lightning_pp.strategy import checks, lightning_private, readahead, report
+from lightning_pp.strategy.steps import Batch, Steps
+from lightning_pp.strategy.updates import Updates
+
+
+class Fitting:
+    def __init__(self, trainer: Any, steps: Steps, updates: Updates, to_device: Callable[[Any], Any]) -> None:
+        self.updates = updates
+        self._trainer, self._steps, self._split, self._to_device = trainer, steps, steps.split, to_device
+        self._ahead: deque[tuple[Any, Batch]] = deque()  # Batches that have run before Lightning came to them.
+        self._arrived: Batch | None = None
+        self._position: tuple[int, int] | None = None
+        self._reported = False
+        self._groups = 0
+
+    def take_batch(self) -> tuple[Any] | None:
+        """The batch that Lightning has come to, if it was read ahead."""
+        position = self._trainer.current_epoch, lightning_private.batch_index(self._trainer) + 1
+        if position != self._position:  # A hook has ended the epoch.
+            self._ahead.clear()
+        self._arrived = None
+        if not self._ahead:
+            return None
+        self._position = position[0], position[1] + 1
+        batch, self._arrived = self._ahead.popleft()
+        return (batch,)
+
+    def training_step(self, args: tuple[Any, ...]) -> Any:
+        batch, self._arrived = self._arrived or self._run(args), None
+        for call in batch.logs:
+            call.issue()
+        self.updates.note(batch.output)
+        return batch.output
+
+    def _run(self, args: tuple[Any, ...]) -> Batch:
+        trainer, steps = self._trainer, self._steps
+        accumulation, index = trainer.accumulate_grad_batches, lightning_private.batch_index(trainer)
+        optimizer = trainer.optimizers[0]
+        if self._groups != (groups := len(optimizer.param_groups)):
+            self._groups = groups
+            checks.check_parameters(self._split.model, optimizer)
+        scale = self.updates.begin(window_start=index % accumulation == 0)
+        overlap = self._split.options.overlap_accumulation and self._split.runner is not None
+        later, last = (
+            readahead.rest_of_window(trainer) if overlap else ([], not lightning_private.accumulating(trainer))
+        )
+        work = [steps.cut(args, accumulation if overlap else 1)]
+        for offset, batch in enumerate(later, 1):
+            batch = self._to_device(lightning_private.prepare_batch(trainer, batch))
+            batch = steps.share(batch, ("a window of training", index + offset, offset == len(later)))
+            work.append(steps.cut((batch, *(index + offset for _ in args[1:])), accumulation))
+            self._ahead.append((batch, work[-1]))
+        self._position = trainer.current_epoch, index + 1
+        context = trainer.precision_plugin.train_step_context
+        steps.train(work, optimizer, context, factor=scale / accumulation, last=last)
+        if not self._reported:
+            self._reported = True
+            self._report(args[0], len(work[0].parts))
+        return work[0]
+
+    def _report(self, batch: Any, parts: int) -> None:
+        rows = None
+        with contextlib.suppress(UncuttableError):
+            rows = Cutter().cut(batch, 1)[1][0]
+        accumulation = self._trainer.accumulate_grad_batches
+        rank_zero_info("\n" + report.describe_plan(self._split, self._steps.plan, rows, parts, accumulation))
+        for warning in report.plan_warnings(self._split, self._steps.plan, parts, accumulation):
+            rank_zero_warn(warning)
+
+    def save_timeline(self, path: Path) -> None:
+        recorder, mesh = self._split.recorder, self._split.mesh
+        own, recorder.spans = recorder.spans or [], None
+        spans = [timeline.Span(*span) for found in exchange([tuple(s) for s in own], mesh.world_host) for span in found]
+        if mesh.rank == 0:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            title = self._steps.plan.schedule if self._steps.plan else "no pipeline"
+            picture, trace = path.with_name(f"{path.name}.svg"), path.with_name(f"{path.name}.json")
+            timeline.write_picture(spans, picture, title=title)
+            timeline.write_trace(spans, trace)
+            rank_zero_info(
+                f"lightning_pp: ranks were {timeline.idle_share(spans):.1%} idle. See {picture} and {trace}."
+            )

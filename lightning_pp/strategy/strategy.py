@@ -1,0 +1,399 @@
+"""The strategy: Lightning's interface, with the work handed elsewhere."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_pp.cluster import Cluster
+from lightning_pp.errors import PipelineError, UnsupportedError
+from lightning_pp.mesh import Mesh
+from lightning_pp.sharding import LossScale
+from lightning_pp.strategy import checks, lightning_private
+from lightning_pp.strategy.checkpointing import Checkpoints
+from lightning_pp.strategy.options import check_devices, parse_options, parse_timeout
+from lightning_pp.strategy.run_state import RunState
+
+ALIAS = "pp_sharding"
+
+
+class PipelineShardingStrategy(DDPStrategy):
+    """Trains an unchanged LightningModule with pipeline parallelism and a sharded optimizer.
+
+    Args:
+        pipeline_parallel_size: Ranks in one pipeline; the rest are data-parallel replicas. "auto" is the largest
+            divisor of a node's devices that the model has blocks for.
+        num_microbatches: Parts that a training batch is cut into. "auto" is enough to fill the pipeline.
+        microbatch_weight: Gives a micro-batch's weight in the loss, such as its count of valid tokens. None: its rows.
+        overlap_accumulation: Send all batches of an `accumulate_grad_batches` window through the pipeline together.
+        schedule: "gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v", or "auto" for the fastest that needs
+            about the memory of "1f1b".
+        stages_per_rank: Stages on each rank, for "interleaved".
+        split_points: Names of the submodules at which a new stage begins. None: balanced by cost.
+        sync_recv: True receives where a value is needed, False ahead of time, behind computation.
+        sharding_stage: 0 shards nothing, 1 the optimizer state and master weights, 2 the gradients as well.
+        sharding_layout: "parameter" (whole tensors), "flat" (equal slices), or "auto": flat for elementwise optimizers.
+        sharding_group_size: Shard inside groups of this many replicas and all-reduce across them. None: all replicas.
+        all_reduce_dtype: Wire dtype of gradient reduction. None: the gradient's own.
+        reduce_scatter_dtype: Overrides `all_reduce_dtype` inside a sharding group.
+        grad_dtype: Dtype in which micro-batch gradients accumulate. None: float32.
+        release_grads: Free all gradient storage after the optimizer step.
+        offload_optimizer: Keep master weights and optimizer state, and run the update, in host memory.
+        activation_checkpointing: Recompute blocks in the backward pass.
+        bucket_cap_mb: Size of a communication bucket, in MiB. None: 16.
+        state_dict_type: "full" saves one ordinary Lightning file, "sharded" a folder with a part from each rank.
+        timeout: How long a rank waits for another, as a timedelta or in seconds.
+        process_group_backend: "nccl" or "gloo". None: the device's usual one.
+        start_method: Only "popen", Lightning's subprocess launcher.
+    """
+
+    def __init__(
+        self,
+        *,
+        pipeline_parallel_size: int | str = "auto",
+        num_microbatches: int | str = "auto",
+        microbatch_weight: Callable[[Any], Any] | None = None,
+        overlap_accumulation: bool = False,
+        schedule: str = "auto",
+        stages_per_rank: int | str = "auto",
+        split_points: list[str] | str | None = None,
+        sync_recv: bool | str = "auto",
+        sharding_stage: int = 1,
+        sharding_layout: str = "auto",
+        sharding_group_size: int | None = None,
+        all_reduce_dtype: str | torch.dtype | None = None,
+        reduce_scatter_dtype: str | torch.dtype | None = None,
+        grad_dtype: str | torch.dtype | None = None,
+        release_grads: bool = False,
+        offload_optimizer: bool = False,
+        activation_checkpointing: bool = False,
+        bucket_cap_mb: float | None = None,
+        state_dict_type: str = "full",
+        timeout: float | timedelta | None = 1800.0,
+        process_group_backend: str | None = None,
+        start_method: str = "popen",
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+    ) -> None:
+        self._options = parse_options(
+            pipeline_parallel_size=pipeline_parallel_size,
+            num_microbatches=num_microbatches,
+            microbatch_weight=microbatch_weight,
+            overlap_accumulation=overlap_accumulation,
+            schedule=schedule,
+            stages_per_rank=stages_per_rank,
+            split_points=split_points,
+            sync_recv=sync_recv,
+            sharding_stage=sharding_stage,
+            sharding_layout=sharding_layout,
+            sharding_group_size=sharding_group_size,
+            all_reduce_dtype=all_reduce_dtype,
+            reduce_scatter_dtype=reduce_scatter_dtype,
+            grad_dtype=grad_dtype,
+            release_grads=release_grads,
+            offload_optimizer=offload_optimizer,
+            activation_checkpointing=activation_checkpointing,
+            bucket_cap_mb=bucket_cap_mb,
+            state_dict_type=state_dict_type,
+        )
+        if start_method != "popen":
+            raise UnsupportedError(
+                f"start_method={start_method!r} returns one rank's weights to the main process, and no rank has them "
+                'all. Use "popen" from a script, torchrun or SLURM.'
+            )
+        super().__init__(
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision_plugin=precision_plugin,
+            process_group_backend=process_group_backend,
+            timeout=parse_timeout(1800 if timeout is None else timeout),
+        )
+        self._checkpoints = Checkpoints(self._options.state_dict_type)
+        self._current: RunState | None = None
+        self._scale: LossScale | None = None
+        self._timelines: dict[int | None, Path] = {}
+
+    # What this strategy adds to Lightning's interface.
+
+    @property
+    def data_parallel_size(self) -> int:
+        """The number of replicas, each of which sees its own data."""
+        return self._state.layout.replica_count
+
+    @property
+    def data_parallel_rank(self) -> int:
+        """This rank's replica."""
+        return self.global_rank // self._state.layout.pipeline_size
+
+    @property
+    def pipeline_rank(self) -> int:
+        """This rank's place in its pipeline."""
+        return self.global_rank % self._state.layout.pipeline_size
+
+    @property
+    def loss_scale(self) -> float:
+        """The current loss scale: dynamic under float16, and otherwise 1."""
+        return self._scale.value if self._scale else 1.0
+
+    def grad_norm(self, norm_type: float = 2.0) -> Tensor:
+        """The whole model's gradient norm, unscaled. For `on_before_optimizer_step`."""
+        if (engine := self._state.split.engine) is None:
+            raise PipelineError("There are no gradients yet. Read their norm in `on_before_optimizer_step`.")
+        return engine.grad_norm(norm_type)
+
+    def full_weights(self, device: torch.device | str | None = None) -> contextlib.AbstractContextManager[None]:
+        """A context, to be entered on all ranks, in which each has the whole model: to save, export or inspect it.
+
+        Args:
+            device: Where the other ranks' weights are put. None: this rank's device.
+        """
+        return self._state.split.full_weights(torch.device(device or self.root_device))
+
+    def record_timeline(self, path: str | os.PathLike[str], step: int | None = None) -> None:
+        """Time one optimizer step, and write a picture to `path`.svg and a Perfetto trace to `path`.json.
+
+        Args:
+            step: The `global_step` to record. None: the next one. Call this on all ranks.
+        """
+        self._timelines[step] = Path(path)
+
+    # Setting up and tearing down.
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        if ALIAS not in strategy_registry:
+            strategy_registry.register(ALIAS, cls, description="Pipeline parallelism with a sharded optimizer")
+
+    @property
+    def _state(self) -> RunState:
+        if self._current is None:
+            self._current = RunState(self._options, self.lightning_module, self.num_processes, self.world_size)
+        return self._current
+
+    @property
+    def _mesh(self) -> Mesh:
+        return self._state.mesh
+
+    @property
+    @override
+    def is_distributed(self) -> bool:
+        return True
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.data_parallel_size, "rank": self.data_parallel_rank}
+
+    @override
+    def _configure_launcher(self) -> None:
+        check_devices(self._options, self.num_nodes * self.num_processes)
+        super()._configure_launcher()
+
+    @override
+    def setup_environment(self) -> None:
+        assert self.lightning_module is not None and self._timeout is not None
+        trainer = self.lightning_module.trainer
+        super().setup_environment()
+        cluster = Cluster.join(self.root_device, self._timeout)
+        self._current = RunState(self._options, self.lightning_module, self.num_processes, self.world_size, cluster)
+        cluster.watch(cluster.world_host)
+        checks.check_same_options(self._options, trainer, cluster.world_host)
+        checks.check_trainer(trainer, self.world_size)
+        if trainer.state.fn == "fit":
+            self._scale = LossScale() if trainer.precision in ("16-true", "16-mixed") else None
+
+    @contextlib.contextmanager
+    @override
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        # Weights go to the device once it is known which of them this rank keeps.
+        with (
+            torch.device("meta") if empty_init else contextlib.nullcontext(),
+            self.precision_plugin.tensor_init_context(),
+        ):
+            yield
+
+    @override
+    def model_sharded_context(self) -> Any:
+        return self._state.building()
+
+    @override
+    def setup(self, trainer: Any) -> None:
+        assert self.accelerator is not None and self.model is not None
+        self.accelerator.setup(trainer)
+        state, fitting = self._state, trainer.state.fn == "fit"
+        if fitting and self._layer_sync:
+            self.model = self._layer_sync.apply(self.model)
+        state.start(trainer, self.precision_plugin.convert_module)
+        if fitting:
+            self.setup_optimizers(trainer)
+            state.start_fitting(trainer, self._scale, super().batch_to_device)
+        self.setup_precision_plugin()
+
+    @override
+    def setup_optimizers(self, trainer: Any) -> None:
+        self.optimizers, self.lr_scheduler_configs = lightning_private.create_optimizers(self.lightning_module)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        if self._current is not None and self._current.cluster is not None:
+            self._current.cluster.fail(exception)
+
+    @override
+    def teardown(self) -> None:
+        # The weights stay where they are: they are views of the sharded optimizer's buckets.
+        assert self.cluster_environment is not None and self.accelerator is not None
+        try:
+            if self._current is not None:
+                self._current.finish(self._checkpoints)
+        finally:
+            self.cluster_environment.teardown()
+            self.precision_plugin.teardown()
+            self.accelerator.teardown()
+            self.checkpoint_io.teardown()
+
+    # Steps.
+
+    @override
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        move = partial(super().batch_to_device, device=device, dataloader_idx=dataloader_idx)
+        if self._current is None or not lightning_private.is_hook_call(self.lightning_module, "batch_to_device"):
+            return move(batch)
+        return self._current.next_batch(batch, move)
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self._timelines and self._state.split.recorder.spans is None:
+            if self._state.trainer.global_step in self._timelines or None in self._timelines:
+                self._state.split.recorder.spans = []
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._state.fitting.training_step(args)
+
+    @override
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        last = not lightning_private.accumulating(self._state.trainer)
+        return self._state.fitting.updates.after_backward(closure_loss, last=last)
+
+    @override
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: nn.Module | None = None, **kwargs: Any
+    ) -> Any:
+        state = self._state
+        result = state.fitting.updates.step(optimizer, closure, **kwargs)
+        if state.split.recorder.spans is not None:
+            step = state.trainer.global_step
+            state.fitting.save_timeline(self._timelines.pop(step if step in self._timelines else None))
+        return result
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._state.steps.evaluate("validation_step", args, self.precision_plugin.val_step_context)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._state.steps.evaluate("test_step", args, self.precision_plugin.test_step_context)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._state.steps.evaluate("predict_step", args, self.precision_plugin.predict_step_context)
+
+    @override
+    def on_train_start(self) -> None:
+        self._state.steps.synchronize(ties=True)
+
+    @override
+    def on_validation_start(self) -> None:
+        self._state.start_evaluation()
+
+    on_test_start = on_predict_start = on_validation_start
+
+    # Collectives. `barrier` and `broadcast` keep meaning the whole world.
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, Tensor) or not dist.is_initialized():
+            return tensor
+        return self._state.collective(lightning_private.all_reduce, tensor, group, reduce_op=reduce_op)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return self._state.collective(lightning_private.all_gather, tensor, group, sync_grads=sync_grads)
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = torch.tensor(int(decision), device="cpu")
+        dist.all_reduce(votes, group=self._state.world_host)
+        return int(votes) == self.world_size if all else bool(votes)
+
+    # Checkpoints.
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        state = self._state
+        if (error := sys.exc_info()[1]) is not None and state.trainer.interrupted and self.world_size > 1:
+            rank_zero_warn("No checkpoint is saved after an exception, because saving needs all ranks.")
+            self.on_exception(error)
+            raise error
+        return self._checkpoints.model_state(state.split.model, state.engine_for_saving(), self._mesh)
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        split = self._state.split
+        return self._checkpoints.optimizer_state(
+            split.model, getattr(optimizer, "optimizer", optimizer), split.engine, self._mesh
+        )
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        extra = {"loss_scale": self._scale.state_dict()} if self._scale else {}
+        self._checkpoints.save(checkpoint, filepath, self._mesh, self.checkpoint_io, storage_options, extra)
+
+    @override
+    def remove_checkpoint(self, filepath: Any) -> None:
+        self._checkpoints.remove(filepath, self._mesh, self.checkpoint_io)
+
+    @override
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        return self._checkpoints.load(checkpoint_path, self._state.world_host, self.checkpoint_io, weights_only)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        with self._state.loading(checkpoint["state_dict"]) as split:
+            self._checkpoints.load_model(checkpoint, split.model, split.mesh, strict)  # type: ignore[arg-type]
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        split, saved = self._state.split, dict(checkpoint)
+        split.saved_state = self._checkpoints.load_optimizer(saved, split.model, self.optimizers[0])
+        if self._scale is not None:
+            self._scale.load_state_dict(
+                self._checkpoints.extra(saved).get("loss_scale") or saved.get("MixedPrecision", {})
+            )
+
+
+def register() -> None:
+    """Make the alias, and the class, acceptable to the Trainers of both of Lightning's packages."""
+    for package in lightning_private.PACKAGES:
+        package.strategies.Strategy.register(PipelineShardingStrategy)
+        PipelineShardingStrategy.register_strategies(package.strategies.StrategyRegistry)
