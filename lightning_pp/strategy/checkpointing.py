@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import weakref
 import zipfile
@@ -321,7 +322,10 @@ class Checkpoints:
             try:
                 work()
             except Exception as error:
-                self._failures.append(CheckpointError(f"Could not {action} in the background: {describe(error)}"))
+                message = f"Could not {action} in the background: {describe(error)}"
+                # After the run's last save, no later call may come to raise it.
+                logging.getLogger(__name__).error(message)
+                self._failures.append(CheckpointError(message))
 
         self._background = [future for future in self._background if not future.done()]
         self._background.append(asynchronous._executor.submit(run))
