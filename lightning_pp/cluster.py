@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import threading
+import traceback
 import zlib
 from collections.abc import Iterator
 from datetime import timedelta
@@ -11,18 +13,23 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from lightning_pp.errors import PipelineError, add_context
-from lightning_pp.mesh import Mesh
+from lightning_pp import whereabouts
+from lightning_pp.errors import PeerError, PipelineError, add_context
+from lightning_pp.mesh import Mesh, exchange
 from lightning_pp.pipeline.transport import Transport, connect
-from lightning_pp.sideline import Sideline
+from lightning_pp.sideline import Sideline, State, Status
 
 _LONGEST_MEETING = timedelta(seconds=60)
+_UNUSED_TAG = 0x7A11
+_GROUP_NUMBERS = 1_000_000  # More groups than one cluster makes.
+_MOST_LINES = 16
 
 
 class Cluster:
     """Process groups are made once and reused by every fit, test and Trainer. Making them is collective."""
 
     _current: ClassVar[Cluster | None] = None
+    _old_stores: ClassVar[list[dist.Store]] = []
 
     @classmethod
     def join(cls, device: torch.device, timeout: timedelta) -> Cluster:
@@ -36,7 +43,9 @@ class Cluster:
         self.world_host: Any = dist.new_group(backend="gloo", timeout=timeout)
         self.sideline: Sideline | None = None
         self._world = dist.group.WORLD
-        self._failed = self._broken = False
+        self._first_group = dist.distributed_c10d._world.group_count
+        self._main = threading.get_ident()
+        self._failed = self._closed = self._world_closed = False
         self._meshes: dict[tuple[int, int], Mesh] = {}
         self._transports: dict[int, Transport] = {}
         self._meetings: dict[int, dist.ProcessGroup] = {}
@@ -48,6 +57,13 @@ class Cluster:
     def mesh(self, pipeline_size: int, shard_count: int) -> Mesh:
         key = pipeline_size, shard_count
         if key not in self._meshes:
+            # Making a group waits in the store, where no failure can end it, so first see that all ranks have come.
+            for rank, theirs in enumerate(keys := exchange(key, self.world_host)):
+                if theirs != keys[0]:
+                    raise PipelineError(
+                        f"Rank 0 forms pipelines of {keys[0][0]} and rank {rank} of {theirs[0]}, so their models or "
+                        "their numbers of devices differ. Build the same model on every rank."
+                    )
             mesh = self._meshes[key] = Mesh(pipeline_size, self.device, shard_count=shard_count, timeout=self.timeout)
             if pipeline_size not in self._transports:
                 self._transports[pipeline_size] = connect(mesh)
@@ -78,17 +94,25 @@ class Cluster:
     def watch(self, group: dist.ProcessGroup) -> None:
         """From now on, a failure on any rank of the gloo `group` ends the waits of all. Collective."""
         if self.sideline is None and group.size() > 1:
-            self.sideline = Sideline(group, self._groups, self.timeout)
-            self.sideline.describe_wait = self._describe_wait
+            self._main = threading.get_ident()
+            self.sideline = Sideline(group, self.timeout, self._status, self._close)
 
     def unwatch(self) -> None:
         sideline, self.sideline = self.sideline, None
         if sideline is not None:
             sideline.stop()
-        if self._broken and dist.is_initialized():
-            self._broken = False
-            with contextlib.suppress(RuntimeError):
-                dist.destroy_process_group()
+        if sideline is None or not self._closed or self._world is not dist.group.WORLD:
+            return
+        if not self._world_closed:
+            for group in self._groups():
+                dist.destroy_process_group(group)
+            return
+        # The next fit starts a new default group. Peers may reach the store before this rank does, so it stays up,
+        # and since it still holds the old groups' addresses under their numbers, the numbers must not start again.
+        self._old_stores.append(dist.distributed_c10d._get_default_store())
+        with contextlib.suppress(RuntimeError):
+            dist.destroy_process_group()
+        dist.distributed_c10d._world.group_count = self._first_group + _GROUP_NUMBERS
 
     @contextlib.contextmanager
     def watched(self, mesh: Mesh) -> Iterator[None]:
@@ -106,30 +130,111 @@ class Cluster:
         finally:
             self.unwatch()
 
+    def raise_if_failed(self) -> None:
+        """For a rank that may go a long time without waiting for another."""
+        if self._closed:
+            raise PeerError("The run has failed on another rank.")
+
     def fail(self, error: BaseException) -> None:
-        """Tell the other ranks about `error`. If one of them failed first, put its message into `error`."""
-        if self._failed or self.sideline is None:
+        """Tell the other ranks about `error`, and put into it what they know of its cause."""
+        sideline = self.sideline
+        if self._failed or sideline is None:
             return
         self._failed = True
+        own = self._status_after(error)
+        sideline.fail(own)
+        causes = [(rank, text) for rank, (state, text) in sideline.statuses.items() if state is State.FAILED]
+        news = "Rank {} failed first, with {}".format(*causes[0]) if causes else None
+        if own.state is not State.FAILED:
+            headline = f"Rank {sideline.rank} {_PHRASES[own.state]} {own.text}."
+            error.args = (news or "\n".join([headline, *self._explain(sideline), f"({error})"]),)
+        elif news and causes[0][1].splitlines()[0] != own.text.splitlines()[0]:
+            add_context(error, news)
+
+    def _status(self) -> Status:
+        stack = whereabouts.stack_of(self._main)
+        if (wait := self._transport_wait()) or whereabouts.is_waiting(stack):
+            return Status(State.WAITING, wait or whereabouts.describe_wait(stack))
+        return Status(State.BUSY, whereabouts.describe_place(stack))
+
+    def _status_after(self, error: BaseException) -> Status:
         text = "\n".join([str(error), *getattr(error, "__notes__", [])])
-        first, statuses = self.sideline.fail(f"{type(error).__name__}: {text}")
-        self._broken = self.sideline.closed_groups
-        if first is not None and first[1].splitlines()[0] != f"{type(error).__name__}: {text}".splitlines()[0]:
-            news = f"Rank {first[0]} failed first, with {first[1]}"
-            if _is_about_connections(text):
-                error.args = (news,)
-                text = news
-            else:
-                add_context(error, news)
-        if _is_about_connections(text) and statuses:
-            add_context(error, "At that time:\n" + "\n".join(f"  {status}" for status in statuses))
+        # gloo raises plain RuntimeErrors.
+        from_gloo = type(error) is RuntimeError and ("gloo/transport" in text or "pair closure" in text)
+        if not (from_gloo or isinstance(error, (PeerError, dist.DistBackendError, dist.DistNetworkError))):
+            return Status(State.FAILED, f"{type(error).__name__}: {text}")
+        wait = self._transport_wait() or whereabouts.describe_wait(traceback.extract_tb(error.__traceback__))
+        return Status(State.TIMED_OUT if "timed out" in text.lower() else State.CUT_OFF, wait)
+
+    def _transport_wait(self) -> str | None:
+        return next(filter(None, (transport.describe_wait() for transport in list(self._transports.values()))), None)
+
+    def _explain(self, sideline: Sideline) -> list[str]:
+        """The lines that say who held whom up, when no rank has an error of its own."""
+        statuses = sideline.statuses
+        if not statuses:
+            return [
+                "The rendezvous store, which rank 0 or its torchrun holds, does not answer: that process has died, or "
+                "the network is down. Restart from the last checkpoint."
+            ]
+        lines = []
+        if silent := [rank for rank, status in statuses.items() if status.state is State.SILENT]:
+            lines.append(f"No answer from {_ranks(silent)}: killed (out of memory?), frozen, or out of reach.")
+        if any(status.state is State.TIMED_OUT for status in statuses.values()):
+            busy = [rank for rank, status in statuses.items() if status.state is State.BUSY]
+            culprit = f"The wait was for {_ranks(busy or silent)}. " if busy or silent else ""
+            seconds = self.timeout.total_seconds()
+            lines.append(f"{culprit}If it is only slow, raise the strategy's `timeout`, which is {seconds:g} s.")
+        ordered = sorted(statuses.items(), key=lambda item: (-item[1].state.value, item[0]))
+        table = [f"  rank {rank} {_PHRASES[state]} {text}".rstrip() for rank, (state, text) in ordered]
+        return [*lines, "At that time:", *table[:_MOST_LINES], *["  ..."] * (len(table) > _MOST_LINES)]
 
     def _groups(self) -> list[Any]:
-        return [self._world, self.world_host, *(group for mesh in self._meshes.values() for group in mesh.groups)]
+        return [self.world_host, *(group for mesh in list(self._meshes.values()) for group in mesh.groups)]
 
-    def _describe_wait(self) -> str | None:
-        return next(filter(None, (transport.describe_wait() for transport in self._transports.values())), None)
+    def _close(self) -> None:
+        """End every wait of this rank. The default group is spared if all ranks have left the Trainer by themselves."""
+        statuses = self.sideline.statuses.values() if self.sideline is not None else ()
+        self._world_closed = {status.state for status in statuses} != {State.FAILED}
+        self._closed = True
+        groups = [*self._groups(), *[self._world] * self._world_closed]
+        with contextlib.suppress(RuntimeError, ValueError):
+            # Aborted NCCL work ends without an error and leaves garbage. Closing gloo first keeps that from being saved.
+            on_device = [group for group in groups if dist.get_backend(group) != "gloo"]
+            for group in (group for group in groups if group not in on_device):
+                _close_gloo(group)
+            _abort(on_device, self.device)
 
 
-def _is_about_connections(text: str) -> bool:
-    return any(word in text for word in ("gloo/", "pair closure", "NCCL", "gave up", "Timed out", "timed out"))
+_PHRASES = {
+    State.TIMED_OUT: "timed out",
+    State.CUT_OFF: "lost its connection while",
+    State.WAITING: "was",
+    State.BUSY: "was busy",
+    State.SILENT: "did not answer",
+}
+
+
+def _ranks(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
+
+
+def _close_gloo(group: Any) -> None:
+    """gloo has no abort, but it closes all of a group's connections when a wait times out."""
+    for peer in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):  # A peer that has closed already raises without a wait.
+            group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def _abort(groups: list[Any], device: torch.device) -> None:
+    """Abort NCCL groups in one NCCL group call: one by one, each may wait for another's stuck kernel."""
+    if not groups:
+        return
+    backend = groups[0]._get_backend(device)
+    with contextlib.ExitStack() as stack:
+        if hasattr(backend, "_group_start"):
+            backend._group_start()
+            stack.callback(backend._group_end)
+        for group in groups:
+            with contextlib.suppress(RuntimeError):
+                group.abort()

@@ -13,6 +13,10 @@ class CheckpointError(PipelineError):
     """A checkpoint cannot be written, or is damaged, too new, or another model's."""
 
 
+class PeerError(PipelineError):
+    """A wait for another rank ended without its answer. The cause, if there is one, is on that rank."""
+
+
 def add_context(error: BaseException, text: str) -> None:
     """Append a line to an exception's message, keeping its type and traceback."""
     if len(error.args) == 1 and isinstance(error.args[0], str) and str(error) == error.args[0]:

@@ -18,7 +18,7 @@ import mmap
 import struct
 import time
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +26,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_pp import wire
-from lightning_pp.errors import PipelineError
+from lightning_pp.errors import PeerError, PipelineError
 from lightning_pp.mesh import Mesh
 
 DEPTH = 3
@@ -227,10 +227,8 @@ class Transport:
         except PipelineError:
             raise
         except RuntimeError as error:
-            raise PipelineError(
-                f"Rank {self._world_ranks[self.rank]} gave up after {time.monotonic() - started:.0f} s "
-                f"{self.describe_wait()}. If that rank is only slow, raise the strategy's `timeout`. ({error})"
-            ) from error
+            rank, seconds = self._world_ranks[self.rank], time.monotonic() - started
+            raise PeerError(f"Rank {rank} gave up after {seconds:.0f} s {self.describe_wait()}. ({error})") from error
         self.waiting = None
 
     def describe_wait(self) -> str | None:
@@ -248,14 +246,19 @@ class Transport:
 
 def connect(mesh: Mesh) -> Transport:
     """Link each rank of each pipeline to the next and the previous one, in a ring. Collective over the world."""
-    size, rank = mesh.pipeline_size, mesh.pipeline_rank
     direct = mesh.device.type != "cpu" and dist.get_backend() != "gloo"
+    return link_ranks(mesh, mesh.new_group if direct else lambda _: None)
+
+
+def link_ranks(mesh: Mesh, device_group: Callable[[list[list[int]]], Any]) -> Transport:
+    """`device_group` makes a group for each pair of ranks and returns this rank's. Without one, all goes over gloo."""
+    size, rank = mesh.pipeline_size, mesh.pipeline_rank
     pairs = sorted({(a, (a + step) % size) for a in range(size) for step in (1, -1)} - {(0, 0)})
     channels = {}
     for source, target in pairs:
         members = [sorted((ranks[source], ranks[target])) for ranks in mesh.pipelines]
         host = mesh.new_group(members, host=True)
-        device = mesh.new_group(members) if direct else None
+        device = device_group(members)
         if rank not in (source, target):
             continue
         peer = int(rank == min(source, target))

@@ -18,6 +18,17 @@ from lightning_pp.strategy.options import Options
 
 _STEPS = {"fit": ("training_step", "validation_step"), "validate": ("validation_step",)}
 _STEPS.update(test=("test_step",), predict=("predict_step",))  # type: ignore[call-overload]
+_SHARED_FLAGS = (
+    "precision",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "max_steps",
+    "max_epochs",
+    "num_sanity_val_steps",
+    "val_check_interval",
+    "check_val_every_n_epoch",
+)
 
 
 def check_trainer(trainer: Any, world_size: int) -> None:
@@ -88,8 +99,8 @@ def _check_callback(callback: Any, callbacks: Any, world_size: int) -> None:
 def check_same_options(options: Options, trainer: Any, group: dist.ProcessGroup) -> None:
     ours = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
     ours["microbatch_weight"] = ours["microbatch_weight"] is not None
-    ours.update(precision=trainer.precision, accumulate_grad_batches=trainer.accumulate_grad_batches)
-    ours.update(gradient_clip_val=trainer.gradient_clip_val, max_steps=trainer.max_steps, max_epochs=trainer.max_epochs)
+    ours["Trainer.state.fn"] = trainer.state.fn.value
+    ours.update({name: getattr(trainer, name) for name in _SHARED_FLAGS})
     first, *others = exchange({name: str(value) for name, value in ours.items()}, group)
     for rank, theirs in enumerate(others, 1):
         for name in (name for name in first if first[name] != theirs[name]):
