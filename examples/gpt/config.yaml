@@ -8,8 +8,9 @@ trainer:
       pipeline_parallel_size: 2
       num_microbatches: 4
       schedule: 1f1b
-  max_epochs: 8
-  limit_train_batches: 50
+  max_epochs: 7
+  limit_train_batches: 40
+  num_sanity_val_steps: 0
   gradient_clip_val: 1.0
   log_every_n_steps: 5
   enable_model_summary: false
