@@ -1,0 +1,151 @@
+"""Reading a LightningCLI yaml. Every error names the key, and nothing that matters is skipped in silence."""
+
+from __future__ import annotations
+
+import codecs
+import difflib
+import inspect
+import math
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_pp.strategy.options import Options
+from lightning_pp.strategy.strategy import PipelineShardingStrategy
+
+_SECTIONS = ("model", "data", "optimizer", "lr_scheduler", "trainer", "seed_everything", "ckpt_path", "fit")
+_CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
+_PRECISIONS = ("32-true", "64-true", "16-true", "bf16-true", "16-mixed", "bf16-mixed")
+_SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The sections that `fit` would see. `trainer` is always there."""
+    config = _keyed(_load(path), str(path), _SECTIONS, others=True)
+    config.update(_keyed(config.pop("fit", None), "fit", _SECTIONS, others=True))
+    for name, section in config.items():
+        if name in _SECTIONS and isinstance(section, str) and section.endswith((".yaml", ".yml")):
+            config[name] = _load(path.parent / section)
+    config["trainer"] = _keyed(config.get("trainer"), "trainer", inspect.signature(Trainer).parameters)
+    return config
+
+
+def _load(path: Path) -> Any:
+    import jsonargparse
+    import yaml
+
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}. Give the yaml that you pass to LightningCLI as --config.")
+    raw = path.read_bytes()
+    try:
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        # LightningCLI's own loader, for which 1e-3 is a number.
+        return jsonargparse.get_loader("yaml")(text)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"Line {line} of {path} is not UTF-8. Save the file as UTF-8.") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid yaml. Correct it here: {error}") from None
+
+
+def _spelling(key: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(key).strip().lower())
+
+
+def _keyed(section: Any, where: str, known: Collection[str], *, others: bool = False) -> dict[str, Any]:
+    """`section` with the `known` keys in their one spelling. With `others`, keys that resemble none are kept."""
+    if not isinstance(section, dict | None):
+        raise ValueError(f"`{where}` must hold `key: value` lines, but it is {section!r}. Check its indentation.")
+    result: dict[str, Any] = {}
+    for key, value in (section or {}).items():
+        head, _, rest = str(key).partition(".")
+        name, value = _spelling(head), {rest: value} if rest else value
+        if name not in known:
+            close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.8 if others else 0.6)
+            if close or not others:
+                remedy = f"Did you mean `{close[0]}`?" if close else "Remove it, or check its indentation."
+                raise ValueError(f"`{where}` has the unknown key `{key}`. {remedy}")
+            name = head
+        earlier = result.get(name)
+        if isinstance(earlier, str) and isinstance(value, dict):
+            earlier = {"class_path": earlier}
+        result[name] = _merged(earlier, value)
+    return result
+
+
+def _merged(earlier: Any, later: Any) -> Any:
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        return {**earlier, **{key: _merged(earlier.get(key), value) for key, value in later.items()}}
+    return later
+
+
+def class_section(section: Any, where: str) -> dict[str, Any]:
+    """A section as `class_path` and `init_args`. The first is missing where the user's CLI fixes the class."""
+    if isinstance(section, str):
+        return {"class_path": section.strip()}
+    if isinstance(section, dict) and not any(_spelling(key).partition(".")[0] in _CLASS_KEYS[:2] for key in section):
+        return {"init_args": section}
+    return {key: value for key, value in _keyed(section, where, _CLASS_KEYS).items() if value is not None}
+
+
+def strategy_options(strategy: Any) -> dict[str, Any] | None:
+    """The options under `trainer.strategy`, or None if it names another strategy."""
+    section = class_section(strategy, "trainer.strategy")
+    name = _spelling(section.get("class_path", "auto")).rpartition(".")[2]
+    if name not in ("auto", "pp_sharding", PipelineShardingStrategy.__name__.lower()):
+        if difflib.get_close_matches(name, [PipelineShardingStrategy.__name__.lower()], cutoff=0.8):
+            raise ValueError(
+                f"`trainer.strategy.class_path` is {section['class_path']!r}. "
+                "Did you mean lightning_pp.PipelineShardingStrategy?"
+            )
+        return None
+    known, given = inspect.signature(PipelineShardingStrategy).parameters, {}
+    for key in _CLASS_KEYS[1:]:
+        given.update(_keyed(section.get(key), f"trainer.strategy.{key}", known))
+    return {key: value for key, value in given.items() if key in Options.__dataclass_fields__}
+
+
+def parse_count(key: str, value: Any) -> int:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not (number >= 1 and number.is_integer()):
+        raise ValueError(f"`{key}` is {value!r}. Use a whole number from 1 up.")
+    return int(number)
+
+
+def parse_devices(key: str, value: Any) -> int | None:
+    """How many devices a node has, or None for as many as there will be."""
+    if value is None or str(value).strip().lower() in ("auto", "-1"):
+        return None
+    if isinstance(value, str) and "," in value:
+        value = [index for index in value.strip("[] ").split(",") if index.strip()]
+    if isinstance(value, list | tuple) and value and all(str(index).strip().isdigit() for index in value):
+        return len(value)
+    return parse_count(key, value)
+
+
+def parse_precision(key: str, value: Any) -> str:
+    word = _spelling(32 if value is None else value).replace("_", "-").removeprefix("torch.").removesuffix(".0")
+    name = re.sub(r"^(fp|float)", "", word.replace("bfloat", "bf"))
+    # Lightning reads "16" as mixed, but who writes a dtype may well mean the weights.
+    if name in ("16", "bf16") and name != word:
+        raise ValueError(f"`{key}` is {value!r}, which could mean two things. Use {name}-mixed or {name}-true.")
+    name = _SHORT_PRECISIONS.get(name, name)
+    if name not in _PRECISIONS:
+        raise ValueError(f"`{key}` is {value!r}. Use one of {', '.join(_PRECISIONS)}.")
+    return name
+
+
+def parse_size(key: str, value: Any) -> int:
+    """Bytes, from a number of them or a text with a unit."""
+    if type(value) is int and value > 0:
+        return value
+    found = re.fullmatch(r"(\d+\.?\d*) *([kmgt])(i?)b?", str(value).strip().lower())
+    if not found or not float(found[1]):
+        raise ValueError(f"`{key}` is {value!r}. Use a size with its unit, such as 80GB or 24GiB.")
+    return round(float(found[1]) * (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1))
