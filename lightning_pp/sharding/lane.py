@@ -11,6 +11,9 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor
 
+# In seconds. After a failure, the thread may be waiting for a peer that will never come.
+_LONGEST_JOIN = 2.0
+
 
 @dataclass
 class _Job:
@@ -34,6 +37,7 @@ class Lane:
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._jobs: deque[_Job] = deque()
         self._queue: SimpleQueue[_Job | None] | None = None
+        self._thread: threading.Thread | None = None
 
     def submit(self, run: Callable[[], None], held: Tensor | None = None) -> None:
         """Start `run` after the work queued so far. What it refers to stays alive until it has been waited for."""
@@ -46,10 +50,13 @@ class Lane:
             job.done.set()
             return
         if self._queue is None:
+            if self._thread is not None:
+                self._thread.join()  # Two threads would not keep the jobs in order.
             self._queue = SimpleQueue()
             arguments = (self._queue, self._stream)
             # A daemon, because after a peer's failure it may be stuck in a collective.
-            threading.Thread(target=_serve, args=arguments, name="lightning_pp-reduce", daemon=True).start()
+            self._thread = threading.Thread(target=_serve, args=arguments, name="lightning_pp-reduce", daemon=True)
+            self._thread.start()
         self._queue.put(job)
 
     def wait(self, *, keep: int = 0) -> None:
@@ -65,6 +72,13 @@ class Lane:
 
     def held(self) -> list[Tensor]:
         return [job.held for job in self._jobs if job.held is not None]
+
+    def rest(self) -> None:
+        """End the thread once its jobs are done. The next `submit` starts another."""
+        if self._queue is not None and self._thread is not None:
+            self._queue.put(None)
+            self._thread.join(_LONGEST_JOIN)
+            self._queue = None
 
     def close(self) -> None:
         """Stop without waiting for other ranks."""

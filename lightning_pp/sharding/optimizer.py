@@ -260,6 +260,10 @@ class ShardedOptimizer:
             "state": _storage_bytes(tensors_in(list(self.optimizer.state.values()))),
         }
 
+    def rest(self) -> None:
+        """End the background thread until the next reduction. Needs no communication."""
+        self._reduction.rest()
+
     @_untracked()
     def close(self) -> None:
         """Detach without communication. Parameters get storage of their own; the optimizer's state is freed."""

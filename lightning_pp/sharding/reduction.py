@@ -194,6 +194,9 @@ class Reduction:
     def held(self) -> list[Tensor]:
         return [*self._storage.values(), *self._round_storage.values(), *self._aside.values(), *self._lane.held()]
 
+    def rest(self) -> None:
+        self._lane.rest()
+
     def close(self) -> None:
         self._lane.close()
         self._forget()

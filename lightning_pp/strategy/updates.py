@@ -31,13 +31,15 @@ class Updates:
         self._overflow: bool | None = None  # None until the gradients are reduced.
         self._accumulated = False
         self._loss: Any = None
-        self._origin: str | None = None
+        self._origin: tuple[int, str] | None = None  # A block's place in the order of use, and a description.
         self._probes: list[Any] = []
         vars(self._plugin)["clip_gradients"] = self._clip
 
     def close(self) -> None:
         vars(self._plugin).pop("clip_gradients", None)
         self._remove_probes()
+        if self._split.engine is not None:
+            self._split.engine.rest()
 
     def begin(self, *, window_start: bool) -> float:
         """Before a batch's passes. Returns the loss scale."""
@@ -124,7 +126,7 @@ class Updates:
         elif scale.overflows_in_a_row >= _SUSPICIOUS_STREAK and not self._probes:
             split = self._split
             self._probes = [
-                block.register_forward_hook(partial(self._probe, name))
+                block.register_forward_hook(partial(self._probe, name, split.placement.order.index(index)))
                 for index, (name, block) in enumerate(split.anatomy.blocks)
                 if split.placement.chunk_of[index] in split.chunks()
             ]
@@ -132,10 +134,10 @@ class Updates:
             raise PipelineError(self._diagnosis(scale))
         self._origin = None
 
-    def _probe(self, name: str, block: nn.Module, args: Any, output: Any) -> None:
+    def _probe(self, name: str, position: int, block: nn.Module, args: Any, output: Any) -> None:
         with torch._C.DisableTorchFunction():
             if self._origin is None and not _finite(output):
-                self._origin = f"{'the output' if _finite(args) else 'the input'} of `{name}`"
+                self._origin = position, f"{'the output' if _finite(args) else 'the input'} of `{name}`"
 
     def _remove_probes(self) -> None:
         while self._probes:
@@ -146,10 +148,12 @@ class Updates:
         assert split.engine is not None
         names = split.engine.non_finite_names()
         found = exchange((self._origin, _finite(self._loss)), split.mesh.world_host)
-        origins = [f"{origin} on rank {rank}" for rank, (origin, _) in enumerate(found) if origin]
+        # A rank with several stages may see only what an earlier stage on a higher rank has passed on.
+        origins = [(origin[0], rank, origin[1]) for rank, (origin, _) in enumerate(found) if origin]
         bad_losses = [rank for rank, (_, finite) in enumerate(found) if not finite]
         if origins:
-            place = f"Values first become non-finite at {origins[0]}."
+            _, rank, origin = min(origins)
+            place = f"Values first become non-finite at {origin} on rank {rank}."
         elif bad_losses:
             place = f"The blocks' outputs are finite, but the loss computed from them is not, on rank {bad_losses[0]}."
         else:
