@@ -4,6 +4,7 @@ scripts/setup examples && .venv/bin/python examples/finetune/compare.py
 """
 
 import argparse
+import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -46,7 +47,7 @@ def fine_tune(rows: Tensor, steps: int, accelerator: str, strategy: str, devices
         accelerator=accelerator,
         strategy=strategy,
         devices=devices,
-        max_steps=steps,
+        max_epochs=1,
         limit_train_batches=steps,
         gradient_clip_val=1.0,
         callbacks=[losses],
@@ -84,6 +85,8 @@ def main() -> None:
     if args.steps < 1:
         parser.error("--steps must be 1 or more")
     transformers.logging.disable_progress_bar()
+    # Lightning gives these two under any strategy, and neither applies here.
+    warnings.filterwarnings("ignore", ".*(LeafSpec|does not have many workers)")
 
     rows = shuffled_rows()
     # The pipeline goes first, because Lightning starts the second rank by running this script again.

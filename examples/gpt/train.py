@@ -50,6 +50,7 @@ def main() -> None:
     if trainer.is_global_zero and (path := getattr(trainer.checkpoint_callback, "best_model_path", None)):
         # This rank holds one stage's weights. The checkpoint is an ordinary Lightning file with all of them.
         model = GPT.load_from_checkpoint(path, map_location="cpu").eval()
+        sys.stdout.reconfigure(errors="replace")  # The terminal's encoding may lack letters of the sample.
         print(f"\nCheckpoint: {path}\nA sample from it:\n")
         print(model.generate(cli.config.prompt or cli.datamodule.opening))
 
