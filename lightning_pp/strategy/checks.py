@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,12 +13,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_pp.errors import PipelineError, UnsupportedError
-from lightning_pp.mesh import exchange
+from lightning_pp.mesh import Mesh, exchange
 from lightning_pp.strategy import lightning_private
 from lightning_pp.strategy.options import Options
 
 _STEPS = {"fit": ("training_step", "validation_step"), "validate": ("validation_step",)}
 _STEPS.update(test=("test_step",), predict=("predict_step",))  # type: ignore[call-overload]
+_SAME_LENGTH = (
+    "Give every rank the same number of batches, or cap them with `limit_train_batches` or `limit_val_batches`; "
+    "divide data by `trainer.strategy.data_parallel_rank`, not by the global rank."
+)
 _SHARED_FLAGS = (
     "precision",
     "accumulate_grad_batches",
@@ -123,7 +128,34 @@ def check_same_length(length: float, what: str, group: dist.ProcessGroup) -> Non
     lengths = torch.tensor([length, -length], dtype=torch.float64, device="cpu")
     dist.all_reduce(lengths, dist.ReduceOp.MAX, group)
     if lengths[0] != -lengths[1]:
-        raise PipelineError(
-            f"The ranks' {what}. Give every replica the same number of batches, or cap them with `limit_train_batches` "
-            "or `limit_val_batches`; divide data by `trainer.strategy.data_parallel_rank`, not by the global rank."
-        )
+        raise PipelineError(f"The ranks' {what}. {_SAME_LENGTH}")
+
+
+def check_same_loaders(trainer: Any, counts: Sequence[float], mesh: Mesh) -> None:
+    """At a loop's start, because a rank whose loader is empty never comes to a batch, where the other checks are.
+
+    Replicas may evaluate on different amounts of data, but the ranks of a pipeline may not.
+    """
+    fetcher = lightning_private.fetcher(trainer)
+    own = _describe_loaders(counts, sized=fetcher.length is not None, empty=fetcher.done and not fetcher.fetched)
+    if trainer.training:
+        _check_same("training", own, mesh.world_host)
+        own = _describe_loaders(trainer.num_val_batches if trainer.enable_validation else [])
+    _check_same("evaluation", own, mesh.pipeline_host)
+
+
+def _describe_loaders(counts: Sequence[float], *, sized: bool = True, empty: bool = False) -> str:
+    if empty or not any(counts):
+        return "no batches"
+    known = " + ".join("any number of" if count == float("inf") else f"{count:.0f}" for count in counts)
+    return f"{known} batches{'' if sized else ' from a loader without a length'}"
+
+
+def _check_same(kind: str, own: str, group: dist.ProcessGroup) -> None:
+    (first_rank, first), *others = zip(dist.get_process_group_ranks(group), exchange(own, group), strict=True)
+    for rank, theirs in others:
+        if theirs != first:
+            raise PipelineError(
+                f"The ranks' {kind} loaders have different lengths: {first} on rank {first_rank}, and {theirs} on "
+                f"rank {rank}. {_SAME_LENGTH}"
+            )
