@@ -199,7 +199,7 @@ class Cluster:
         self._closed = True
         groups = [*self._groups(), *[self._world] * self._world_closed]
         with contextlib.suppress(RuntimeError, ValueError):
-            # Aborted NCCL work ends without an error and leaves garbage. Closing gloo first keeps that from being saved.
+            # Aborted NCCL work leaves garbage and no error. Closing gloo first keeps that from being saved.
             on_device = [group for group in groups if dist.get_backend(group) != "gloo"]
             for group in (group for group in groups if group not in on_device):
                 _close_gloo(group)

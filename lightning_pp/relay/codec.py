@@ -22,6 +22,7 @@ from lightning_pp.wire import DTYPE_CODES, DTYPES, PlainUnpickler
 
 _known: dict[str, Any] = {}
 _GLOBALS = (type, types.FunctionType, types.BuiltinFunctionType)
+_OWNERS = (type(None), types.ModuleType, type)
 
 
 class UnknownTypeError(PipelineError):
@@ -51,13 +52,6 @@ class Unavailable:
         return True
 
 
-def _is_bound(value: Any) -> bool:
-    """A method's name does not tell its object, so the receiver would take another object's."""
-    if isinstance(value, types.BuiltinMethodType):
-        return not isinstance(value.__self__, (type(None), types.ModuleType, type))
-    return isinstance(value, types.MethodType)
-
-
 class _Encoder(pickle.Pickler):
     def __init__(self, stream: io.BytesIO, tensor: Callable[[Tensor], Any], kept: Sequence[Any]) -> None:
         super().__init__(stream, protocol=4)
@@ -73,12 +67,15 @@ class _Encoder(pickle.Pickler):
             return "dtype", DTYPE_CODES[value]
         if isinstance(value, torch.device):
             return "device", value.type
-        if isinstance(value, nn.Module) or _is_bound(value) or value is getattr:
+        if isinstance(value, (nn.Module, types.MethodType)) or value is getattr:
             raise pickle.PicklingError(f"a {type(value).__name__} cannot be sent")
         if isinstance(value, _GLOBALS):
             name = f"{value.__module__}.{value.__qualname__}"
             if "<" in value.__name__ or getattr(value, "__closure__", None):
                 raise pickle.PicklingError(f"the local function {name} cannot be sent")
+            # A method's name does not tell its object, so the receiver would take another object's.
+            if not isinstance(getattr(value, "__self__", None), _OWNERS) and not isinstance(value, type):
+                raise pickle.PicklingError(f"the bound method {value.__qualname__} cannot be sent")
             _known[name] = value
             return "global", name
         return None

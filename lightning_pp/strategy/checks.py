@@ -110,7 +110,7 @@ def check_same_options(options: Options, trainer: Any, group: dist.ProcessGroup)
     for rank, theirs in enumerate(others, 1):
         for name in (name for name in first if first[name] != theirs[name]):
             raise ValueError(
-                f"`{name}` is {first[name]} on rank 0 and {theirs[name]} on rank {rank}. Give all ranks the same options."
+                f"`{name}` is {first[name]} on rank 0 and {theirs[name]} on rank {rank}. Give all ranks the same."
             )
 
 

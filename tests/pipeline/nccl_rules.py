@@ -1,7 +1,8 @@
 """A stand-in for the device channel that keeps NCCL's rules, between processes.
 
 Calls never block the host. Each group has a stream, a thread that runs its operations in order; tags are ignored; a
-send occupies its stream until the peer's stream reaches the receive, and only then is its buffer read; sizes must match.
+send occupies its stream until the peer's stream reaches the receive, and only then is its buffer read. Sizes
+must match.
 
 An operation also waits for what the compute stream was told to wait for before it was issued, and `wait()` only adds
 to that. CPU kernels cannot be queued, so for a receive the host stands for the compute stream and does wait: the

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import lightning.pytorch as pl
 import pytest
-import torch
 import torch.distributed as dist
 
 from lightning_pp import PipelineShardingStrategy

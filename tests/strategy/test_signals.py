@@ -5,8 +5,6 @@ import signal
 import sys
 import time
 
-import pytest
-
 from tests.harness import free_port
 from tests.strategy.jobs import Job
 
