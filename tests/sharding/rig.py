@@ -155,7 +155,7 @@ def traffic():
         def call(*args, **kwargs):
             sent = args[1] if name == "all_to_all_single" else args[0]
             if sent.is_floating_point():
-                calls.append((name, kwargs["group"], sent.dtype, sent.nbytes))
+                calls.append((name, kwargs.get("group"), sent.dtype, sent.nbytes))
             return originals[name](*args, **kwargs)
 
         return call
