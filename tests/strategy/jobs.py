@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -19,6 +20,11 @@ def is_running(process):
         return False
 
 
+def as_from_a_terminal():
+    os.setsid()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs, and their children, ignore it.
+
+
 class Job:
     """A context around one command, which gets a process group of its own, as it would from a shell."""
 
@@ -29,7 +35,7 @@ class Job:
         command = [*map(str, command), str(SCRIPT), json.dumps({"folder": str(folder), **settings})]
         with self._log.open("w") as log:
             self.main = psutil.Popen(
-                command, cwd=folder, env=variables, stdout=log, stderr=subprocess.STDOUT, start_new_session=True
+                command, cwd=folder, env=variables, stdout=log, stderr=subprocess.STDOUT, preexec_fn=as_from_a_terminal
             )
         self._processes = {self.main.pid: self.main}
 
