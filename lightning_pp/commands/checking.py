@@ -143,14 +143,13 @@ def _check(project: Project, folder: Path, count: int, steps: int, deadline: flo
     difference, worst = _worst_parameter(ours["gradients"], theirs["gradients"], _FLOOR[half])
     agrees, effect = difference <= _TOLERANCE[half], _overall(cut["gradients"], whole["gradients"])
     size = ours["pipeline_size"]
+    largest = f"The largest difference is {difference:.1e}, in `{worst}`; the limit is {_TOLERANCE[half]:.0e}."
     lines = [
         f"{len(ours['gradients'])} step(s) on the CPU: {size} pipeline rank(s) x {count // size} replica(s), "
         f"{theirs['parts']} micro-batch(es), precision {precision}",
         "",
         f"(a) The gradients {'agree with' if agrees else 'DIFFER from'} plain PyTorch on the same micro-batches.",
-        paragraph(
-            f"The largest difference is {difference:.1e}, in `{worst}`; the limit is {_TOLERANCE[half]:.0e}.", "    "
-        ),
+        paragraph(largest if difference else "They are identical.", "    "),
         *([] if agrees else [paragraph(_suspects(theirs["unfixed_draws"]), "    ")]),
         *_cutting(effect, theirs["parts"], theirs["norms"]),
         "",

@@ -23,13 +23,9 @@ from lightning_pp.strategy import lightning_private
 
 def hollow_model(make: Callable[[], Any], notes: list[str]) -> Any:
     """The model that `make` builds, after `setup` and `configure_model`."""
-    try:
-        with torch.device("meta"), _without_weight_files():
-            return _build(make, notes)
-    except PipelineError:
-        raise
-    except Exception:
-        pass  # Constructors may read values, as in `torch.linspace(0, rate, depth).tolist()`.
+    # A constructor may read values, as in `torch.linspace(0, rate, depth).tolist()`. Other errors will come again.
+    with contextlib.suppress(Exception), torch.device("meta"), _without_weight_files():
+        return _build(make, notes)
     try:
         with _emptying_parameters(), _without_weight_files():
             model = _build(make, notes)
@@ -73,7 +69,7 @@ def hollow_copy(model: nn.Module) -> Any:
 
 
 def _emptied(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+    if nn.parameter.is_lazy(tensor):
         raise UnsupportedError("A lazy layer has no size until it has seen a batch. Give the layer its input size.")
     empty = torch.empty_like(tensor, device="meta")
     return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
@@ -83,7 +79,7 @@ def _emptied(tensor: Tensor) -> Tensor:
 def _emptying_parameters() -> Iterator[None]:
     emptied = WeakIdKeyDictionary()  # So that tied parameters stay tied.
 
-    def replace(module: nn.Module, name: str, parameter: Tensor) -> Tensor:
+    def replace(module: nn.Module, name: str, parameter: Tensor) -> Any:
         return parameter if parameter.is_meta else emptied.setdefault(parameter, _emptied(parameter))
 
     with register_module_parameter_registration_hook(replace):

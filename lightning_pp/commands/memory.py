@@ -61,7 +61,7 @@ class Footprint:
         def probe(group: int, dimensions: int) -> list[torch.Size]:
             tiny = nn.Parameter(torch.ones(_PROBE[:dimensions]))
             tiny.grad = torch.ones_like(tiny)
-            on_host = {key: False for key in ("fused", "capturable") if key in groups[group]}
+            on_host: dict[str, bool] = {key: False for key in ("fused", "capturable") if key in groups[group]}
             optimizer.param_groups = [{**groups[group], **on_host, "params": [tiny]}]
             optimizer.state = defaultdict(dict)
             try:
