@@ -56,9 +56,24 @@ def to(device, batches):
     return torch.utils._pytree.tree_map(lambda tensor: tensor.to(device), batches)
 
 
+class Skips(pl.Callback):
+    """Notes the batches whose update an overflow has skipped, which halves the loss scale."""
+
+    def __init__(self):
+        self.indices = set()
+
+    def on_before_optimizer_step(self, trainer, *_):
+        self.scale = trainer.strategy.loss_scale
+
+    def on_train_batch_end(self, trainer, module, output, batch, index):
+        if trainer.strategy.loss_scale < self.scale:
+            self.indices.add(index)
+
+
 def train(kind, make, batches, options, **flags):
     """The weights after `fit`, and those of plain PyTorch in float32 on the same device."""
-    trainer, model = new_trainer(kind, {"num_microbatches": 4, **options}, **flags), build(make)
+    skips, model = Skips(), build(make)
+    trainer = new_trainer(kind, {"num_microbatches": 4, **options}, callbacks=[skips], **flags)
     size = options["pipeline_parallel_size"]
     replica, replicas = int(os.environ["RANK"]) // size, trainer.world_size // size
     data = loader(batches, replica, replicas)
@@ -66,7 +81,8 @@ def train(kind, make, batches, options, **flags):
     device = trainer.strategy.root_device
     assert device.type == kind
     assert dist.get_backend() == ("nccl" if kind == "cuda" and not flags.get("shared") else "gloo")
-    expected = reference(build(make).to(device), to(device, batches), 4, replicas)
+    applied = [batch for index, batch in enumerate(batches) if index // replicas not in skips.indices]
+    expected = reference(build(make).to(device), to(device, applied), 4, replicas)
     return to("cpu", weights(trainer)), to("cpu", dict(expected)), trainer
 
 
@@ -78,7 +94,7 @@ def check_exact(kind, make, batches, variants, **flags):
 
 def check_half(kind, precision, options, **flags):
     """The update, not only the weights, is float32's to within half precision's rounding."""
-    actual, expected, trainer = train(kind, Validated, regression(6), options, precision=precision, **flags)
+    actual, expected, trainer = train(kind, Validated, regression(8), options, precision=precision, **flags)
     initial = build(Validated).state_dict()
     ours, theirs = (torch.cat([(w[n].float() - initial[n]).flatten() for n in initial]) for w in (actual, expected))
     assert trainer.strategy.loss_scale > 1
