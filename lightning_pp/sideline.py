@@ -63,9 +63,10 @@ class Sideline:
         self.store_lost = False
         self._timeout, self._status, self._close = timeout, status, close
         prefix = f"lightning_pp/{exchange(uuid.uuid4().hex, group)[0]}"
-        store = dist.distributed_c10d._get_default_store()
-        self._requests = dist.PrefixStore(prefix, store)
-        self._store = dist.PrefixStore(prefix, store.clone())  # A connection serves one call at a time.
+        # torch's type stubs lack `clone`, and allow only text as values.
+        store: Any = dist.distributed_c10d._get_default_store()
+        self._requests: Any = dist.PrefixStore(prefix, store)
+        self._store: Any = dist.PrefixStore(prefix, store.clone())  # A connection serves one call at a time.
         self._own: Status | None = None
         self._stopping = False
         self._wake = threading.Event()
