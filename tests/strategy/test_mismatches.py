@@ -98,7 +98,7 @@ def test_validation_loaders_of_different_lengths_in_a_pipeline_are_refused(sized
 
 
 def test_a_loader_with_a_length_and_one_without_are_refused_in_a_pipeline():
-    results = launch(2, fit_lengths, 2, (True, False), (3, 3), limit_train_batches=2, may_fail=True, limit=60)
+    results = launch(2, fit_lengths, 2, (True, False), (3, 3), may_fail=True, limit=60)
     check_refused(results, "training loaders")
 
 
