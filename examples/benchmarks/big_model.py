@@ -1,6 +1,6 @@
 """Train a model that no rank could hold with its optimizer state, and find the largest that fits a memory cap.
 
-python examples/benchmarks/big_model.py    # 4 ranks, fp32, AdamW (Linux only)
+python examples/benchmarks/big_model.py    # 4 ranks, fp32, fused AdamW (Linux only)
 
 The cap is RLIMIT_DATA, on top of what a rank uses after training a tiny model. An allocation beyond it fails.
 """
@@ -43,7 +43,7 @@ class Peaks(pl.Callback):
 def train(name: str, depth: int, width: int) -> list[int]:
     """This rank's peak while the model is built, and in each step."""
     peaks = Peaks()
-    model, data = Wide(depth, width), batches(STEPS, MICROBATCHES, width)
+    model, data = Wide(depth, width, fused=True), batches(STEPS, MICROBATCHES, width)
     if name in OURS:
         strategy = PipelineShardingStrategy(num_microbatches=MICROBATCHES, **OURS[name])
         flags = {"devices": dist.get_world_size(), "max_epochs": 1, "callbacks": [peaks], **QUIET}

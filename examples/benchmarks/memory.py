@@ -1,6 +1,6 @@
 """Resident bytes per parameter on each rank, and bytes sent per step, beside DDP, ZeroRedundancyOptimizer and FSDP2.
 
-python examples/benchmarks/memory.py            # 100M parameters, Adam, 2 replicas (Linux only)
+python examples/benchmarks/memory.py            # 100M parameters, fused AdamW, 2 replicas (Linux only)
 python examples/benchmarks/memory.py --scale    # 10M against 100M
 """
 
@@ -43,6 +43,9 @@ class Setting:
     def dtypes(self) -> str:
         return " / ".join("bf16" if half else "fp32" for half in (self.half, self.half_grads))
 
+    def matches(self, words: list[str]) -> bool:
+        return any(word in f"{self} {self.dtypes()}" for word in words)
+
     def formula(self, replicas: int) -> float:
         """Bytes for each parameter of a stage between steps: weight, gradient, master weight and Adam's moments."""
         shards = replicas if self.stage else 1
@@ -75,7 +78,7 @@ def train(setting: Setting, depth: int, width: int, steps: int) -> tuple[Meter, 
     """Returns the readings and the number of parameters of this rank's stages."""
     meter = Meter()
     data = batches(steps, MICROBATCHES, width)
-    model = Wide(depth, width)
+    model = Wide(depth, width, fused=True)
     if setting.peer:
         step = peer_step(setting.peer, model, MICROBATCHES)
         for batch in data:
@@ -157,7 +160,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--millions", type=float, default=100, help="of parameters")
     parser.add_argument("--replicas", type=int, default=2)
-    parser.add_argument("--only", default="", help="run the rows whose name or dtypes contain this")
+    parser.add_argument("--only", nargs="+", default=[""], help="the rows whose name and dtypes contain one of these")
     parser.add_argument("--scale", action="store_true", help="compare 10M with 100M parameters")
     parser.add_argument("--default-malloc", action="store_true", help="let glibc keep freed memory for reuse")
     args = parser.parse_args()
@@ -167,11 +170,11 @@ def main() -> None:
     if args.scale:
         chosen = [Setting(), Setting(stage=2, release=True), Setting(stage=2, pipeline=2)]
         header = ["Setting", "MB between steps", "MB at the peak", "ms per step"]
-        print_table(header, (scale_row(setting, args) for setting in chosen if args.only in str(setting)))
+        print_table(header, (scale_row(setting, args) for setting in chosen if setting.matches(args.only)))
         return
     print(f"Bytes on a rank for each parameter of its stage; {args.replicas} replicas, {MICROBATCHES} micro-batches.\n")
     header = ["Setting", "Weights / gradients", "Formula", "Between steps", "Peak at the start", "Peak later"]
-    chosen = [setting for setting in settings() if args.only in f"{setting} {setting.dtypes()}"]
+    chosen = [setting for setting in settings() if setting.matches(args.only)]
     print_table([*header, "Sent per step"], (row(setting, args) for setting in chosen))
 
 

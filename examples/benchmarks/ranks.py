@@ -103,7 +103,7 @@ def _rank(
     signal.alarm(int(limit) + 10)  # Ends this rank even if the parent was killed.
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    for package in ("lightning.pytorch", "lightning.fabric"):
+    for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         logging.getLogger(package).setLevel(logging.ERROR)
     try:
         timeout = timedelta(seconds=limit)

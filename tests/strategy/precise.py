@@ -71,6 +71,10 @@ class Plain:
     def fit(self, batches, microbatches, replicas, accumulate=1, clip=None):
         configured = self.exact.configure_optimizers()
         optimizer = configured["optimizer"] if isinstance(configured, dict) else configured
+        listed = {id(exact) for group in optimizer.param_groups for exact in group["params"]}
+        for exact, working in self.pairs:
+            if id(exact) not in listed:  # It is not trained, so it has no master weight.
+                exact.data.copy_(working)
         scaled = self.dtype == torch.float16
         scale, steps = 2.0**16 if scaled else 1.0, len(batches) // replicas
         for start in range(0, steps, accumulate):

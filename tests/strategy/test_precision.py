@@ -73,7 +73,7 @@ class Spiking(Watched):
     """Where a target is 7, the gradient of the first layer's bias overflows, and no other."""
 
     def training_step(self, batch, batch_idx):
-        spike = self.first.bias.float().sum() * (batch[1] == 7).sum() * 1e36
+        spike = self.first.bias.float().sum() * ((batch[1] == 7).sum().float() * 1e36)
         return F.mse_loss(self(batch[0]).float(), batch[1].float()) / 16 + spike
 
 
@@ -230,7 +230,7 @@ def test_fp32_parameters_among_half_ones():
 
 
 class Creeping(pl.LightningModule):
-    """Every weight starts at 1 and has the gradient `slope`."""
+    """Every weight starts at 1, and its gradient is the mean of the rows."""
 
     def __init__(self, rate=2.0**-10):
         super().__init__()
@@ -286,10 +286,10 @@ def _lost_sums():
     small = 2.0**-14
     for options, precision, data, expected in [
         # Over replicas.
-        ({}, "32-true", ([0.25], [small]), 0.25 + small),
-        ({"all_reduce_dtype": "fp16"}, "32-true", ([0.25], [small]), 0.25),
-        ({"grad_dtype": "fp16"}, "16-true", ([0.25], [small]), 0.25),
-        ({"grad_dtype": "fp16", "all_reduce_dtype": "fp32"}, "16-true", ([0.25], [small]), 0.25),
+        ({}, "32-true", ([0.25] * 2, [small] * 2), 0.25 + small),
+        ({"all_reduce_dtype": "fp16"}, "32-true", ([0.25] * 2, [small] * 2), 0.25),
+        ({"grad_dtype": "fp16"}, "16-true", ([0.25] * 2, [small] * 2), 0.25),
+        ({"grad_dtype": "fp16", "all_reduce_dtype": "fp32"}, "16-true", ([0.25] * 2, [small] * 2), 0.25),
         # Over micro-batches.
         ({"num_microbatches": 2}, "16-true", ([0.25, small],) * 2, 0.25 + small),
         ({"num_microbatches": 2, "grad_dtype": "fp16"}, "16-true", ([0.25, small],) * 2, 0.25),

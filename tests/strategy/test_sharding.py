@@ -264,14 +264,15 @@ def _recomputed():
     for size, schedule in [(1, "1f1b"), (2, "1f1b"), (2, "zero_bubble_v")]:
         chosen = options(size, 2, schedule=schedule)
         with case(size, schedule):
-            check_parity(partial(Stack, layer=Stateful), regression(4, rows=16), {**chosen, **recompute})
+            # The plain run has one counter for all replicas, so it is a reference only where there is one.
+            for layer in [Dropping, Stateful] if size == 1 else [Dropping]:
+                make, data = partial(Stack, layer=layer), regression(4, rows=16)
+                kept, redone = (weights(train(make, data, {**chosen, **more})) for more in ({}, recompute))
+                assert_same(redone, kept)
+            if size == 2:
+                check_parity(partial(Stack, layer=Stateful), regression(2, rows=16), {**chosen, **recompute})
             for make in (gpt2, llama):
                 check_parity(partial(make, use_cache=True), text(4), {**chosen, **recompute, "num_microbatches": 2})
-            kept, redone = (
-                weights(train(partial(Stack, layer=Dropping), regression(4), {**chosen, **more}))
-                for more in ({}, recompute)
-            )
-            assert_same(redone, kept)
 
     Counting.calls = 0
     train(partial(Stack, layer=Counting), regression(dist.get_world_size()), options(1, 1, **recompute))

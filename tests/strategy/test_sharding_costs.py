@@ -4,12 +4,14 @@ import itertools
 import logging
 import warnings
 from collections import Counter
+from unittest.mock import patch
 
 import lightning.pytorch as pl
 import torch
 from torch import nn
 
 from lightning_pp.partition.placeholder import is_placeholder
+from lightning_pp.sharding import ShardedOptimizer
 from tests.harness import launch
 from tests.models import Stack, regression
 from tests.sharding.rig import case, traffic
@@ -76,6 +78,8 @@ class Gauge(pl.Callback):
 
 
 def _formula():
+    # The kernels for half precision are compiled for each shape, and kept.
+    Square(1, 640).bfloat16().training_step([part.bfloat16() for part in regression(1, rows=1)[0]], 0).backward()
     for size, stage, precision, grad_dtype, release, expected in [
         (1, 0, "32-true", None, False, 16),
         (1, 1, "32-true", None, False, 8 + 8 / 4),
@@ -105,36 +109,43 @@ def test_bytes_held_between_steps_follow_the_formula():
     launch(4, _formula)
 
 
-class Sampled(nn.Linear):
-    """Notes the bytes of gradient that the rank holds, at each backward pass through this layer."""
+class Sampled(Stack):
+    """Notes the bytes of gradient that the rank holds, at each layer of a backward pass."""
 
-    trainer, samples = None, []
+    def __init__(self):
+        super().__init__(32, 32, layer=lambda width: nn.Sequential(nn.Linear(width, width), Tap(self.sample)))
+        self.samples = []
 
-    def __init__(self, width):
-        super().__init__(width, width)
+    def sample(self, *args):
+        if (engine := engine_of(self.trainer)) is not None:
+            loose = sum(parameter.grad.nbytes for parameter in self.parameters() if parameter.grad is not None)
+            self.samples.append(engine.held_bytes()["gradients"] + loose)
+
+
+class Tap(nn.Module):
+    def __init__(self, hook):
+        super().__init__()
+        self.hook = hook
 
     def forward(self, x):
-        output = super().forward(x)
-        output.register_hook(self.sample)
-        return output.tanh()
-
-    def sample(self, gradient):
-        if (engine := engine_of(self.trainer)) is not None:
-            loose = [p.grad for p in self.trainer.lightning_module.parameters() if p.grad is not None]
-            self.samples.append(engine.held_bytes()["gradients"] + sum(gradient.nbytes for gradient in loose))
+        x.register_hook(self.hook)
+        return x.tanh()
 
 
 def _never_full():
+    add_product = ShardedOptimizer.add_product
+
+    def in_weight_pass(*args):
+        add_product(*args)
+        model.sample()
+
     for schedule in ["gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v"]:
-        with case(schedule):
+        with case(schedule), patch.object(ShardedOptimizer, "add_product", in_weight_pass):
             options = {"pipeline_parallel_size": 2, "sharding_stage": 2, "schedule": schedule, "num_microbatches": 8}
-            trainer = Sampled.trainer = make_trainer({**options, "bucket_cap_mb": 4096 / 2**20})
-            Sampled.samples.clear()
-            model = Stack(32, 32, layer=Sampled)
-            trainer.fit(model, loader(regression(2)))
-            assert len(Sampled.samples) >= 15 * 12
+            make_trainer({**options, "bucket_cap_mb": 4096 / 2**20}).fit(model := Sampled(), loader(regression(1)))
+            assert len(model.samples) >= 7 * 12
             # The rank's half, and a few buckets on their way.
-            assert max(Sampled.samples) < 0.8 * 4 * held(model)
+            assert max(model.samples) < 0.8 * 4 * held(model)
 
 
 def test_stage_two_under_a_pipeline_never_holds_full_gradients():
