@@ -18,6 +18,8 @@ _TCP_BYTES_ACKED = 120  # The offset of `tcpi_bytes_acked` in `struct tcp_info`.
 def return_freed_memory() -> None:
     """Make glibc give every freed tensor back to the system, so that resident memory is memory in use."""
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+    # With this set, the strategy leaves the threshold alone after `configure_model`.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(128 << 10)
 
 
 def use_huge_pages() -> None:

@@ -20,6 +20,7 @@ from gauges import Resident, bytes_sent, return_freed_memory, use_huge_pages
 from ranks import QUIET, print_table, run_ranks
 
 from lightning_pp import PipelineShardingStrategy
+from lightning_pp.partition.placeholder import is_placeholder
 
 MICROBATCHES = 2
 WIDTH = 1024
@@ -104,7 +105,7 @@ def train(setting: Setting, depth: int, width: int, steps: int) -> tuple[Meter, 
         **QUIET,
     )
     trainer.fit(model, data)
-    return meter, depth * width * (width + 1) // setting.pipeline
+    return meter, sum(parameter.numel() for parameter in model.parameters() if not is_placeholder(parameter))
 
 
 def on_rank(setting: Setting, depth: int, steps: int, default_malloc: bool) -> dict[str, float]:
