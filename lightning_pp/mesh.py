@@ -53,18 +53,34 @@ class Mesh:
         self.pipeline_ranks = self.pipelines[self.replica]
         columns = [list(column) for column in zip(*self.pipelines, strict=True)]
         count = self.shard_count
-        self.world_host = self.new_group([range(self.world_size)], host=True)
-        self.pipeline = self.new_group(self.pipelines)
-        self.pipeline_host = self.new_group(self.pipelines, host=True)
-        self.replicas = self.new_group(columns)
-        self.replicas_host = self.new_group(columns, host=True)
-        self.shards = self.new_group(chunk for column in columns for chunk in _chunks(column, count))
-        self.across = self.new_group(column[i::count] for column in columns for i in range(count))
+        self._shared: dict[Any, ProcessGroup] = {}
+        self.world_host = self._group([range(self.world_size)], host=True)
+        self.pipeline = self._group(self.pipelines)
+        self.pipeline_host = self._group(self.pipelines, host=True)
+        self.replicas = self._group(columns)
+        self.replicas_host = self._group(columns, host=True)
+        self.shards = self._group([chunk for column in columns for chunk in _chunks(column, count)], background=True)
+        self.across = self._group([column[i::count] for column in columns for i in range(count)], background=True)
+
+    def _group(self, members: Sequence[Sequence[int]], *, host: bool = False, background: bool = False) -> ProcessGroup:
+        """Each gloo group has a polling thread, so the same ranks share one, unless it is used in the `background`."""
+        lists = tuple(map(tuple, members))
+        key = lists, host or dist.get_backend() == "gloo", background and len(lists[0]) > 1
+        if key not in self._shared:
+            self._shared[key] = self.new_group(lists, host=host)
+        return self._shared[key]
 
     def new_group(self, members: Iterable[Sequence[int]], *, host: bool = False) -> ProcessGroup:
         """Create a group for each list of ranks, and return the one that this rank is in (None if in none)."""
         lists = [list(ranks) for ranks in members]
-        group, _ = dist.new_subgroups_by_enumeration(lists, timeout=self.timeout, backend="gloo" if host else None)
+        world: Any = dist.group.WORLD
+        bound = world.bound_device_id
+        if host:  # With a bound device, the ranks outside a new group split NCCL's communicator, even for a gloo group.
+            world.bound_device_id = None
+        try:
+            group, _ = dist.new_subgroups_by_enumeration(lists, timeout=self.timeout, backend="gloo" if host else None)
+        finally:
+            world.bound_device_id = bound
         if group is not None:
             self.groups.append(group)
         return group

@@ -3,6 +3,7 @@
 Workers are forked from a server that has done the slow imports, so each call gets fresh processes in milliseconds.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -37,13 +38,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _worker(rank, world, port, folder, init, call, pipe):
+def _worker(rank, world, port, folder, init, limit, call, pipe):
     # LOCAL_RANK tells Lightning that the processes exist already.
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(world), NODE_RANK="0")
     os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank), OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     os.chdir(folder)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    faulthandler.dump_traceback_later(limit - 1)  # Shows where a hang is.
     try:
         if init:
             store = dist.FileStore(os.path.join(folder, "store"), world)
@@ -53,6 +55,7 @@ def _worker(rank, world, port, folder, init, call, pipe):
     except BaseException as error:
         message = "\n".join([str(error), *getattr(error, "__notes__", [])])
         result = pickle.dumps(Failure(type(error).__name__, message, traceback.format_exc()))
+    faulthandler.cancel_dump_traceback_later()
     pipe.send_bytes(result)
     pipe.poll(600)  # Stay alive until the test ends us: peers must not depend on this process's death.
     os._exit(0)
@@ -70,7 +73,8 @@ def launch(world, function, *args, limit=120, may_fail=False, init=True, **kwarg
         try:
             for rank in range(world):
                 ours, theirs = _context.Pipe()
-                workers.append(_context.Process(target=_worker, args=(rank, world, port, folder, init, call, theirs)))
+                arguments = rank, world, port, folder, init, limit, call, theirs
+                workers.append(_context.Process(target=_worker, args=arguments))
                 workers[-1].start()
                 theirs.close()
                 pipes[ours] = rank

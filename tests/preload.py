@@ -1,5 +1,6 @@
 """The slow imports, done once in the server from which test workers are forked."""
 
+import gc
 import importlib
 
 for name in [
@@ -12,3 +13,5 @@ for name in [
     *(f"transformers.models.{m}.modeling_{m}" for m in ["bert", "gpt2", "llama", "mixtral", "resnet", "t5", "vit"]),
 ]:
     importlib.import_module(name)
+
+gc.freeze()  # Otherwise a collection in a worker walks, and so copies, all that was imported.

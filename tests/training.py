@@ -1,5 +1,6 @@
 """Training a module under the strategy, and by plain PyTorch on the same micro-batches."""
 
+import copy
 import logging
 from collections.abc import Mapping
 
@@ -61,7 +62,7 @@ def reference(model, batches, microbatches=1, replicas=1, accumulate=1, weight=r
     """Train `model` by gradient accumulation in plain PyTorch, with DDP's rules for replicas and buffers."""
     model.log = model.log_dict = lambda *args, **kwargs: None
     configured = model.configure_optimizers()
-    (optimizer,), schedulers = configured if isinstance(configured, tuple) else ([configured], [])
+    (optimizer,), _ = configured if isinstance(configured, tuple) else ([configured], [])
     steps = len(batches) // replicas
     for index in range(steps):
         before = [buffer.clone() for buffer in model.buffers()]
@@ -80,7 +81,6 @@ def reference(model, batches, microbatches=1, replicas=1, accumulate=1, weight=r
                 clip(model.parameters())
             optimizer.step()
             optimizer.zero_grad()
-    del schedulers
     return model.state_dict()
 
 
@@ -98,7 +98,7 @@ def check_parity(make, batches, options, *, accumulate=1, weight=rows, clip=None
     pl.seed_everything(0, verbose=False)
     model = make()
     initial = {name: value.clone() for name, value in model.state_dict().items()}
-    trainer = fit(model, batches, options, accumulate_grad_batches=accumulate, **flags)
+    trainer = fit(model, copy.deepcopy(batches), options, accumulate_grad_batches=accumulate, **flags)
     actual = weights(trainer)
     if trainer.strategy.data_parallel_rank == 0 or not any(True for _ in model.buffers()):
         pl.seed_everything(0, verbose=False)

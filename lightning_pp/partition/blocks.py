@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -99,7 +100,7 @@ class Anatomy:
         share = self.size(self.model) / stages
         too_few = len(self.blocks) < max(stages, 2)
         for _, module in sorted(self.blocks, key=lambda block: -self.size(block.module)):
-            if not self._divisible(module):
+            if not self._divisible(module) or (is_compiled(module) and not too_few):
                 continue
             if self._has_list(module) and (too_few or self.size(module) > share * 0.6):
                 return module
@@ -125,6 +126,11 @@ class Anatomy:
                 if (weight := weights[id(parameter)]).home < 0:
                     weight.home = max(min(self._homes[id(module)], len(self.blocks) - 1), 0)
         return list(weights.values())
+
+
+def is_compiled(module: nn.Module) -> bool:
+    forward = inspect.unwrap(module.forward, stop=lambda function: hasattr(function, "_torchdynamo_orig_callable"))
+    return module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable")
 
 
 def _ancestors(model: nn.Module, split_points: Sequence[str]) -> set[int]:

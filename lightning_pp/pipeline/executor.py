@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lightning_pp.errors import add_context
 from lightning_pp.pipeline.route import Route
-from lightning_pp.pipeline.schedules import Kind, build_schedule, splits_backward
+from lightning_pp.pipeline.schedules import Kind, build_schedule
 from lightning_pp.pipeline.simulator import lookahead
 from lightning_pp.pipeline.timeline import Span
 from lightning_pp.pipeline.transport import Transport
@@ -34,6 +34,7 @@ class Sink(Protocol):
     """Takes the gradients of this rank's parameters. `final` marks a batch's last micro-batch."""
 
     chunks: Sequence[int]  # This rank's, the last first.
+    frugal: bool  # Whole gradients must not pile up.
 
     def arm(self, chunk: int, final: bool, expected: Sequence[Tensor] | None = None) -> None: ...
     def flush(self, chunk: int, final: bool) -> None: ...
@@ -91,14 +92,17 @@ class Executor:
         runs: Sequence[Run],
         factors: Sequence[float],
         sink: Sink,
-        *,
-        first: int = 0,
-        ahead: bool = False,
+        first: int,
+        split: bool,
+        ahead: bool,
     ) -> list[int]:
-        """Run a schedule on the micro-batches numbered from `first`. Returns the positions of any that have not ended."""
+        """Run a schedule on the micro-batches numbered from `first`, and return the positions of any that go on.
+
+        Without `split`, this rank's backward passes are whole, and it has nothing to do in a weight pass.
+        """
         schedule = build_schedule(name, route.ranks, len(runs))
         early = lookahead(schedule, route.ranks)[self._rank] if ahead and self._transport.direct else {}
-        split, last, call = splits_backward(name), len(route.ranks) - 1, self._recorder.call
+        last, call = len(route.ranks) - 1, self._recorder.call
         unfinished: dict[int, None] = {}
         deferred: dict[tuple[int, int], list[Product]] = {}
         for index, (kind, stage, position) in enumerate(schedule[self._rank]):
@@ -119,7 +123,8 @@ class Executor:
                     unfinished[position] = None
             final = position == len(runs) - 1 and not unfinished
             if kind is Kind.WEIGHT:
-                call("W", stage, microbatch, _weights, deferred.pop((stage, microbatch)), sink, chunks, final)
+                if split:
+                    call("W", stage, microbatch, _weights, deferred.pop((stage, microbatch)), sink, chunks, final)
                 continue
             if split:
                 deferred[stage, microbatch] = []

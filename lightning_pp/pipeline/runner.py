@@ -61,7 +61,8 @@ class Runner:
         self._executor = Executor(transport, self.weight_grads, recorder)
         self._wrappers: list[Any] = []
         self._patches: Patches | None = None
-        self._deferring: Any = None
+        self._deferring: Lessons | None = None
+        self._defers = False
 
     def wrap(self, outside: Outside) -> None:
         """Take over the modules' calls. Done again before learning, since hooks may have compiled blocks."""
@@ -73,6 +74,7 @@ class Runner:
             self._wrappers.pop().remove()
 
     def close(self) -> None:
+        """End the threads and undo the patches. The next batch brings them back."""
         self.relay.close()
         if self._patches is not None:
             self._patches.remove()
@@ -149,13 +151,14 @@ class Runner:
                 with completing(sink, sink.chunks, final=False):
                     outputs.append(self.alone(job, microbatch, plan.lessons, sink))
             return outputs
-        self._defer(plan.lessons if splits_backward(plan.schedule) else None)
+        # What is not deferred would wait, unreduced, for the weight pass.
+        split = self._defer(plan.lessons if splits_backward(plan.schedule) else None, 0.75 if sink.frugal else 0.0)
         runs = [self.relay.new_run(job.step, plan.lessons) for job in jobs]
         private = plan.route.separates(*plan.lessons.draws)
         for run in runs:
             run.alone, run.draws = False, PrivateDraws() if private else None
         factors = [job.factor for job in jobs]
-        unfinished = self._executor.follow(plan.schedule, plan.route, runs, factors, sink, first=first, ahead=ahead)
+        unfinished = self._executor.follow(plan.schedule, plan.route, runs, factors, sink, first, split, ahead)
         for index in unfinished:
             self._executor.circulate(runs[index], first + index, plan.route.ranks[-1])
             self._executor.retrace(runs[index], first + index, factors[index], sink)
@@ -166,14 +169,16 @@ class Runner:
         plan.overran = bool(unfinished)
         return [_take_output(run) for run in runs]
 
-    def _defer(self, lessons: Lessons | None) -> None:
+    def _defer(self, lessons: Lessons | None, least_share: float = 0.0) -> bool:
+        """Switch the deferring of weight gradients, and return whether it is on."""
         if lessons is not self._deferring:
-            self._deferring = lessons
             relay = self.relay
-            owned = {
-                id(w.tensor) for i, w in enumerate(relay.anatomy.weights) if relay.placement.owner(i) == relay.rank
-            }
-            self.weight_grads.enable(lessons.closed if lessons else frozenset(), owned)
+            owned = [w.tensor for i, w in enumerate(relay.anatomy.weights) if relay.placement.owner(i) == relay.rank]
+            share = self.weight_grads.enable(lessons.closed if lessons else frozenset(), owned)
+            self._deferring, self._defers = lessons, share > least_share
+            if not self._defers:
+                self.weight_grads.enable(frozenset(), owned)
+        return self._defers
 
 
 def _take_output(run: Run) -> Any:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.partition.blocks import Anatomy
-from lightning_pp.relay.intercept import Wrapper, is_compiled
+from lightning_pp.partition.blocks import Anatomy, is_compiled
+from lightning_pp.relay.intercept import Wrapper
 
 Product = tuple[Tensor, Tensor | None, Tensor, Tensor]
 """A weight, its bias, the gradient of the layer's output, and the layer's input."""
@@ -65,12 +65,19 @@ class WeightGrads:
                 if isinstance(wrapper := vars(layer).get("forward"), _Deferring):
                     self._blocks.setdefault(wrapper, set()).add(index)
 
-    def enable(self, blocks: frozenset[int], owned: set[int]) -> None:
-        """Defer in `blocks` only, and for the parameters whose ids are `owned`."""
+    def enable(self, blocks: frozenset[int], owned: Sequence[Tensor]) -> float:
+        """Defer in `blocks` only, and for `owned` parameters. Returns the share of the trained ones covered."""
+        ids, covered = {id(parameter) for parameter in owned}, {}
         for wrapper, places in self._blocks.items():
-            layer = wrapper._module
+            layer: Any = wrapper._module
             parameters = [layer._parameters.get("weight"), *([] if layer.bias is None else [layer.bias])]
-            wrapper.enabled = places <= blocks and all(id(p) in owned and not p._backward_hooks for p in parameters)  # type: ignore[union-attr]
+            wrapper.enabled = places <= blocks and all(id(p) in ids and not p._backward_hooks for p in parameters)
+            covered.update({id(p): p for p in parameters if wrapper.enabled})
+        return _trained(covered.values()) / max(_trained(owned), 1)
+
+
+def _trained(parameters: Iterable[Tensor]) -> int:
+    return sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
 
 
 def _uncompiled(module: nn.Module) -> Iterator[nn.Module]:

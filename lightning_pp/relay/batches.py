@@ -98,21 +98,15 @@ class Cutter:
         parts = self._cut(batch, (), rows, bounds)
         return (parts if len(sizes) > 1 else [batch]), sizes
 
-    def _rows(self, batch: Any) -> int:
-        # A tensor inside a list may be one row's own, so the others speak first.
-        direct = [array.shape[0] for array in _unlisted(batch, top=True) if array.ndim]
-        lengths = direct or [array.shape[0] for array in arrays(batch) if array.ndim]
-        if lengths and (direct or len(set(lengths)) == 1) and (direct or self._stacked(batch)):
-            return next((length for length in lengths if length != 1), 1)
-        lists = {len(value) for value in _lists(batch) if not any(True for _ in arrays(value))}
-        if lengths or len(lists) != 1:
-            raise UncuttableError("it has no tensor whose first dimension is its rows")
-        return lists.pop()
-
     @staticmethod
-    def _stacked(batch: Any) -> bool:
-        """Whether lists of tensors are views of the same rows, and not a tensor for each row."""
-        return all(len({tuple(array.shape[:1]) for array in arrays(value)}) == 1 for value in _lists(batch))
+    def _rows(batch: Any) -> int:
+        # A tensor in an inner list may be one row's own, so only the others can tell.
+        if lengths := [array.shape[0] for array in _unlisted(batch, top=True) if array.ndim]:
+            return next((length for length in lengths if length != 1), 1)
+        counts = {len(value) for value in _lists(batch)}
+        if len(counts) != 1 or any(True for _ in arrays(batch)):
+            raise UncuttableError("it has no tensor outside lists whose first dimension is its rows")
+        return counts.pop()
 
     def _cut(self, value: Any, path: Path, rows: int, bounds: list[tuple[int, int]]) -> list[Any]:
         if isinstance(value, _ARRAYS):
@@ -152,7 +146,8 @@ def _is_column(value: Any, rows: int) -> bool:
     if isinstance(value, _ARRAYS):
         return bool(value.ndim) and value.shape[0] == rows
     if isinstance(value, (list, tuple)) and not any(True for _ in arrays(value)):
-        return len(value) == rows and all(isinstance(item, str) for item in value)
+        texts = len(value) == rows and all(isinstance(item, str) for item in value)
+        return texts or (bool(value) and all(isinstance(item, tuple) and _is_column(item, rows) for item in value))
     items = children(value)
     return bool(items) and any(_is_column(item, rows) for _, item in items or ())
 

@@ -62,7 +62,7 @@ def call_block(run: Run, block: int, forward: Callable[..., Any], args: Argument
     versions = versions_of(call.tensors)
     run.block = block
     try:
-        output = relay.untaped(forward, args, kwargs)
+        output = relay.untaped(run.saving_plainly(forward), args, kwargs)
     finally:
         run.block, writes, run.block_writes = None, run.block_writes, []
     run.set_mark(mark + 2)
@@ -83,7 +83,7 @@ def call_function(run: Run, name: str, apply: Callable[..., Any], args: Argument
     call = run.describe(name, args, kwargs)
     if len(call.weights) > 1 and not run.relay.placement.holding(call.weights):
         return call_function(run, name, apply, *run.copies_of_weights((args, kwargs)))
-    entry = run.reach(call)
+    entry = run.reach(call, around=run.lessons.blocks.get(run.mark + 1))
     if entry is None:
         run.bring(call)
         return apply(*args, **kwargs)
@@ -93,14 +93,15 @@ def call_function(run: Run, name: str, apply: Callable[..., Any], args: Argument
     ending = (f"the end of {name}", *call.key[1:])
     if entry is PENDING:
         run.entries.append((call.key, _OPENED, None))
-    elif not run.tape.has(ending):
+    versions, start = [], len(run.entries) - 1
+    if not run.tape.has(ending):
         run.bring(call)  # This rank may compute inside, and its backward pass will then need the arguments.
-    versions, start = versions_of(call.tensors), len(run.entries) - 1
+        versions = versions_of(call.tensors)
     disturbances, outer = run.disturbances, run.scope
     if torch.is_grad_enabled() and outer is None:
         run.scope = run.values.stage, run.mark
     try:
-        result = run.relay.taped(run, apply, args, kwargs)
+        result = run.relay.taped(run, run.saving_plainly(apply), args, kwargs)
     finally:
         run.scope = outer
 

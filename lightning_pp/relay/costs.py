@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
+
+from lightning_pp.relay.slots import is_alias
 
 _ELEMENT_COST = 30  # Anything else is bound by memory.
 _PASSES = {"cross_entropy": 3, "log_softmax": 2, "softmax": 2, "gelu": 2, "layer_norm": 2, "dropout": 3}
 
 
 def cost_of(name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> float:
-    outputs = [out for out in outputs if not any(torch._C._is_alias_of(out, tensor) for tensor in inputs)]
+    outputs = [out for out in outputs if not any(is_alias(out, tensor) for tensor in inputs)]
     if not outputs:
         return 0.0
     size = outputs[0].numel()

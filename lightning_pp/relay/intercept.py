@@ -17,6 +17,7 @@ from torch import nn
 from torch.autograd.function import _SingleLevelFunction
 
 from lightning_pp.errors import UnsupportedError
+from lightning_pp.partition.blocks import is_compiled
 from lightning_pp.relay.attributes import plain_setattr
 from lightning_pp.relay.calls import call_block, call_function
 from lightning_pp.relay.relay import Relay
@@ -24,8 +25,10 @@ from lightning_pp.relay.relay import Relay
 Outside = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Makes a call of `forward` that does not come from a running step."""
 
-_COLLECTIVES = ("allreduce", "allgather", "_allgather_base", "all_gather", "broadcast", "reduce", "_reduce_scatter")
-_COLLECTIVES += ("alltoall", "all_to_all", "gather", "scatter", "barrier", "send", "recv")  # type: ignore[assignment]
+_COLLECTIVES = (
+    *("allreduce", "allgather", "_allgather_base", "all_gather", "broadcast", "reduce", "_reduce_scatter"),
+    *("alltoall", "all_to_all", "gather", "scatter", "barrier", "send", "recv"),
+)
 
 
 class Wrapper:
@@ -71,10 +74,6 @@ class _Relayed(Wrapper):
         if self._block is None or run.muted or run.block is not None:
             return self.inner(*args, **kwargs)
         return self._relay.enter(run, call_block, self._block, self.inner, args, kwargs)
-
-
-def is_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
 
 
 def wrap_modules(relay: Relay, outside: Outside) -> list[Wrapper]:

@@ -41,8 +41,19 @@ class Call:
         foreign: Whether one was made by another micro-batch of this batch.
     """
 
-    __slots__ = ("_first", "_indices", "_serial", "_table", "foreign", "key", "objects", "older", "slots", "tensors")
-    __slots__ += ("weights",)  # type: ignore[assignment]
+    __slots__ = (
+        "_first",
+        "_indices",
+        "_serial",
+        "_table",
+        "foreign",
+        "key",
+        "objects",
+        "older",
+        "slots",
+        "tensors",
+        "weights",
+    )
     key: Key
 
     def __init__(self, table: Table, weights: dict[int, int], serial: int, first_serial: int) -> None:

@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -46,6 +47,11 @@ class Lessons:
     profile: Profile = field(default_factory=lambda: Profile((), {}, frozenset()))
     linear_size: float = 0.0
     linear_share: float = 0.0
+
+    @cached_property
+    def blocks(self) -> dict[int, int]:
+        """The block at each odd mark."""
+        return {use.mark: use.block for use in self.profile.uses if use.block is not None}
 
     def wanted(self, number: int, mark: int) -> bool:
         return self.last_read.get(number, _FOREVER) >= mark or number in self.requested

@@ -23,9 +23,12 @@ from lightning_pp.relay.threads import Environment, Pool, Worker
 # Every rank makes these calls for itself: they set the thread's state, and no tensor depends on them.
 _SETTINGS = ("_set_grad_enabled", "device", "_record_function")
 # Of a tensor that the step made, only the rank that made it knows these. Of any other, each rank does.
-_PROPERTIES = frozenset(
-    ["requires_grad", "is_leaf", "grad_fn", "layout", "is_sparse", "is_nested", "is_contiguous", "stride", "storage_offset", "_version", "is_inference", "requires_grad=", "requires_grad_"]
-)
+_PROPERTIES = {
+    *("requires_grad", "requires_grad=", "requires_grad_", "is_leaf", "grad_fn", "_version", "is_inference"),
+    *("layout", "is_sparse", "is_nested", "is_contiguous", "stride", "storage_offset"),
+}
+_MIRRORS = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
+_COMPARISONS = {name: plain for plain in _MIRRORS for name in (plain, f"__{plain}__")}
 _DIFFERENTIATION = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _EAGER = eval_frame.DynamoStance("force_eager")
 
@@ -178,6 +181,11 @@ class _Mode(TorchFunctionMode):
             )
         run.muted = True
         try:
+            if name in _COMPARISONS and len(args) == 2 and isinstance(args[1], Tensor) and not kwargs:
+                # Python mirrors a comparison whose right side is of a subclass, as stand-ins are on some ranks.
+                name, (left, right) = _COMPARISONS[name], run.describe(name, args, None).key[1]
+                name, args = (name, args) if repr(left) <= repr(right) else (_MIRRORS[name], args[::-1])
+                func = getattr(Tensor, name)
             return run.operate(name, func, args, kwargs)
         finally:
             run.muted = False

@@ -14,7 +14,7 @@ from lightning_pp.partition.blocks import Weight
 from lightning_pp.partition.placeholder import is_placeholder
 from lightning_pp.relay import codec
 from lightning_pp.relay.keys import Call
-from lightning_pp.relay.slots import EVERYWHERE, MARK_SHIFT, NOWHERE
+from lightning_pp.relay.slots import EVERYWHERE, MARK_SHIFT, NOWHERE, is_alias
 from lightning_pp.relay.tape import Effects
 from lightning_pp.relay.values import Values
 from lightning_pp.wire import DTYPE_CODES, DTYPES
@@ -198,4 +198,4 @@ def versions_of(tensors: list[Tensor]) -> list[int]:
 def views_of(result: Any, tensor: Tensor) -> bool:
     """Whether `result` is one or more new views of `tensor`."""
     items = result if isinstance(result, (tuple, list)) and result else [result]
-    return all(isinstance(i, Tensor) and i is not tensor and torch._C._is_alias_of(i, tensor) for i in items)
+    return all(isinstance(i, Tensor) and i is not tensor and is_alias(i, tensor) for i in items)

@@ -25,7 +25,7 @@ from lightning_pp.relay.generators import PrivateDraws
 from lightning_pp.relay.keys import Call
 from lightning_pp.relay.learning import Lessons, Observer
 from lightning_pp.relay.results import REPEAT, UNAVAILABLE, VALUE, Results, versions_of, views_of
-from lightning_pp.relay.slots import MARK_SHIFT, Ghost
+from lightning_pp.relay.slots import MARK_SHIFT, Ghost, is_alias
 from lightning_pp.relay.tape import PENDING, RETURN, Entry, Key, Segment, Tape
 from lightning_pp.relay.values import Cut, Values
 
@@ -33,6 +33,12 @@ if TYPE_CHECKING:
     from lightning_pp.relay.relay import Relay
 
 _SMALL = 1 << 16  # Elements of a result that is kept for the whole batch in case rank 0 alone asks for it.
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunction():
+        return tensor.detach()
 
 
 class Run:
@@ -63,6 +69,7 @@ class Run:
         self._stop_chunk: int | None = None
         self._pending: Key | None = None
         self._cut_mark = 0
+        self._replayed_hooks: Any = None
         self._epilogue: dict[int, Tensor] = {}
 
     # On the main thread.
@@ -162,8 +169,12 @@ class Run:
         call.key = name, call.describe(args), call.describe(kwargs) if kwargs else None
         return call
 
-    def reach(self, call: Call, block: int | None = None) -> Any:
-        """The call's entry, None if it is not on the tape, or `PENDING` once it is this rank's turn to make it."""
+    def reach(self, call: Call, block: int | None = None, around: int | None = None) -> Any:
+        """The call's entry, None if it is not on the tape, or `PENDING` once it is this rank's turn to make it.
+
+        The call is that of `block`, or may be `around` one. A stage cannot end inside it and go on on the same rank.
+        """
+        chunk_of = self.relay.placement.chunk_of
         while True:
             if not self.live:
                 entry = self.tape.match(call.key, self.values.slots)
@@ -174,10 +185,11 @@ class Run:
             if block is None:
                 here = not any(is_placeholder(call.tensors[position]) for position in call.older)
             else:
-                chunk = self.relay.placement.chunk_of[block]
-                here = self.relay.placement.ranks[chunk] == self.relay.rank and chunk != self._stop_chunk
+                here = self.relay.placement.ranks[chunk_of[block]] == self.relay.rank
             if self.scope is not None:
                 self._check_scope(here)
+            elif (upcoming := around if block is None else block) is not None:
+                here = here and chunk_of[upcoming] != self._stop_chunk
             if here:
                 self.bring(call)
                 return PENDING
@@ -215,7 +227,7 @@ class Run:
             self.results.share(result, call, entry[1][1])
         else:
             versions = versions_of(call.tensors)
-            result = function(*args, **kwargs)
+            result = self.saving_plainly(function)(*args, **kwargs)
             if call.slots or call.weights or call.foreign or not call.older or not views_of(result, call.tensors[0]):
                 return self.record(call, result, versions)
             first = self.results.counter
@@ -269,7 +281,7 @@ class Run:
             if weight is None:
                 continue
             for view in made:
-                if torch._C._is_alias_of(view, tensor):
+                if is_alias(view, tensor):
                     values.weight_views[values.table[id(view)].number] = weight
             if position in changed:
                 written.append(weight)
@@ -280,7 +292,19 @@ class Run:
                     )
         return written
 
+    def saving_plainly(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Switch off an activation checkpoint that began on another rank: recomputing it here would redo that part."""
+        if self._replayed_hooks is None or _saving_hooks(True) != self._replayed_hooks:
+            return function
+
+        def plainly(*args: Any, **kwargs: Any) -> Any:
+            with torch.autograd.graph.saved_tensors_hooks(_alias, _alias):
+                return function(*args, **kwargs)
+
+        return plainly
+
     def replay(self, entry: Entry, call: Call) -> Any:
+        self._replayed_hooks = _saving_hooks(True) or self._replayed_hooks
         if self.observer:
             self.observer.call(self, call)
         if entry[2] is not None:

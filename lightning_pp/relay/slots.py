@@ -19,6 +19,8 @@ it is odd inside a block, and a number means the same in every step that calls t
 
 NOWHERE, EVERYWHERE = -1, -2
 
+is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+
 _QUERY_PROPERTIES = "shape dtype device ndim is_cuda is_cpu is_meta is_mps is_xpu is_quantized itemsize nbytes"
 _QUERY_METHODS = "size dim ndimension numel nelement element_size is_floating_point is_complex get_device __len__"
 QUERIES = {

@@ -92,7 +92,7 @@ class Values:
         if cut is not None:
             self.aliases = cut.aliases
             for (number, requires_grad), tensor in zip(cut.numbers, cut.tensors, strict=True):
-                self._put(number, self._attach(tensor, stage - 1, number) if requires_grad else tensor)
+                self._put(number, self._attach(tensor, stage - 1, number) if requires_grad else tensor.detach())
 
     def _attach(self, tensor: Tensor, source: int, number: int) -> Tensor:
         self._leaves.setdefault(self.stage, {})[source, number] = tensor.requires_grad_()

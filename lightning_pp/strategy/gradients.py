@@ -23,6 +23,7 @@ class GradientSink:
         self._engine: Any = engine
         self._positions = {chunk: position for position, chunk in enumerate(split.chunks())}
         self.chunks: Sequence[int] = split.chunks()[::-1]
+        self.frugal = split.options.sharding_stage == 2 and split.mesh.shard_count > 1
         self.after_backward = split.ties.collect
         self.last, self.rounds = last, False
 

@@ -30,7 +30,7 @@ class Layout:
         if 1 < stages > len(anatomy.blocks):
             raise ValueError(
                 f"The model has {len(anatomy.blocks)} block(s) with parameters, too few for {stages} stages on "
-                f'{self.pipeline_size} ranks. Lower `pipeline_parallel_size` or `stages_per_rank`, or leave them "auto".'
+                f"{self.pipeline_size} ranks. Lower `pipeline_parallel_size` or `stages_per_rank`."
             )
         return anatomy
 

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 import lightning.pytorch
-from lightning.fabric.utilities.distributed import _all_gather_ddp_if_available as all_gather
 from lightning.fabric.utilities.distributed import _sync_ddp_if_available as all_reduce
+from lightning.fabric.utilities.rank_zero import rank_zero_module
 
-__all__ = ["all_gather", "all_reduce"]
+__all__ = ["all_reduce"]
 
 PACKAGES: list[ModuleType] = [lightning.pytorch]
+_logger = rank_zero_module.log
 with contextlib.suppress(ImportError):
     PACKAGES.append(importlib.import_module("pytorch_lightning"))
+rank_zero_module.log = _logger  # That import points the messages of both packages at its own logger.
 
 
 def package_of(model: Any) -> Any:
@@ -71,6 +73,10 @@ def fetcher(trainer: Any) -> Any:
     return trainer._active_loop._data_fetcher
 
 
+def batch_counts(trainer: Any) -> list[float]:
+    return [trainer.num_training_batches] if trainer.training else trainer._active_loop.max_batches
+
+
 def has_timed_validation(trainer: Any) -> bool:
     return getattr(trainer, "_val_check_time_interval", None) is not None
 
@@ -107,10 +113,36 @@ def pin_loader_states(loader: Any, states: list[Any] | None) -> None:
         loader._state_dicts = lambda: states
 
 
+def keep_signals_local(trainer: Any, on_requeue: Callable[[int], None]) -> None:
+    """Lightning's signal handlers start collectives with ranks that may be waiting for this one. These do not."""
+    connector = trainer._signal_connector
+
+    def note_sigterm(signum: int, _: Any) -> None:
+        if not trainer.received_sigterm and trainer.strategy.launcher is not None:
+            trainer.strategy.launcher.kill(signum)
+        connector.received_sigterm = True
+
+    connector._sigterm_notifier_fn = note_sigterm
+    connector._slurm_sigusr_handler_fn = lambda signum, _: on_requeue(signum)
+
+
+def save_and_requeue(trainer: Any, signum: int) -> None:
+    connector = trainer._signal_connector
+    type(connector)._slurm_sigusr_handler_fn(connector, signum, None)
+
+
 @contextlib.contextmanager
-def as_hook(model: Any, hook: str) -> Iterator[None]:
-    previous, model._current_fx_name = model._current_fx_name, hook
+def finetuning_by_identity(model: Any) -> Iterator[None]:
+    """`BaseFinetuning` finds a parameter in the optimizer by comparing values, which most ranks do not have."""
+    base = package_of(model).callbacks.BaseFinetuning
+    original = vars(base)["filter_on_optimizer"]
+
+    def unlisted(optimizer: Any, params: Any) -> list[Any]:
+        listed = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        return [parameter for parameter in params if id(parameter) not in listed]
+
+    base.filter_on_optimizer = staticmethod(unlisted)
     try:
         yield
     finally:
-        model._current_fx_name = previous
+        base.filter_on_optimizer = original

@@ -60,13 +60,14 @@ def plan_warnings(split: SplitModel, plan: Plan | None, parts: int, accumulation
     ]
     if norms and parts > 1:
         warnings.append(
-            f"BatchNorm (`{norms[0]}` and {len(norms) - 1} more) will see micro-batches of 1/{parts} of a batch. To keep "
-            "batches whole, use `num_microbatches=1` with `overlap_accumulation=True` and `accumulate_grad_batches`."
+            f"BatchNorm (`{norms[0]}` and {len(norms) - 1} more) will see micro-batches of 1/{parts} of a batch. "
+            "To keep batches whole, use `num_microbatches=1`, `overlap_accumulation=True` and "
+            "`accumulate_grad_batches`."
         )
     if plan is not None and plan.serial:
         warnings.append(
             f"Micro-batches run one after another, because {plan.serial}, with a cut between stages in the way. The "
-            "result is right and memory is divided, but there is no speed-up. Move that work to a hook or into one stage."
+            "result is right and memory is divided, but there is no speed-up. Move that work to a hook or one stage."
         )
     elif plan is not None and parts < 2 * split.mesh.pipeline_size and not split.options.overlap_accumulation:
         remedy = "`overlap_accumulation=True`" + ("" if accumulation > 1 else " with `accumulate_grad_batches`")

@@ -40,12 +40,14 @@ class RunState:
         self, options: Options, model: Any, node_size: int, world_size: int, cluster: Cluster | None = None
     ) -> None:
         self.cluster = cluster
+        self.requeue_signals: list[int] = []
         self._options, self._model, self._sizes = options, model, (node_size, world_size)
         self._deferred: DeferredInit | None = None
         self._built = model is not None and (
             not lightning_private.overrides(model, "configure_model") or SplitModel.of(model) is not None
         )
-        self._warned: set[str] = set()
+        self._undo = contextlib.ExitStack()
+        self._warned = False
         self._checked_epoch: int | None = None
 
     @property
@@ -113,6 +115,7 @@ class RunState:
         self.steps = Steps(split, self._warn_once)
         replicas = split.mesh.replicas if split.runner else None
         logs.sync_metrics_over(self._model, replicas)
+        self._undo.callback(logs.restore_metrics)
         if replicas is not None:
             lightning_private.avoid_inference_mode(trainer)
             for module in self._model.modules():
@@ -130,6 +133,8 @@ class RunState:
         elif split.engine is not None:
             split.engine.zero()
         self.fitting = Fitting(trainer, self.steps, Updates(split, trainer, scale), to_device)
+        self._undo.callback(self.fitting.updates.close)
+        self._undo.enter_context(lightning_private.finetuning_by_identity(self._model))
 
     def engine_for_saving(self) -> ShardedOptimizer | None:
         """Master weights are saved through the engine, so a save before the first step starts it early."""
@@ -138,16 +143,12 @@ class RunState:
             split.start_engine(self.trainer.optimizers[0])
         return split.engine
 
-    def start_evaluation(self) -> None:
-        trainer = self.trainer
+    def start_loop(self) -> None:
+        checks.check_same_loaders(self.trainer, lightning_private.batch_counts(self.trainer), self.mesh)
         self.steps.synchronize(ties=True)
-        if self.split.runner is not None:
-            loop = trainer._active_loop
-            counts = [count for count in loop.max_batches if count != float("inf")]
-            what = f"evaluation loaders have different lengths: {counts} on rank {self.mesh.rank}"
-            checks.check_same_length(sum(counts), what, self.mesh.pipeline_host)
 
-    def next_batch(self, batch: Any, move: Callable[[Any], Any]) -> Any:
+    def next_batch(self, batch: Any, move: Callable[[Any], Any], loader: int) -> Any:
+        self._connected().raise_if_failed()
         trainer = self.trainer
         fetcher = lightning_private.fetcher(trainer)
         if trainer.training:
@@ -156,7 +157,18 @@ class RunState:
                 return ahead[0]
         # A limit may end the loop before the loader, and only its end has to agree.
         done = fetcher.done and fetcher.length is None
-        return self.steps.share(move(batch), (trainer.state.stage.value, fetcher.fetched - len(fetcher.batches), done))
+        loop = f"loader {loader} of {trainer.state.stage.value}"
+        return self.steps.share(move(batch), (loop, fetcher.fetched - len(fetcher.batches), done))
+
+    def requeue_if_signalled(self) -> None:
+        """SLURM's signal saves a checkpoint, which all ranks must do together, between two optimizer steps."""
+        trainer = self.trainer
+        if trainer.training and (lightning_private.batch_index(trainer) + 1) % trainer.accumulate_grad_batches == 0:
+            signum = torch.tensor(max(self.requeue_signals, default=0), device="cpu")
+            dist.all_reduce(signum, dist.ReduceOp.MAX, self.world_host)
+            if signum:
+                self.requeue_signals.clear()
+                lightning_private.save_and_requeue(trainer, int(signum))
 
     def _check_length(self, trainer: Any, fetcher: Any) -> None:
         if self.mesh.world_size == 1:
@@ -182,9 +194,7 @@ class RunState:
         return runner.relay.enter(run, type(run).operate, f"distributed.{function.__name__}", call, (tensor,), {})
 
     def finish(self, checkpoints: Checkpoints) -> None:
-        logs.restore_metrics()
-        if hasattr(self, "fitting"):
-            self.fitting.updates.close()
+        self._undo.close()
         cluster = self.cluster
         if cluster is None:
             return
@@ -202,5 +212,5 @@ class RunState:
 
     def _warn_once(self, message: str) -> None:
         if not self._warned:
-            self._warned.add(message)
+            self._warned = True
             rank_zero_warn(message)

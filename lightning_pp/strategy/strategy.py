@@ -25,6 +25,7 @@ from lightning_pp.mesh import Mesh
 from lightning_pp.sharding import LossScale
 from lightning_pp.strategy import checks, lightning_private
 from lightning_pp.strategy.checkpointing import Checkpoints
+from lightning_pp.strategy.gather import all_gather
 from lightning_pp.strategy.options import check_devices, parse_options, parse_timeout
 from lightning_pp.strategy.run_state import RunState
 
@@ -219,6 +220,7 @@ class PipelineShardingStrategy(DDPStrategy):
         cluster.watch(cluster.world_host)
         checks.check_same_options(self._options, trainer, cluster.world_host)
         checks.check_trainer(trainer, self.world_size)
+        lightning_private.keep_signals_local(trainer, self._current.requeue_signals.append)
         if trainer.state.fn == "fit":
             self._scale = LossScale() if trainer.precision in ("16-true", "16-mixed") else None
 
@@ -278,13 +280,15 @@ class PipelineShardingStrategy(DDPStrategy):
         move = partial(super().batch_to_device, device=device, dataloader_idx=dataloader_idx)
         if self._current is None or not lightning_private.is_hook_call(self.lightning_module, "batch_to_device"):
             return move(batch)
-        return self._current.next_batch(batch, move)
+        if getattr(self.cluster_environment, "auto_requeue", False):
+            self._current.requeue_if_signalled()
+        return self._current.next_batch(batch, move, dataloader_idx)
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self._timelines and self._state.split.recorder.spans is None:
-            if self._state.trainer.global_step in self._timelines or None in self._timelines:
-                self._state.split.recorder.spans = []
+        recorder = self._state.split.recorder
+        if recorder.spans is None and (self._state.trainer.global_step in self._timelines or None in self._timelines):
+            recorder.spans = []
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -320,13 +324,9 @@ class PipelineShardingStrategy(DDPStrategy):
 
     @override
     def on_train_start(self) -> None:
-        self._state.steps.synchronize(ties=True)
+        self._state.start_loop()
 
-    @override
-    def on_validation_start(self) -> None:
-        self._state.start_evaluation()
-
-    on_test_start = on_predict_start = on_validation_start
+    on_validation_start = on_test_start = on_predict_start = on_train_start
 
     # Collectives. `barrier` and `broadcast` keep meaning the whole world.
 
@@ -338,7 +338,7 @@ class PipelineShardingStrategy(DDPStrategy):
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        return self._state.collective(lightning_private.all_gather, tensor, group, sync_grads=sync_grads)
+        return self._state.collective(all_gather, tensor, group, sync_grads=sync_grads)
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
@@ -354,6 +354,7 @@ class PipelineShardingStrategy(DDPStrategy):
         if (error := sys.exc_info()[1]) is not None and state.trainer.interrupted and self.world_size > 1:
             rank_zero_warn("No checkpoint is saved after an exception, because saving needs all ranks.")
             self.on_exception(error)
+            self.teardown()  # Lightning does not get that far.
             raise error
         return self._checkpoints.model_state(state.split.model, state.engine_for_saving(), self._mesh)
 

@@ -1,0 +1,180 @@
+"""What pipelining costs besides speed against its peers.
+
+    python examples/benchmarks/pipeline_costs.py [relay] [memory] [overlap] [balance]
+
+relay    The relay's own CPU time for a micro-batch on each rank, for transformers' Llama with thin layers.
+memory   Peak resident memory of a training step, ours and torch.distributed.pipelining's, each in fresh processes.
+overlap  Batch size 1 with accumulation, with and without `overlap_accumulation`, in alternating runs.
+balance  The slowest stage of the automatic split of GPT-2, against the best split of the blocks' measured times.
+"""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import transformers as hf
+from gauges import Resident, return_freed_memory
+from ranks import QUIET, print_table, run_ranks
+from torch.utils.data import DataLoader
+from workloads import WORK, Module, Work, torch_step
+
+from lightning_pp import PipelineShardingStrategy
+from lightning_pp.strategy.split import SplitModel
+
+
+class Language(pl.LightningModule):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def training_step(self, ids: torch.Tensor, batch_idx: int) -> torch.Tensor:
+        return self.model(input_ids=ids, labels=ids).loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), 1e-4, fused=True)
+
+
+class EachBatch(pl.Callback):
+    def __init__(self, read: Callable[[], float]) -> None:
+        self.read, self.values = read, []
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.values.append(self.read())
+
+    def median_increase(self, stride: int = 1) -> float:
+        return statistics.median(b - a for a, b in itertools.pairwise(self.values[2 * stride - 1 :: stride]))
+
+
+def fit(module: pl.LightningModule, data: Any, options: dict[str, Any], **flags: Any) -> None:
+    strategy, devices = PipelineShardingStrategy(**options), torch.distributed.get_world_size()
+    flags = {**QUIET, "max_epochs": 1, "use_distributed_sampler": False, **flags}
+    pl.Trainer(strategy=strategy, accelerator="cpu", devices=devices, **flags).fit(module, data)
+
+
+def relay_cost(depth: int) -> float:
+    """The process's CPU time, less that inside its own layers' forward passes, in autograd and in the update."""
+    from lightning_pp.relay import relay, values
+    from lightning_pp.strategy import updates
+
+    useful = 0.0
+
+    def counted(function: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            nonlocal useful
+            start = time.thread_time()
+            result = function(*args, **kwargs)
+            useful += time.thread_time() - start
+            return result
+
+        return wrapper
+
+    relay.Relay.untaped = counted(relay.Relay.untaped)
+    values.run_backward = counted(values.run_backward)
+    updates.Updates._update = counted(updates.Updates._update)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 64}
+    module = Language(hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_hidden_layers=depth)))
+    clock = EachBatch(lambda: time.process_time() - useful)
+    data = DataLoader([torch.zeros(8, 16, dtype=torch.long)] * 14, batch_size=None)
+    fit(module, data, {"num_microbatches": 8, "schedule": "1f1b"}, callbacks=[clock])
+    return clock.median_increase() / 8
+
+
+def relay() -> None:
+    rows = ([depth, *(f"{cost * 1e3:.2f}" for cost in run_ranks(relay_cost, 2, depth))] for depth in (20, 40, 80, 160))
+    print_table(["Layers", "Rank 0, ms", "Rank 1, ms"], rows)
+
+
+def peak(contender: str, ours: bool) -> float:
+    return_freed_memory()
+    work, memory = WORK["transformer-8"], Resident()
+    if ours:
+        fit(Module(work), work.loader(6), {"num_microbatches": work.microbatches, "schedule": contender})
+    else:
+        step = torch_step(work, contender)
+        for _ in range(6):
+            step()
+    return memory.take_peak()
+
+
+def memory() -> None:
+    contenders = [("auto", True), ("1f1b", True), ("1f1b", False), ("interleaved", False), ("zbv", False)]
+    rows = (
+        [f"{'ours' if ours else 'torch'}, {name}", *(f"{size / 2**20:.0f}" for size in run_ranks(peak, 2, name, ours))]
+        for name, ours in contenders
+    )
+    print_table(["Contender", "Rank 0, MiB", "Rank 1, MiB"], rows)
+
+
+def window_time(overlapping: bool) -> float:
+    work, clock = Work(width=256, length=256, rows=1, microbatches=1, steps=0), EachBatch(time.perf_counter)
+    options = {"overlap_accumulation": overlapping}
+    fit(Module(work), work.loader(8 * 8), options, accumulate_grad_batches=8, callbacks=[clock])
+    return clock.median_increase(stride=8)
+
+
+def overlap() -> None:
+    runs = ([run_ranks(window_time, 2, overlapping)[0] for overlapping in (False, True)] for _ in range(3))
+    rows = ([f"{without * 1e3:.0f}", f"{within * 1e3:.0f}", f"{without / within:.2f}x"] for without, within in runs)
+    print_table(["Without, ms for 8 batches", "With", "Ratio"], rows)
+
+
+def gpt2() -> tuple[Language, torch.Tensor]:
+    torch.manual_seed(0)
+    return Language(hf.GPT2LMHeadModel(hf.GPT2Config())), torch.randint(50257, (1, 256))
+
+
+def chosen_starts() -> list[int]:
+    module, ids = gpt2()
+    fit(module, DataLoader([ids], batch_size=None), {"schedule": "1f1b"})
+    split = SplitModel.of(module)
+    return [split.placement.chunk_of.index(stage) for stage in range(split.mesh.pipeline_size)]
+
+
+def block_times() -> list[float]:
+    """Forward and backward of each block alone: the two embeddings, a layer (12 times), the norm, head and loss."""
+    module, ids = gpt2()
+    net, hidden = module.model.train(), torch.randn(1, 256, 768, requires_grad=True)
+    passes = [
+        lambda: net.transformer.wte(ids).sum(),
+        lambda: net.transformer.wpe(torch.arange(256)).sum(),
+        lambda: net.transformer.h[0](hidden).sum(),
+        lambda: net.transformer.ln_f(hidden).sum(),
+        lambda: net.loss_function(net.lm_head(hidden), ids, vocab_size=50257),
+    ]
+    times: list[list[float]] = [[] for _ in passes]
+    for _, (found, forward) in itertools.product(range(5), zip(times, passes, strict=True)):
+        start = time.perf_counter()
+        forward().backward()
+        found.append(time.perf_counter() - start)
+    tokens, positions, layer, norm, head = map(statistics.median, times)
+    return [tokens, positions, *[layer] * 12, norm, head]
+
+
+def balance() -> None:
+    (times,) = run_ranks(block_times, 1)
+
+    def slowest(starts: Any) -> float:
+        return max(sum(times[a:b]) for a, b in itertools.pairwise([*starts, len(times)]))
+
+    def row(stages: int) -> list[Any]:
+        ours = slowest(run_ranks(chosen_starts, stages)[0])
+        best = min(slowest((0, *cuts)) for cuts in itertools.combinations(range(1, len(times)), stages - 1))
+        return [stages, f"{ours * 1e3:.0f}", f"{best * 1e3:.0f}", f"{ours / best:.2f}x"]
+
+    print_table(["Stages", "Slowest stage, ms", "In the best split", "Ratio"], map(row, (2, 4)))
+
+
+if __name__ == "__main__":
+    benchmarks = {function.__name__: function for function in (relay, memory, overlap, balance)}
+    if unknown := set(sys.argv[1:]) - set(benchmarks):
+        sys.exit(f"Unknown benchmark {unknown.pop()!r}.\n{__doc__}")
+    for name in sys.argv[1:] or benchmarks:
+        benchmarks[name]()
+        print()
