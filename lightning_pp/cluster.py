@@ -197,6 +197,8 @@ class Cluster:
         statuses = self.sideline.statuses.values() if self.sideline is not None else ()
         self._world_closed = {status.state for status in statuses} != {State.FAILED}
         self._closed = True
+        for transport in list(self._transports.values()):
+            transport.abort()
         groups = [*self._groups(), *[self._world] * self._world_closed]
         with contextlib.suppress(RuntimeError, ValueError):
             # Aborted NCCL work leaves garbage and no error. Closing gloo first keeps that from being saved.

@@ -21,7 +21,7 @@ from workloads import WORK, Module, deepspeed_step, half_the_work, torch_step
 
 from lightning_pp import PipelineShardingStrategy
 
-WARM_UP = 5
+WARM_UP = 3
 PEERS = {"torch 1F1B": "1f1b", "torch interleaved": "interleaved", "torch ZBV": "zbv"}
 
 

@@ -79,9 +79,9 @@ class Work:
 
 
 WORK = {
-    "transformer-4": Work(width=256, length=128, rows=16, microbatches=4, steps=30),
-    "transformer-8": Work(width=256, length=128, rows=16, microbatches=8, steps=30),
-    "overhead-16": Work(width=64, length=None, rows=64, microbatches=16, steps=200),
+    "transformer-4": Work(width=256, length=64, rows=16, microbatches=4, steps=15),
+    "transformer-8": Work(width=256, length=64, rows=16, microbatches=8, steps=15),
+    "overhead-16": Work(width=64, length=None, rows=64, microbatches=16, steps=60),
 }
 
 

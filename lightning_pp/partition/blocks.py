@@ -73,7 +73,7 @@ class Anatomy:
             if id(module) in seen or not (self.size(module) or module is self.model):
                 return
             seen.add(id(module))
-            callable_ = type(module).forward is not nn.Module.forward
+            callable_ = type(module).forward is not nn.Module.forward or is_compiled(module)
             if callable_ and id(module) not in self._opened and (listed or not self._has_list(module)):
                 self.blocks.append(Part(name, module))
                 return

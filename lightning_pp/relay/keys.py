@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pp.relay.slots import EVERYWHERE, Slot, Table
+from lightning_pp.relay.slots import EVERYWHERE, Ghost, Slot, Table
 from lightning_pp.relay.tape import Key
 
 _ATOMS = frozenset({type(None), bool, int, bytes})
@@ -69,15 +69,17 @@ class Call:
         kind = type(value)
         if kind in _ATOMS:
             return value
-        if isinstance(value, Tensor):
+        if kind is tuple or kind is list:
+            if len(value) == 1:
+                return (self.describe(value[0]),)
+            return tuple([item if type(item) in _ATOMS else self.describe(item) for item in value])
+        if kind is Tensor or kind is Ghost or isinstance(value, Tensor):
             slot = self._table.get(id(value))
             self.tensors.append(value)
             if slot is not None and slot.serial == self._serial and slot.stage != EVERYWHERE:
                 self.slots.append(slot)
                 return ("#", slot.number)
             return self._describe_older(value, slot)
-        if kind is tuple or kind is list:
-            return tuple([item if type(item) in _ATOMS else self.describe(item) for item in value])
         if isinstance(value, dict):
             return tuple([(k if type(k) is str else None, self.describe(v)) for k, v in value.items()])
         if kind is float:

@@ -133,7 +133,7 @@ class Results:
     def changed(self, call: Call, versions: list[int]) -> list[int]:
         """The positions of the tensors that a call changed in place."""
         name = call.key[0]
-        if versions == (after := versions_of(call.tensors)) and not call.older:
+        if versions == (after := versions_of(call.tensors)) and (not call.older or type(name) is int):
             return []
         changed = [position for position, version in enumerate(versions) if version != after[position]]
         if type(name) is str and call.older and not changed:

@@ -62,6 +62,7 @@ class Worker:
         self._thread.start()
 
     def _serve(self) -> None:
+        torch.init_num_threads()  # OpenMP's and MKL's thread counts are per thread, and start at all cores.
         while True:
             self._turn.acquire()
             if self._cancelled or self._job is None:

@@ -104,6 +104,7 @@ def _execute(job: _Job, stream: torch.cuda.Stream | None) -> None:
 
 
 def _serve(queue: SimpleQueue[_Job | None], stream: torch.cuda.Stream | None) -> None:
+    torch.init_num_threads()  # OpenMP's thread count is per thread, and starts at all cores.
     error = None
     while (job := queue.get()) is not None:
         # After a failure the collectives no longer match the peers', so none may follow.

@@ -105,7 +105,7 @@ def check_same_options(options: Options, trainer: Any, group: dist.ProcessGroup)
     ours = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
     ours["microbatch_weight"] = ours["microbatch_weight"] is not None
     ours["Trainer.state.fn"] = trainer.state.fn.value
-    ours.update({name: getattr(trainer, name) for name in _SHARED_FLAGS})
+    ours.update({name: getattr(trainer, name, None) for name in _SHARED_FLAGS})
     first, *others = exchange({name: str(value) for name, value in ours.items()}, group)
     for rank, theirs in enumerate(others, 1):
         for name in (name for name in first if first[name] != theirs[name]):

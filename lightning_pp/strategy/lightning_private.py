@@ -123,6 +123,8 @@ def keep_signals_local(trainer: Any, on_requeue: Callable[[int], None]) -> None:
         connector.received_sigterm = True
 
     connector._sigterm_notifier_fn = note_sigterm
+    # A rank that stops tells the others anyway, and this would synchronise all ranks and devices before each batch.
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
     connector._slurm_sigusr_handler_fn = lambda signum, _: on_requeue(signum)
 
 

@@ -70,14 +70,15 @@ class Steps:
             self._last_hook, hooks = RemovableHandle.next_id, self._hooked_blocks()
         else:
             hooks = self._hooks
-        batch, (theirs, hooks, state) = runner.share(batch, (position, hooks, generators.host_state()))
+        own = generators.host_state()
+        batch, (theirs, hooks, state) = runner.share(batch, (position, hooks, own))
         if theirs != position:
             raise PipelineError(
                 f"The ranks of a pipeline are at different places in their data: rank {self._mesh.pipeline_ranks[0]} "
                 f"at {_describe(theirs)}, and rank {self._mesh.rank} at {_describe(position)}. Their loaders must have "
                 "the same length. Divide data by `trainer.strategy.data_parallel_rank`, not by the global rank."
             )
-        if self._mesh.pipeline_rank:
+        if state != own:
             generators.set_host_state(state)
         if not set(hooks) <= set(self._hooks):  # A new hook inside a block may let its tensors out.
             self._lessons, self.plan = {}, None

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from lightning_pp import wire
 from lightning_pp.errors import PeerError
 from lightning_pp.mesh import Mesh
+from lightning_pp.pipeline import frames
 from lightning_pp.pipeline import transport as module
 from tests.harness import launch
 from tests.pipeline import nccl_rules
@@ -29,7 +30,7 @@ def noise(size, seed=0):
 def growing_and_shrinking(transport, peer):
     """Both ranks send at once, with sizes on both sides of each buffer's, and beyond the largest that is kept."""
     sizes = [0, 1, 65_000, 65_400, 65_536, 65_537, 3, 300_000, 300_000, 7, 1 << 21, 5, 1 << 21, 1 << 19, 0, 200_000]
-    with mock.patch.object(module, "_LARGEST_FRAME", 1 << 20):
+    with mock.patch.object(frames, "_LARGEST", 1 << 20):
         for burst in (1, 5):
             for start in range(0, len(sizes), burst):
                 numbers = range(start, min(start + burst, len(sizes)))
@@ -92,10 +93,13 @@ def snapshots(transport, peer):
     assert [tensor.unique().tolist() for tensor in received] == [[number // 2] for number in range(20)]
 
 
-def exchange(case, direct):
+def exchange(case, direct, shared):
+    if not shared:
+        frames._meet_locally = lambda group: None
     mesh, device = Mesh(2, CPU), nccl_rules.Device()
     transport = nccl_rules.connect(mesh, device) if direct else module.connect(mesh)
     assert transport.direct == direct
+    assert isinstance(transport._links[1 - mesh.rank].frames, frames.SharedFrames) == shared
     for ahead in (False, True, False):
         transport.receive_ahead(ahead)
         case(transport, 1 - mesh.rank)
@@ -103,12 +107,24 @@ def exchange(case, direct):
     dist.barrier()
 
 
-@pytest.mark.parametrize("direct", [False, True], ids=["gloo", "device channel"])
+def far_behind(transport, peer):
+    for number in range(1000):
+        transport.send(peer, key(number), number)
+    assert [transport.receive(peer, key(number))[0] for number in range(1000)] == list(range(1000))
+
+
+def test_both_sides_may_send_more_than_a_socket_holds():
+    launch(2, exchange, far_behind, False, True, limit=60)
+
+
+@pytest.mark.parametrize(
+    ("direct", "shared"), [(False, False), (False, True), (True, True)], ids=["gloo", "shared memory", "device channel"]
+)
 @pytest.mark.parametrize(
     "case", [growing_and_shrinking, values_beyond_the_frame, every_dtype, odd_layouts, keys_out_of_order, snapshots]
 )
-def test_messages_arrive(case, direct):
-    launch(2, exchange, case, direct, limit=60)
+def test_messages_arrive(case, direct, shared):
+    launch(2, exchange, case, direct, shared, limit=60)
 
 
 def wait_in_vain():
