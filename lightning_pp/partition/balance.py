@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 
 def balance(costs: Sequence[float], ranks: Sequence[int]) -> list[int]:
-    """The index at which each stage begins, where stage `s` runs on `ranks[s]`. No stage is empty.
+    """The index at which each stage begins, where stage `s` runs on `ranks[s]`.
 
-    The slowest stage is as fast as possible. Then cuts move for as long as that evens out the ranks.
+    A stage is empty only if there are too few costs. The slowest stage is as fast as possible. Then cuts move for as
+    long as that evens out the ranks.
     """
     count = len(ranks)
-    if len(costs) < count:
-        raise ValueError(f"{len(costs)} blocks cannot fill {count} stages.")
+    if len(costs) <= count:
+        return [min(stage, len(costs)) for stage in range(count)]
     sums = [0.0, *itertools.accumulate(costs)]
 
     def unevenness(starts: list[int]) -> tuple[float, float]:

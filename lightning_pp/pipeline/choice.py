@@ -37,9 +37,10 @@ def choose(
     """The fastest candidate and its placement. With `fixed`, the weights cannot move any more."""
     if fixed is not None:
         candidates = [candidate for candidate in candidates if candidate.ranks == fixed.ranks]
+    most = max(len(anatomy.blocks), len(candidates[0].ranks))
     placements = {
         ranks: fixed or place(anatomy, ranks, split_points, lessons.profile)
-        for ranks in {candidate.ranks for candidate in candidates if len(candidate.ranks) <= len(anatomy.blocks)}
+        for ranks in {candidate.ranks for candidate in candidates if len(candidate.ranks) <= most}
     }
     best: tuple[float, str, Placement] | None = None
     for name, ranks in (candidate for candidate in candidates if candidate.ranks in placements):

@@ -156,7 +156,7 @@ class Runner:
         runs = [self.relay.new_run(job.step, plan.lessons) for job in jobs]
         private = plan.route.separates(*plan.lessons.draws)
         for run in runs:
-            run.alone, run.draws = False, PrivateDraws() if private else None
+            run.alone, run.draws = len(runs) == 1, PrivateDraws() if private else None
         factors = [job.factor for job in jobs]
         unfinished = self._executor.follow(plan.schedule, plan.route, runs, factors, sink, first, split, ahead)
         for index in unfinished:

@@ -21,6 +21,7 @@ from lightning_pp.partition.blocks import is_compiled
 from lightning_pp.relay.attributes import plain_setattr
 from lightning_pp.relay.calls import call_block, call_function
 from lightning_pp.relay.relay import Relay
+from lightning_pp.relay.slots import Ghost
 
 Outside = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Makes a call of `forward` that does not come from a running step."""
@@ -110,6 +111,8 @@ class Patches:
             plain = super(_SingleLevelFunction, cls).apply  # type: ignore[misc,attr-defined,arg-type]
             run = relay.current
             if run is None or run.muted:
+                for ghost in (value for value in args if type(value) is Ghost):  # Or it would get no gradient.
+                    relay.resolve(ghost)
                 return plain(*args, **kwargs)
             return relay.enter(run, call_function, f"{cls.__name__}.apply", plain, args, kwargs)
 

@@ -87,7 +87,7 @@ class Relay:
         if dtype is not self._environment.default_dtype:
             torch.set_default_dtype(self._environment.default_dtype)
         self._stance, eval_frame._stance = eval_frame._stance, _EAGER  # Only whole blocks run compiled.
-        self.current, Ghost.resolve = run, self._resolve
+        self.current, Ghost.resolve = run, self.resolve
         try:
             worker.resume()
         finally:
@@ -96,7 +96,7 @@ class Relay:
             if dtype is not self._environment.default_dtype:
                 torch.set_default_dtype(dtype)
 
-    def _resolve(self, ghost: Tensor) -> None:
+    def resolve(self, ghost: Tensor) -> None:
         if self.current is not None and (slot := self.current.values.own(ghost)) is not None:
             self.current.values.resolve(slot)
 
@@ -171,8 +171,8 @@ class _Mode(TorchFunctionMode):
         if name.startswith(_SETTINGS):
             return func(*args, **kwargs)
         if name in _PROPERTIES and args and ((slot := run.values.own(args[0])) is None or slot.stage == EVERYWHERE):
-            if run.observer and name in ("requires_grad=", "requires_grad_") and isinstance(args[0], nn.Parameter):
-                run.observer.freezing(run)
+            if name in ("requires_grad=", "requires_grad_") and isinstance(args[0], nn.Parameter):
+                run.note_freezing(args[0])
             return func(*args, **kwargs)
         if func in _DIFFERENTIATION:
             raise UnsupportedError(

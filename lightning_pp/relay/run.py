@@ -69,6 +69,7 @@ class Run:
         self._stop_chunk: int | None = None
         self._pending: Key | None = None
         self._cut_mark = 0
+        self._frozen: dict[int, tuple[Tensor, bool]] = {}
         self._replayed_hooks: Any = None
         self._epilogue: dict[int, Tensor] = {}
 
@@ -100,6 +101,11 @@ class Run:
         finally:
             if self.draws:
                 self.draws.swap()
+        if not self.alone and any(tensor.requires_grad != before for tensor, before in self._frozen.values()):
+            raise UnsupportedError(
+                "The step switches `requires_grad` of a weight while other micro-batches are under way, as it did "
+                "not in the first step. Switch it in `on_train_batch_start`, or use `num_microbatches=1`."
+            )
         if self.ended and self.observer:
             gc.collect()
         if not replaying:
@@ -329,6 +335,11 @@ class Run:
         self.results.counter = mark << MARK_SHIFT
         if self._epilogue:
             self._epilogue = {}
+
+    def note_freezing(self, parameter: Tensor) -> None:
+        self._frozen.setdefault(id(parameter), (parameter, parameter.requires_grad))
+        if self.observer:
+            self.observer.freezing(self)
 
     def set_attribute(self, module: nn.Module, index: int, name: str, old: Any, new: Any) -> None:
         self.attributes.note(module, name, old, new)

@@ -222,7 +222,11 @@ class ShardedOptimizer:
 
     @_untracked()
     def pieces(self) -> list[Piece]:
-        """Everything that this rank updates, in forward order."""
+        """Everything that this rank updates, in forward order. Then, on one rank, frozen parameters that have state."""
+        updated = self._updated_pieces()
+        return updated + [piece for piece in self._roster.frozen_pieces() if piece.state and not self._mesh.shard_rank]
+
+    def _updated_pieces(self) -> list[Piece]:
         self._roster.refresh({})
         for bucket in self._roster.buckets:
             self._weights.take_edits(bucket)
@@ -235,7 +239,8 @@ class ShardedOptimizer:
     @_untracked()
     def load_state(self, reader: StateReader) -> None:
         """Replace each piece's optimizer state by a copy of what `reader` gives for it."""
-        pieces = self.pieces()
+        pieces = self._updated_pieces()
+        self._roster.park(reader)
         slots = {slot.name: slot for slot in self._weights.masters}
         for piece in pieces:
             slot = slots[piece.name]

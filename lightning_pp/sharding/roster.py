@@ -12,6 +12,7 @@ from lightning_pp.errors import UnsupportedError
 from lightning_pp.mesh import Mesh
 from lightning_pp.sharding.buckets import Bucket, Slot, plan
 from lightning_pp.sharding.config import ShardingConfig, is_elementwise
+from lightning_pp.sharding.pieces import Piece, StateReader
 from lightning_pp.sharding.state import parked, placed, sliced
 from lightning_pp.sharding.weights import Weights
 
@@ -91,6 +92,21 @@ class Roster:
             for number, group in enumerate(self._optimizer.param_groups)
             for index, param in enumerate(group["params"])
         }
+
+    def frozen_pieces(self) -> list[Piece]:
+        """The optimizer's parameters that have no slot yet, with any state that waits for them to thaw."""
+        return [
+            Piece(self._owned[key][0], 0, param.numel(), True, param.detach(), self._parked.get(key, {}))
+            for key, param in self.idle.items()
+            if key in self._groups and param.numel()
+        ]
+
+    def park(self, reader: StateReader) -> None:
+        keys = {self._owned[key][0]: key for key in self.idle}
+        for piece in self.frozen_pieces():
+            if saved := reader(piece):
+                key = keys[piece.name]
+                self._parked[key] = parked(placed(saved, piece.master.float(), self._groups[key]), self.idle[key])
 
     def close(self) -> None:
         self.buckets.clear()

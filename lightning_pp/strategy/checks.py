@@ -114,6 +114,16 @@ def check_same_options(options: Options, trainer: Any, group: dist.ProcessGroup)
             )
 
 
+def check_sampler(loader: Any, replicas: int, world_size: int) -> None:
+    samplers = getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    if replicas < world_size and any(getattr(sampler, "num_replicas", None) == world_size for sampler in samplers):
+        raise UnsupportedError(
+            f"A loader's sampler divides the data between all {world_size} ranks, but only {replicas} replica(s) take "
+            "data, so the rest would be left out. Leave the sampler to Lightning, or give it "
+            "`num_replicas=trainer.strategy.data_parallel_size, rank=trainer.strategy.data_parallel_rank`."
+        )
+
+
 def check_parameters(model: nn.Module, optimizer: Optimizer) -> None:
     known = {id(parameter) for parameter in model.parameters()}
     for group in optimizer.param_groups:

@@ -27,7 +27,7 @@ class Layout:
     def anatomy(self, model: nn.Module, options: Options) -> Anatomy:
         stages = len(self.candidates[0].ranks)
         anatomy = Anatomy(model, stages, options.split_points or ())
-        if 1 < stages > len(anatomy.blocks):
+        if (stages > 1 and not anatomy.blocks) or stages > max(len(anatomy.blocks), self.pipeline_size):
             raise ValueError(
                 f"The model has {len(anatomy.blocks)} block(s) with parameters, too few for {stages} stages on "
                 f"{self.pipeline_size} ranks. Lower `pipeline_parallel_size` or `stages_per_rank`."

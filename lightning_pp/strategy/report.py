@@ -23,7 +23,7 @@ def stage_lines(anatomy: Anatomy, placement: Placement) -> list[str]:
         stages = []
         for chunk in (chunk for chunk, holder in enumerate(placement.ranks) if holder == rank):
             names = [anatomy.blocks[block].name for block in placement.order if placement.chunk_of[block] == chunk]
-            stages.append(f"stage {chunk} ({' .. '.join(dict.fromkeys(names[:1] + names[-1:])) or 'everything'})")
+            stages.append(f"stage {chunk} ({' .. '.join(dict.fromkeys(names[:1] + names[-1:])) or 'no blocks'})")
         held = zip(anatomy.weights, placement.holders, strict=True)
         size = sum(weight.tensor.numel() for weight, holders in held if weight.is_parameter and rank in holders)
         lines.append(f"  pipeline rank {rank}: {count(size)} parameters, {', '.join(stages)}")
@@ -44,6 +44,8 @@ def describe_plan(split: SplitModel, plan: Plan | None, rows: int | None, parts:
         lines[-1] += (
             f"; global batch size {total} = {rows} rows x {mesh.replica_count} replica(s) x {accumulation} accumulated"
         )
+    if mesh.pipeline_size > 1:
+        lines.append("  A dataset that divides itself between ranks must go by `trainer.strategy.data_parallel_rank`.")
     if parts > 1:
         lines.append(
             "  A loss or layer that couples rows sees one micro-batch at a time, as under gradient accumulation."
@@ -64,6 +66,8 @@ def plan_warnings(split: SplitModel, plan: Plan | None, parts: int, accumulation
             "To keep batches whole, use `num_microbatches=1`, `overlap_accumulation=True` and "
             "`accumulate_grad_batches`."
         )
+    if 1 < (size := split.mesh.pipeline_size) > (blocks := len(split.anatomy.blocks)):
+        warnings.append(f"{blocks} block(s) leave some of {size} pipeline ranks idle. Lower `pipeline_parallel_size`.")
     if plan is not None and plan.serial:
         warnings.append(
             f"Micro-batches run one after another, because {plan.serial}, with a cut between stages in the way. The "

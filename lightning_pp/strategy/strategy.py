@@ -276,6 +276,11 @@ class PipelineShardingStrategy(DDPStrategy):
     # Steps.
 
     @override
+    def process_dataloader(self, dataloader: object) -> object:
+        checks.check_sampler(dataloader, self.data_parallel_size, self.world_size)
+        return dataloader
+
+    @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         move = partial(super().batch_to_device, device=device, dataloader_idx=dataloader_idx)
         if self._current is None or not lightning_private.is_hook_call(self.lightning_module, "batch_to_device"):

@@ -166,6 +166,21 @@ def test_version_1_resumes_into_a_meta_model(tmp_path, unbroken, form):
     assert_same_run(tmp_path / "a.ckpt", unbroken)
 
 
+def _frozen(path, source):
+    model = Tiny()
+    model.blocks[0].weight.requires_grad_(False)
+    run(Strategy(pipeline_parallel_size=1), 2, path, resume=source, model=model)
+
+
+def test_the_state_of_a_parameter_that_is_frozen_at_a_resume_is_kept(tmp_path):
+    launch(2, _frozen, tmp_path / "a.ckpt", FIXTURES / "v1-full.ckpt")
+    before, after = (
+        read(path)["optimizer_states"][0]["state"] for path in (FIXTURES / "v1-full.ckpt", tmp_path / "a.ckpt")
+    )
+    torch.testing.assert_close(after[1], before[1], rtol=0, atol=0)
+    assert after[2]["step"] > before[2]["step"]
+
+
 def test_a_full_file_opens_without_the_package(tmp_path):
     launch(2, _ours, 1, tmp_path / "a.ckpt", {"pipeline_parallel_size": 2})
     script = "import sys; sys.modules['lightning_pp'] = None; import torch; print(*torch.load('a.ckpt')['state_dict'])"

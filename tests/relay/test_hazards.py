@@ -398,6 +398,14 @@ def global_list(self, x, y, _):
     return self.loss(self.through(_SHARED[0]) + _SHARED[0], y)
 
 
+def late_freezing(self, x, y, index):
+    if index:
+        self.requires_grad_(False)
+    target = self(x).detach()
+    self.requires_grad_(True)
+    return F.mse_loss(self(x), y + target)
+
+
 def train_step(step):
     fit(Step(step), regression(), {"pipeline_parallel_size": 2, "num_microbatches": 4})
 
@@ -411,6 +419,7 @@ def train_step(step):
         (raw_collective, "self.all_gather"),
         (checkpoint_over_ranks, "Checkpoint one block at a time"),
         (global_list, "num_microbatches=1"),
+        (late_freezing, "on_train_batch_start"),
     ],
 )
 def test_what_cannot_be_right_is_an_error_on_every_rank(step, remedy):

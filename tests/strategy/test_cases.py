@@ -21,8 +21,8 @@ from tests.training import assert_same, check_parity, fit, loader, make_trainer,
 TWO = {"pipeline_parallel_size": 2}
 
 
-def boring(size):
-    replicas = dist.get_world_size() // (size or 1)
+def boring():
+    replicas = dist.get_world_size()
     data = torch.randn(16, 32, generator=torch.Generator().manual_seed(0))
     torch.manual_seed(0)
     trainer = make_trainer(strategy="pp_sharding", limit_val_batches=0)
@@ -34,7 +34,13 @@ def boring(size):
 
 @pytest.mark.parametrize("world", [1, 2, 4])
 def test_a_model_with_one_layer_trains_as_sharded_data_parallel(world):
-    launch(world, boring, None)
+    launch(world, boring)
+
+
+@pytest.mark.parametrize(("size", "replicas"), [(2, 1), (4, 1), (1, 2), (2, 2)])
+def test_a_model_with_one_layer_on_every_mesh(size, replicas):
+    batches = list(torch.randn(6, 4, 32, generator=torch.Generator().manual_seed(0)))
+    launch(size * replicas, parity, BoringModel, batches, {"pipeline_parallel_size": size}, limit_val_batches=0)
 
 
 def evaluate_lm(model, batch, batch_idx):

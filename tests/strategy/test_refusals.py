@@ -11,6 +11,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.plugins import Precision
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from lightning_pp import PipelineShardingStrategy, UnsupportedError
 from tests.harness import launch
@@ -47,7 +48,7 @@ class Iterating(Stack):
 class CompiledWhole(Stack):
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList([torch.compile(nn.Sequential(*self.layers), backend="eager")])
+        self.layers = torch.compile(nn.Sequential(*self.layers), backend="eager")
 
 
 class LearnedBatch(Stack):
@@ -90,6 +91,9 @@ def refusals():
         make_trainer({"pipeline_parallel_size": 3})
     with pytest.raises(UnsupportedError, match="torchrun"):
         PipelineShardingStrategy(start_method="spawn")
+    data = TensorDataset(*regression(1)[0])
+    with pytest.raises(UnsupportedError, match="data_parallel_rank"):
+        make_trainer().fit(Stack(), DataLoader(data, sampler=DistributedSampler(data)))
     whole = torch.compile(Stack(), backend="eager")
     with pytest.raises(UnsupportedError, match=r"block\.compile\(\)"):
         fit(whole, regression(), {"pipeline_parallel_size": 2})
