@@ -26,7 +26,9 @@ from torch.utils.data import DataLoader
 from workloads import WORK, Module, Work, torch_step
 
 from lightning_pp import PipelineShardingStrategy
+from lightning_pp.relay import values
 from lightning_pp.strategy.split import SplitModel
+from lightning_pp.strategy.updates import Updates
 
 
 class Language(pl.LightningModule):
@@ -58,11 +60,8 @@ def fit(module: pl.LightningModule, data: Any, options: dict[str, Any], **flags:
     pl.Trainer(strategy=strategy, accelerator="cpu", devices=devices, **flags).fit(module, data)
 
 
-def relay_cost(depth: int) -> float:
-    """The process's CPU time, less that inside its own layers' forward passes, in autograd and in the update."""
-    from lightning_pp.relay import relay, values
-    from lightning_pp.strategy import updates
-
+def time_outside_layers(depth: int) -> float:
+    """A micro-batch's CPU time in this process, less that in the layers' forward passes, autograd and the update."""
     useful = 0.0
 
     def counted(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,20 +74,25 @@ def relay_cost(depth: int) -> float:
 
         return wrapper
 
-    relay.Relay.untaped = counted(relay.Relay.untaped)
-    values.run_backward = counted(values.run_backward)
-    updates.Updates._update = counted(updates.Updates._update)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 64}
     module = Language(hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_hidden_layers=depth)))
+    layer = type(module.model.model.layers[0])
+    layer.forward = counted(layer.forward)
+    values._engine_run_backward = counted(values._engine_run_backward)
+    Updates._update = counted(Updates._update)
     clock = EachBatch(lambda: time.process_time() - useful)
-    data = DataLoader([torch.zeros(8, 16, dtype=torch.long)] * 14, batch_size=None)
+    data = DataLoader([torch.zeros(8, 4, dtype=torch.long)] * 5, batch_size=None)
     fit(module, data, {"num_microbatches": 8, "schedule": "1f1b"}, callbacks=[clock])
     return clock.median_increase() / 8
 
 
 def relay() -> None:
-    rows = ([depth, *(f"{cost * 1e3:.2f}" for cost in run_ranks(relay_cost, 2, depth))] for depth in (20, 40, 80, 160))
-    print_table(["Layers", "Rank 0, ms", "Rank 1, ms"], rows)
+    def row(depth: int) -> list[Any]:
+        runs = [[max(run_ranks(time_outside_layers, ranks, depth)) for ranks in (1, 2)] for _ in range(3)]
+        alone, piped = map(statistics.median, zip(*runs, strict=True))
+        return [depth, *(f"{cost * 1e3:.1f}" for cost in (alone, piped, piped - alone))]
+
+    print_table(["Layers", "Without a pipeline, ms", "On the slower rank", "The relay's"], map(row, (20, 40, 80)))
 
 
 def peak(contender: str, ours: bool) -> float:

@@ -59,9 +59,9 @@ class WeightGrads:
         self.wrappers: list[Wrapper] = []
         self._blocks: dict[_Deferring, set[int]] = {}
         for index, (_, block) in enumerate(anatomy.blocks):
-            for layer in _uncompiled(block):
-                if type(layer).forward is nn.Linear.forward and "forward" not in vars(layer):
-                    self.wrappers.append(_Deferring(layer, self))  # type: ignore[arg-type]
+            for layer in plain_linears(block):
+                if "forward" not in vars(layer):
+                    self.wrappers.append(_Deferring(layer, self))
                 if isinstance(wrapper := vars(layer).get("forward"), _Deferring):
                     self._blocks.setdefault(wrapper, set()).add(index)
 
@@ -80,8 +80,10 @@ def _trained(parameters: Iterable[Tensor]) -> int:
     return sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
 
 
-def _uncompiled(module: nn.Module) -> Iterator[nn.Module]:
+def plain_linears(module: nn.Module) -> Iterator[nn.Linear]:
+    """The layers whose class has `nn.Linear`'s own `forward`, outside compiled modules."""
     if not is_compiled(module):
-        yield module
+        if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward:
+            yield module
         for child in module.children():
-            yield from _uncompiled(child)
+            yield from plain_linears(child)

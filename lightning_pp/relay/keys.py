@@ -15,6 +15,7 @@ from lightning_pp.relay.tape import Key
 
 _ATOMS = frozenset({type(None), bool, int, bytes})
 _names: dict[Any, str] = {}
+_opaque: set[type] = set()  # The types that `_describe_other` has found nothing in.
 
 
 def name_of(function: Any) -> str:
@@ -80,6 +81,9 @@ class Call:
                 self.slots.append(slot)
                 return ("#", slot.number)
             return self._describe_older(value, slot)
+        if kind in _opaque:
+            self.objects.append(value)
+            return kind.__name__
         if isinstance(value, dict):
             return tuple([(k if type(k) is str else None, self.describe(v)) for k, v in value.items()])
         if kind is float:
@@ -109,5 +113,7 @@ class Call:
             return str(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return ("array", *value.shape, zlib.crc32(value.tobytes()))
+        if not isinstance(value, np.ndarray) and len(_opaque) < 1024:
+            _opaque.add(type(value))
         self.objects.append(value)
         return type(value).__name__

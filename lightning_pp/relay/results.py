@@ -39,9 +39,7 @@ class Results:
         self.made: list[Tensor] = []
         self.tensors: list[Tensor] = []
         self._replaced = False
-
-    def begin(self, mark: int) -> None:
-        self.counter = mark << MARK_SHIFT
+        self._forms: dict[Any, Any] = {}  # One object for each, which is then sent once.
 
     def number(self) -> int:
         self.counter += 1
@@ -65,12 +63,13 @@ class Results:
                 tensor, self._replaced = tensor.view_as(tensor), True
             slot = values.add(tensor, self.number(), values.stage)
             self.made.append(tensor)
-        return slot.number, tuple(tensor.shape), DTYPE_CODES[tensor.dtype], not tensor.is_cpu
+        form = tuple(tensor.shape), DTYPE_CODES[tensor.dtype], not tensor.is_cpu
+        return slot.number, self._forms.setdefault(form, form)
 
     def _tensor(self, spec: Any, call: Call) -> Tensor:
         if type(spec) is int:
             return call.tensors[spec] if spec >= 0 else self._weights[-1 - spec].tensor
-        number, shape, code, on_device = spec
+        number, (shape, code, on_device) = spec
         return self._values.recall(number, shape, DTYPES[code], self._device if on_device else _HOST)
 
     def encode(self, result: Any, call: Call) -> tuple[Any, Any]:

@@ -69,6 +69,7 @@ class Run:
         self._stop_chunk: int | None = None
         self._pending: Key | None = None
         self._cut_mark = 0
+        self._named: Any = None
         self._frozen: dict[int, tuple[Tensor, bool]] = {}
         self._replayed_hooks: Any = None
         self._epilogue: dict[int, Tensor] = {}
@@ -172,7 +173,12 @@ class Run:
     def describe(self, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Call:
         relay = self.relay
         call = Call(relay.table, relay.weight_indices, self.serial, relay.first_serial)
-        call.key = name, call.describe(args), call.describe(kwargs) if kwargs else None
+        positional, named = call.describe(args), None
+        if kwargs:
+            named = tuple(kwargs), call.describe(tuple(kwargs.values()))
+            # Layer after layer gets the same masks and positions. One object for them all is sent and read once.
+            named = self._named = self._named if named == self._named else named
+        call.key = name, positional, named
         return call
 
     def reach(self, call: Call, block: int | None = None, around: int | None = None) -> Any:
@@ -256,7 +262,8 @@ class Run:
     def record(self, call: Call, result: Any, versions: list[int]) -> Any:
         results, values, relay = self.results, self.values, self.relay
         changed = results.changed(call, versions)
-        effects = results.effects(call, changed, relay.exclusive) if changed or call.objects else None
+        draws = call.objects and torch.Generator in map(type, call.objects)
+        effects = results.effects(call, changed, relay.exclusive) if changed or draws else None
         if effects is not None and effects[1]:
             self.disturbances += 1
         encoded, result = results.encode(result, call)

@@ -113,6 +113,7 @@ class RunState:
         split.settle(convert, keep_masters=trainer.state.fn == "fit")
         split.connect_sideline()
         self.steps = Steps(split, self._warn_once)
+        self._undo.callback(self.steps.close)
         replicas = split.mesh.replicas if split.runner else None
         logs.sync_metrics_over(self._model, replicas)
         self._undo.callback(logs.restore_metrics)

@@ -20,6 +20,7 @@ from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.partition import move
 from lightning_pp.partition.placeholder import is_placeholder
 from lightning_pp.pipeline.choice import choose
+from lightning_pp.pipeline.direct_grads import DirectGrads
 from lightning_pp.pipeline.executor import completing, loss_seeds
 from lightning_pp.pipeline.runner import Job, Plan, Runner
 from lightning_pp.relay import batches, generators
@@ -55,11 +56,16 @@ class Steps:
         self._cutter = batches.Cutter()
         self._lessons: dict[Any, Lessons] = {}
         self._count = 0
+        self._direct: DirectGrads | None = None
         self._hooks = self._hooked_blocks()
         self._last_hook = RemovableHandle.next_id
         self._buffered = [module for module in split.model.modules() if module._buffers]
         if split.runner is not None:
             split.runner.transport.receive_ahead(self._options.sync_recv is not True)
+
+    def close(self) -> None:
+        if self._direct is not None:
+            self._direct.remove()
 
     def share(self, batch: Any, position: tuple[Any, ...]) -> Any:
         """Give the ranks of the pipeline the first one's batch. `position` says where in which loop each rank is."""
@@ -137,7 +143,8 @@ class Steps:
         self, work: Sequence[Batch], optimizer: Optimizer, context: Context, *, factor: float, last: bool
     ) -> None:
         """The forward and backward passes of `work`, with each loss times `factor`. With `last`, an update follows."""
-        split, step = self.split, self.split.model.training_step
+        split = self.split
+        step: Any = split.model.training_step
         if split.whole:
             raise UnsupportedError("Training cannot go on inside `full_weights`. Leave the context first.")
         logs: list[list[LogCall]] = []
@@ -173,12 +180,13 @@ class Steps:
 
     def _train_here(self, jobs: list[Job], context: Context, last: bool) -> list[Any]:
         split, outputs = self.split, []
+        self._direct = self._direct or DirectGrads(split.model)
         sink = self._begin(last)
         sink.rounds = self._same_on_replicas(len(jobs))
         for microbatch, job in enumerate(jobs):
             with context():
                 outputs.append(split.recorder.call("F", 0, microbatch, job.step))
-            with completing(sink, sink.chunks, microbatch == len(jobs) - 1):
+            with completing(sink, sink.chunks, microbatch == len(jobs) - 1), self._direct.writing_to(sink):
                 for loss, gradient in loss_seeds(outputs[-1], job.factor):
                     split.recorder.call("B", 0, microbatch, run_backward, [loss], [gradient])
         return outputs
