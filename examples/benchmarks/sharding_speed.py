@@ -42,7 +42,9 @@ class Turns(pl.Callback):
 
     def on_train_batch_end(self, trainer: Any, model: Any, outputs: Any, batch: Tensor, batch_idx: int) -> None:
         self._lap(OURS)
-        for name, step in self.peers.items():
+        peers = list(self.peers.items())
+        turn = batch_idx % len(peers)  # A step pays for the heap that the one before left, so the order rotates.
+        for name, step in peers[turn:] + peers[:turn]:
             step(batch)
             self._lap(name)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -146,7 +148,8 @@ def deepspeed_step(work: Work) -> Callable[[], None]:
     from deepspeed.pipe import PipelineModule
 
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-    model = PipelineModule(work.layers(), num_stages=2, loss_fn=work.loss, partition_method="uniform")
+    with contextlib.redirect_stdout(sys.stderr):  # It prints its layers, into our table.
+        model = PipelineModule(work.layers(), num_stages=2, loss_fn=work.loss, partition_method="uniform")
     config = {
         "train_micro_batch_size_per_gpu": work.rows // work.microbatches,
         "gradient_accumulation_steps": work.microbatches,

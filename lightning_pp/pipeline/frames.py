@@ -156,6 +156,7 @@ class SharedFrames:
         self._unsent: list[int] = []  # The descriptor of a new arena.
         self._frames: dict[int, list[tuple[memoryview, bytes]]] = {}  # By capacity.
         self._notices: deque[bytes] = deque()
+        self._known: dict[bytes, memoryview] = {}
 
     def allocate(self, size: int) -> Any:
         capacity = max(1 << (size - 1).bit_length(), mmap.PAGESIZE)
@@ -213,8 +214,11 @@ class SharedFrames:
         return notice
 
     def take(self) -> Any:
-        arena, offset = _NOTICE.unpack(self._notices.popleft() if self._notices else self._listen())
-        self._reading = self._theirs[arena][offset:]
+        notice = self._notices.popleft() if self._notices else self._listen()
+        if notice not in self._known:
+            arena, offset = _NOTICE.unpack(notice)
+            self._known[notice] = self._theirs[arena][offset:]
+        self._reading = self._known[notice]
         return self._reading
 
     def give_back(self, ahead: bool) -> None:

@@ -46,6 +46,7 @@ class Link:
         self.direct = channels is not None
         self._unconfirmed: deque[tuple[Callable[[], None] | None, Any, Tensor | None]] = deque()
         self._aside: dict[Hashable, deque[Any]] = {}
+        self._views: dict[Any, Tensor] = {}
         self._sent = self._received = self._sent_earlier = 0
 
     def send(self, key: Hashable, values: Any, tensors: Sequence[Tensor]) -> None:
@@ -65,7 +66,7 @@ class Link:
         payload = torch.empty(sizes[True], dtype=torch.uint8, device=self._device) if sizes[True] else None
         for tensor, (layout, _, direct) in zip(tensors, layouts, strict=True):
             if not direct:
-                wire.host_view(frame, start, layout).copy_(tensor)
+                self._view(frame, start, layout).copy_(tensor)
             elif payload is not None:
                 wire.device_view(payload, layout).copy_(tensor)
 
@@ -73,6 +74,17 @@ class Link:
         work = channels.outgoing.send([payload], channels.peer, 0) if channels and payload is not None else None
         self._unconfirmed.append((self.frames.dispatch(), work, payload))
         self._sent += 1
+
+    def _view(self, frame: Any, start: int, layout: wire.Layout) -> Tensor:
+        """Frames and shapes come round again, and making a tensor costs more than copying a small one."""
+        if type(frame) is not memoryview:  # Only shared frames last.
+            return wire.host_view(frame, start, layout)
+        if (view := self._views.get(key := (id(frame), start, layout))) is None:
+            if len(self._views) > 256:
+                self._views.clear()
+            with torch.inference_mode(False):
+                view = self._views[key] = wire.host_view(frame, start, layout)
+        return view
 
     def await_key(self, key: Hashable, ahead: bool) -> None:
         """Read frames until one with `key` has come. Its device tensors may still be on their way."""
@@ -102,7 +114,7 @@ class Link:
             work = channels.incoming.recv([payload], channels.peer, 0) if payload_size else None
         start = wire.aligned(_HEADER.size + length)
         tensors = [
-            None if direct else wire.host_view(frame, start, layout).to(self._device if on_device else "cpu", copy=True)
+            None if direct else self._view(frame, start, layout).to(self._device if on_device else "cpu", copy=True)
             for layout, on_device, direct in layouts
         ]
         self._aside.setdefault(key, deque()).append((values, tensors, layouts, payload, work))

@@ -13,6 +13,8 @@ from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.relay.slots import EVERYWHERE, NOWHERE, Ghost, Slot, Table, become, is_held
 from lightning_pp.relay.tape import Segment
 
+_WORTH_FREEING = 1 << 16
+
 WEIGHT = -1
 """In a group of aliases, stands for a weight of the model."""
 
@@ -98,7 +100,8 @@ class Values:
         self._leaves.setdefault(self.stage, {})[source, number] = tensor.requires_grad_()
         with torch.enable_grad():
             value = tensor.clone()  # A leaf could not be changed in place.
-        tensor.untyped_storage().resize_(0)  # Only its gradient is needed now.
+        if tensor.nbytes > _WORTH_FREEING:  # Only its gradient is needed now.
+            tensor.untyped_storage().resize_(0)
         return value
 
     def _put(self, number: int, value: Tensor) -> None:

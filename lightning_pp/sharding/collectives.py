@@ -14,7 +14,7 @@ from lightning_pp.sharding.buckets import Bucket
 from lightning_pp.sharding.config import ShardingConfig
 
 # Small enough for the allocator to recycle the receive buffer instead of mapping fresh pages.
-_EXCHANGE_BYTES = 4 * 2**20
+_EXCHANGE_BYTES = 8 * 2**20
 
 
 class Collectives:
