@@ -14,7 +14,7 @@ from lightning_pp.partition.blocks import Weight
 from lightning_pp.partition.placeholder import is_placeholder
 from lightning_pp.relay import codec
 from lightning_pp.relay.keys import Call
-from lightning_pp.relay.slots import EVERYWHERE, MARK_SHIFT, NOWHERE, is_alias
+from lightning_pp.relay.slots import EVERYWHERE, NOWHERE, is_alias
 from lightning_pp.relay.tape import Effects
 from lightning_pp.relay.values import Values
 from lightning_pp.wire import DTYPE_CODES, DTYPES
