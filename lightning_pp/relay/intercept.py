@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch import nn
 from torch.autograd.function import _SingleLevelFunction
 
@@ -30,6 +31,8 @@ _COLLECTIVES = (
     *("allreduce", "allgather", "_allgather_base", "all_gather", "broadcast", "reduce", "_reduce_scatter"),
     *("alltoall", "all_to_all", "gather", "scatter", "barrier", "send", "recv"),
 )
+# In torch 2.11 a checkpoint keeps its inputs in this function's node, so every rank needs a node of its own.
+_INPUT_SAVER = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
 
 
 class Wrapper:
@@ -110,6 +113,9 @@ class Patches:
         def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
             plain = super(_SingleLevelFunction, cls).apply  # type: ignore[misc,attr-defined,arg-type]
             run = relay.current
+            if run is not None and cls is _INPUT_SAVER:
+                with torch._C.DisableTorchFunction():
+                    return plain(torch.empty(0, requires_grad=True), *args[1:], **kwargs)
             if run is None or run.muted:
                 for ghost in (value for value in args if type(value) is Ghost):  # Or it would get no gradient.
                     relay.resolve(ghost)
