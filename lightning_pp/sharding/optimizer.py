@@ -224,7 +224,9 @@ class ShardedOptimizer:
     def pieces(self) -> list[Piece]:
         """Everything that this rank updates, in forward order. Then, on one rank, frozen parameters that have state."""
         updated = self._updated_pieces()
-        return updated + [piece for piece in self._roster.frozen_pieces() if piece.state and not self._mesh.shard_rank]
+        frozen = [] if self._mesh.shard_rank else self._roster.frozen_pieces()
+        # State from before the first step is the constructor's, which makes it again.
+        return updated + [piece for piece in frozen if piece.state and piece.state.get("step", 1) != 0]
 
     def _updated_pieces(self) -> list[Piece]:
         self._roster.refresh({})
