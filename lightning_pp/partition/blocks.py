@@ -73,7 +73,7 @@ class Anatomy:
             if id(module) in seen or not (self.size(module) or module is self.model):
                 return
             seen.add(id(module))
-            callable_ = type(module).forward is not nn.Module.forward or is_compiled(module)
+            callable_ = forward_of(module) is not nn.Module.forward or is_compiled(module)
             if callable_ and id(module) not in self._opened and (listed or not self._has_list(module)):
                 self.blocks.append(Part(name, module))
                 return
@@ -126,6 +126,11 @@ class Anatomy:
                 if (weight := weights[id(parameter)]).home < 0:
                     weight.home = max(min(self._homes[id(module)], len(self.blocks) - 1), 0)
         return list(weights.values())
+
+
+def forward_of(module: nn.Module) -> object:
+    """The `forward` of a module's class, which for a scripted module cannot be read as an attribute."""
+    return inspect.getattr_static(type(module), "forward")
 
 
 def is_compiled(module: nn.Module) -> bool:

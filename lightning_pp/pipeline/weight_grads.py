@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.partition.blocks import Anatomy, is_compiled
+from lightning_pp.partition.blocks import Anatomy, forward_of, is_compiled
 from lightning_pp.relay.intercept import Wrapper
 
 Product = tuple[Tensor, Tensor | None, Tensor, Tensor]
@@ -83,7 +83,7 @@ def _trained(parameters: Iterable[Tensor]) -> int:
 def plain_linears(module: nn.Module) -> Iterator[nn.Linear]:
     """The layers whose class has `nn.Linear`'s own `forward`, outside compiled modules."""
     if not is_compiled(module):
-        if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward:
+        if isinstance(module, nn.Linear) and forward_of(module) is nn.Linear.forward:
             yield module
         for child in module.children():
             yield from plain_linears(child)

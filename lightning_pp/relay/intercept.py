@@ -1,4 +1,4 @@
-"""The hooks by which the relay sees what a function mode does not: module calls, attributes and autograd functions.
+"""The hooks by which the relay sees what a mode does not: module calls, attributes, autograd functions and TorchScript.
 
 Each does nothing unless a step is running.
 """
@@ -18,10 +18,11 @@ from torch import nn
 from torch.autograd.function import _SingleLevelFunction
 
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.partition.blocks import is_compiled
+from lightning_pp.partition.blocks import forward_of, is_compiled
 from lightning_pp.relay.attributes import plain_setattr
 from lightning_pp.relay.calls import call_block, call_function
 from lightning_pp.relay.relay import Relay
+from lightning_pp.relay.run import Run
 from lightning_pp.relay.slots import Ghost
 
 Outside = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -88,12 +89,18 @@ def wrap_modules(relay: Relay, outside: Outside) -> list[Wrapper]:
             f"`{compiled or type(anatomy.model).__name__}` is compiled whole, and its blocks belong to different "
             "pipeline ranks. Compile the blocks instead: `for block in model.layers: block.compile()`."
         )
+    for name, module in anatomy.model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and [*module.parameters(), *module.buffers()]:
+            raise UnsupportedError(
+                f"`{name}` is a TorchScript module with weights, which cannot move between pipeline ranks. "
+                "Leave it unscripted (`.compile()` works), or use `pipeline_parallel_size=1`."
+            )
     wrappers: list[Wrapper] = []
     for index, (_, module) in enumerate(anatomy.blocks):
         attribute = "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
         wrappers.append(_Relayed(module, attribute, relay, index, outside))
     for _, module in anatomy.shells:
-        if type(module).forward is not nn.Module.forward:
+        if forward_of(module) is not nn.Module.forward:
             wrappers.append(_Relayed(module, "forward", relay, None, outside))
     return wrappers
 
@@ -122,6 +129,14 @@ class Patches:
                 return plain(*args, **kwargs)
             return relay.enter(run, call_function, f"{cls.__name__}.apply", plain, args, kwargs)
 
+        def scripted(plain: Callable[..., Any]) -> Callable[..., Any]:
+            def call(script: Any, *args: Any, **kwargs: Any) -> Any:
+                if (run := relay.current) is None or run.muted:
+                    return plain(script, *args, **kwargs)
+                return relay.enter(run, Run.operate, script.name, functools.partial(plain, script), args, kwargs)
+
+            return call
+
         def guarded(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
             def collective(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
                 if relay.current is not None and group is dist.group.WORLD:
@@ -136,6 +151,8 @@ class Patches:
 
         self._set(nn.Module, "__setattr__", set_attribute)
         self._set(_SingleLevelFunction, "apply", classmethod(apply))
+        for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+            self._set(kind, "__call__", scripted(kind.__call__))
         for name in [name for name in vars(dist.ProcessGroup) if name.startswith(_COLLECTIVES)]:
             self._set(dist.ProcessGroup, name, guarded(name, getattr(dist.ProcessGroup, name)))
 

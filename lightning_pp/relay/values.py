@@ -128,7 +128,8 @@ class Values:
             raise PipelineError(
                 "This rank reads a tensor of the step that another pipeline rank has already freed, in code that "
                 "only some ranks run (such as a logger's). Return the tensor from the step, and use it in "
-                "`on_train_batch_end` or a similar hook."
+                "`on_train_batch_end` or a similar hook. If `torch.vmap` or a native kernel reads it, call that inside "
+                "an `autograd.Function`."
             )
         tensor = slot()
         assert tensor is not None

@@ -267,6 +267,23 @@ def clamped_weight(self, x, y, _):
     return F.mse_loss(out * self.scale, y)
 
 
+def swish(x):
+    return x * torch.sigmoid(1.7 * x)
+
+
+class Scripted(Residual):
+    def __init__(self, width):
+        super().__init__(width)
+        self.activation, self.function = torch.jit.script(nn.GELU()), torch.jit.script(swish)
+
+    def forward(self, x):
+        return x + self.function(self.down(self.activation(self.up(x))))
+
+
+def scripted(self, x, y, _):
+    return self.loss(self.layers[0].function(self.through(self.first(x))), y)
+
+
 CASES = {
     "attribute_leak": (attribute_leak, None, Auxiliary),
     "late_attribute_leak": (late_attribute_leak, None, LateAuxiliary),
@@ -279,6 +296,7 @@ CASES = {
     "carried_state": (carried_state, add_queue),
     "bare_batch_norm": (bare_batch_norm, add_norm),
     "switched_pass": (switched_pass, None, Switched),
+    "scripted": (scripted, None, Scripted),
     "clamped_weight": (clamped_weight, add_bare),
     **{
         step.__name__: (step,)
@@ -406,6 +424,15 @@ def late_freezing(self, x, y, index):
     return F.mse_loss(self(x), y + target)
 
 
+def mapped(self, x, y, _):
+    return self.loss(self.through(torch.vmap(torch.tanh)(self.first(x) * 2)), y)
+
+
+def sparse_at_a_cut(self, x, y, _):
+    neighbours = (x @ x.T).relu().to_sparse()
+    return self.loss(torch.sparse.mm(neighbours, self.through(self.first(x))), y)
+
+
 def train_step(step):
     fit(Step(step), regression(), {"pipeline_parallel_size": 2, "num_microbatches": 4})
 
@@ -419,6 +446,8 @@ def train_step(step):
         (raw_collective, "self.all_gather"),
         (checkpoint_over_ranks, "Checkpoint one block at a time"),
         (global_list, "num_microbatches=1"),
+        (mapped, "torch.vmap"),
+        (sparse_at_a_cut, "Keep its indices and values"),
         (late_freezing, "on_train_batch_start"),
     ],
 )

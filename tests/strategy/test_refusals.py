@@ -51,6 +51,12 @@ class CompiledWhole(Stack):
         self.layers = torch.compile(nn.Sequential(*self.layers), backend="eager")
 
 
+class Scripted(Stack):
+    def __init__(self):
+        super().__init__()
+        self.head = torch.jit.script(self.head)
+
+
 class LearnedBatch(Stack):
     def on_after_batch_transfer(self, batch, dataloader_idx):
         return batch[0] * torch.ones(1, requires_grad=True), batch[1]
@@ -74,6 +80,7 @@ def refusals():
         (Stray, {}, {}, "not a parameter of the LightningModule"),
         (Iterating, {}, {}, r"training_step\(batch, batch_idx\)"),
         (CompiledWhole, {}, {}, r"block\.compile\(\)"),
+        (Scripted, {}, {}, "`head` is a TorchScript module"),
         (Ragged, {"num_microbatches": 2}, {}, r"batch\[2\]` has 3 rows.*num_microbatches=1"),
         (Stack, {"split_points": ["layer.2"]}, {}, r"nearest names are 'layers\.2'"),
         (Stack, {"split_points": ["first"]}, {}, "without parameters"),
