@@ -44,6 +44,10 @@ def _worker(rank, world, port, folder, init, limit, call, pipe):
     os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank), OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     os.chdir(folder)
     torch.set_num_threads(1)
+    if hasattr(
+        os, "SCHED_BATCH"
+    ):  # Otherwise gloo's thread preempts the holder of a lock, and then spins on that lock.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     warnings.simplefilter("ignore")
     faulthandler.dump_traceback_later(limit - 1)  # Shows where a hang is.
     try:
