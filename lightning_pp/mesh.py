@@ -26,7 +26,7 @@ class Mesh:
         pipeline, pipeline_host: The ranks of this pipeline.
         replicas: The ranks that hold the same stage, for the user's own collectives.
         replicas_host: The same ranks, for the package's small agreements.
-        shards: The replicas that divide one copy of the optimizer state between them.
+        shards, shards_host: The replicas that divide one copy of the optimizer state between them.
         across: The replicas that hold the same shard, one from each sharding group.
     """
 
@@ -59,13 +59,15 @@ class Mesh:
         self.pipeline_host = self._group(self.pipelines, host=True)
         self.replicas = self._group(columns)
         self.replicas_host = self._group(columns, host=True)
-        self.shards = self._group([chunk for column in columns for chunk in _chunks(column, count)], background=True)
-        self.across = self._group([column[i::count] for column in columns for i in range(count)], background=True)
+        groups = [chunk for column in columns for chunk in _chunks(column, count)]
+        self.shards = self._group(groups, apart="gradients")
+        self.shards_host = self._group(groups, host=True, apart="votes")
+        self.across = self._group([column[i::count] for column in columns for i in range(count)], apart="gradients")
 
-    def _group(self, members: Sequence[Sequence[int]], *, host: bool = False, background: bool = False) -> ProcessGroup:
-        """Each gloo group has a polling thread, so the same ranks share one, unless it is used in the `background`."""
+    def _group(self, members: Sequence[Sequence[int]], *, host: bool = False, apart: str = "") -> ProcessGroup:
+        """Each gloo group has a polling thread, so the same ranks share one, unless their traffic is kept `apart`."""
         lists = tuple(map(tuple, members))
-        key = lists, host or dist.get_backend() == "gloo", background and len(lists[0]) > 1
+        key = lists, host or dist.get_backend() == "gloo", apart if len(lists[0]) > 1 else ""
         if key not in self._shared:
             self._shared[key] = self.new_group(lists, host=host)
         return self._shared[key]
@@ -102,6 +104,13 @@ def exchange(value: Any, group: ProcessGroup) -> list[Any]:
         torch.load(io.BytesIO(part[: int(size)].numpy().tobytes()), weights_only=True)
         for part, size in zip(parts, sizes, strict=True)
     ]
+
+
+def largest(values: Sequence[float], group: ProcessGroup) -> list[float]:
+    """The maximum of each value over the ranks of a gloo group."""
+    tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
+    return tensor.tolist()
 
 
 def _chunks(items: Sequence[int], size: int) -> list[list[int]]:

@@ -18,6 +18,7 @@ _LIBRARIES = (*{Path(sysconfig.get_path(name)).as_posix() for name in ("stdlib",
 _WORK = {
     "checkpoint/": "saving or loading a checkpoint",
     "sharding/weights.py": "the exchange of updated weights",
+    "sharding/arrivals.py": "the exchange of updated weights",
     "sharding/": "the gradient reduction",
     "partition/ties.py": "the exchange of tied weights",
     "partition/": "the exchange of weights and buffers",

@@ -100,6 +100,8 @@ class Placeholder(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if any(hasattr(kind, "_pp_goes_first") for kind in types):
+            return NotImplemented
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if name in _READS or func is torch.autograd.grad:

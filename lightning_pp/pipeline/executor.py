@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from lightning_pp.errors import add_context
+from lightning_pp.pipeline.lockstep import Lockstep
 from lightning_pp.pipeline.route import Route
 from lightning_pp.pipeline.schedules import Kind, build_schedule
 from lightning_pp.pipeline.simulator import lookahead
@@ -31,13 +32,15 @@ _PASSES = {"F": "forward pass", "B": "backward pass", "W": "weight gradients", "
 
 
 class Sink(Protocol):
-    """Takes the gradients of this rank's parameters. `final` marks a batch's last micro-batch."""
+    """Takes the gradients of this rank's parameters."""
 
-    chunks: Sequence[int]  # This rank's, the last first.
-    frugal: bool  # Whole gradients must not pile up.
+    lockstep: Lockstep
 
-    def arm(self, chunk: int, final: bool, expected: Sequence[Tensor] | None = None) -> None: ...
-    def flush(self, chunk: int, final: bool) -> None: ...
+    def backward_pass(
+        self, chunks: Sequence[int] = (), final: bool = False, expected: Sequence[Tensor] | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a pass, which completes a micro-batch's gradients for `chunks`. `final` marks a batch's last."""
+
     def add(self, parameter: Tensor, gradient: Tensor) -> None: ...
     def add_product(self, parameter: Tensor, left: Tensor, right: Tensor) -> None: ...
     def after_backward(self) -> None: ...
@@ -93,21 +96,30 @@ class Executor:
         factors: Sequence[float],
         sink: Sink,
         first: int,
+        count: int,
         split: bool,
         ahead: bool,
     ) -> list[int]:
         """Run a schedule on the micro-batches numbered from `first`, and return the positions of any that go on.
 
-        Without `split`, this rank's backward passes are whole, and it has nothing to do in a weight pass.
+        The schedule is for `count` micro-batches, which another replica may have if this one has fewer. Without
+        `split`, this rank's backward passes are whole, and it has nothing to do in a weight pass.
         """
-        schedule = build_schedule(name, route.ranks, len(runs))
+        schedule = build_schedule(name, route.ranks, count)
         early = lookahead(schedule, route.ranks)[self._rank] if ahead and self._transport.direct else {}
         last, call = len(route.ranks) - 1, self._recorder.call
         unfinished: dict[int, None] = {}
         deferred: dict[tuple[int, int], list[Product]] = {}
         for index, (kind, stage, position) in enumerate(schedule[self._rank]):
             for action in early.get(index, ()):
-                self._transport.await_key(*_source(route, action.kind, action.stage, first + action.microbatch))
+                if action.microbatch < len(runs):
+                    self._transport.await_key(*_source(route, action.kind, action.stage, first + action.microbatch))
+            if kind is Kind.WEIGHT and not split:
+                continue
+            chunks = () if split and kind is Kind.BACKWARD else route.completes[stage]
+            if position >= len(runs):
+                empty_passes(sink, int(kind is not Kind.FORWARD), chunks)
+                continue
             run, microbatch = runs[position], first + position
             if kind is Kind.FORWARD:
                 cut = self._receive_forward(run, *_source(route, kind, stage, microbatch)) if stage else None
@@ -116,19 +128,17 @@ class Executor:
                     self._send_forward(run, route.ranks[stage + 1], (_ACTIVATIONS, stage + 1, microbatch))
                 continue
 
-            chunks = route.completes[stage]
             if kind is Kind.BACKWARD:
                 gradients = self._receive_backward(run, route.ranks, stage, microbatch) if stage < last else {}
                 if not run.tape.complete:
                     unfinished[position] = None
             final = position == len(runs) - 1 and not unfinished
             if kind is Kind.WEIGHT:
-                if split:
-                    call("W", stage, microbatch, _weights, deferred.pop((stage, microbatch)), sink, chunks, final)
+                call("W", stage, microbatch, _weights, deferred.pop((stage, microbatch)), sink, chunks, final)
                 continue
             if split:
                 deferred[stage, microbatch] = []
-            with completing(sink, () if split else chunks, final):
+            with sink.backward_pass(chunks, final):
                 products = deferred[stage, microbatch] if split else None
                 self._backward(run, route.ranks, stage, microbatch, gradients, factors[position], sink, products)
         return list(unfinished)
@@ -153,11 +163,22 @@ class Executor:
     def retrace(self, run: Run, microbatch: int, factor: float, sink: Sink) -> None:
         """The backward pass of a step that has ended on every rank, back along the way that it took."""
         ranks = tuple(segment.rank for segment in run.tape.segments)
-        for stage in reversed([stage for stage, rank in enumerate(ranks) if rank == self._rank]):
+        stages = [stage for stage, rank in enumerate(ranks) if rank == self._rank]
+        self.stand_by(sink, len(stages))
+        for stage in reversed(stages):
             gradients = self._receive_backward(run, ranks, stage, microbatch) if stage < len(ranks) - 1 else {}
             products: list[Product] = []
-            self._backward(run, ranks, stage, microbatch, gradients, factor, sink, products, tell=False)
-            _weights(products, sink, (), False)
+            with sink.backward_pass():
+                self._backward(run, ranks, stage, microbatch, gradients, factor, sink, products, tell=False)
+                _add_products(products, sink)
+
+    def stand_by(self, sink: Sink, stages: int = 0) -> None:
+        """Wait while other replicas retrace the stages that they have on this rank beyond `stages`.
+
+        Round the ring, the replicas' ways differ only in length, so the passes that remain then pair up.
+        """
+        (most,) = sink.lockstep.most(stages)
+        empty_passes(sink, most - stages)
 
     def _backward(
         self,
@@ -223,23 +244,25 @@ def _source(route: Route, kind: Kind, stage: int, microbatch: int) -> tuple[int,
     return route.ranks[stage + 1], (_GRADIENTS, stage, microbatch)
 
 
-@contextlib.contextmanager
-def completing(sink: Sink, chunks: Sequence[int], final: bool, expected: Any = None) -> Iterator[None]:
-    """Surrounds the pass that completes one micro-batch's gradients for `chunks`."""
-    for chunk in chunks:
-        sink.arm(chunk, final, expected)
-    yield
-    for chunk in chunks:
-        sink.flush(chunk, final)
+def empty_passes(sink: Sink, count: int, chunks: Sequence[int] = ()) -> None:
+    """Take part in the reductions of passes that only other replicas have work for."""
+    for _ in range(count):
+        with sink.backward_pass(chunks, expected=()):
+            pass
 
 
 def _weights(products: list[Product], sink: Sink, chunks: Sequence[int], final: bool) -> None:
     expected = [parameter for product in products for parameter in product[:2] if parameter is not None]
+    with sink.backward_pass(chunks, final, expected):
+        _add_products(products, sink)
+
+
+@torch.no_grad()
+def _add_products(products: list[Product], sink: Sink) -> None:
     products.reverse()
-    with completing(sink, chunks, final, expected), torch.no_grad():
-        while products:
-            weight, bias, gradient, inputs = products.pop()
-            gradient = gradient.view(-1, weight.shape[0])
-            if bias is not None and bias.requires_grad:
-                sink.add(bias, gradient.sum(0))
-            sink.add_product(weight, gradient.t(), inputs.reshape(-1, weight.shape[1]))
+    while products:
+        weight, bias, gradient, inputs = products.pop()
+        gradient = gradient.view(-1, weight.shape[0])
+        if bias is not None and bias.requires_grad:
+            sink.add(bias, gradient.sum(0))
+        sink.add_product(weight, gradient.t(), inputs.reshape(-1, weight.shape[1]))

@@ -15,7 +15,8 @@ from lightning_pp.mesh import Mesh, exchange
 from lightning_pp.partition.blocks import Anatomy
 from lightning_pp.partition.placement import Placement
 from lightning_pp.pipeline.choice import is_schedulable
-from lightning_pp.pipeline.executor import Executor, Recorder, Sink, completing
+from lightning_pp.pipeline.executor import Executor, Recorder, Sink
+from lightning_pp.pipeline.lockstep import Lockstep
 from lightning_pp.pipeline.route import Route, extend_route, find_route
 from lightning_pp.pipeline.schedules import splits_backward
 from lightning_pp.pipeline.transport import Transport
@@ -27,6 +28,9 @@ from lightning_pp.relay.learning import Lessons, Observer, combine
 from lightning_pp.relay.relay import Relay
 from lightning_pp.relay.run import Run
 from lightning_pp.relay.threads import Environment
+
+# With sharded gradients, what a rank does not defer may be reduced twice, so it must defer this share or nothing.
+_LEAST_DEFERRED = 0.75
 
 
 class Job(NamedTuple):
@@ -143,31 +147,41 @@ class Runner:
             reasons.append(f"the step goes from rank to rank {len(route.ranks)} times")
         return Plan(schedule, route, lessons, reasons[0] if reasons else None)
 
-    def train(self, plan: Plan, jobs: Sequence[Job], first: int, sink: Sink, *, ahead: bool) -> list[Any]:
-        """Forward and backward passes of micro-batches, numbered from `first`."""
+    def train(self, plan: Plan, jobs: Sequence[Job], first: int, count: int, sink: Sink, *, ahead: bool) -> list[Any]:
+        """Forward and backward passes of micro-batches, numbered from `first`. No replica has more than `count`."""
         if plan.serial:
-            outputs = []
-            for microbatch, job in enumerate(jobs, first):
-                with completing(sink, sink.chunks, final=False):
-                    outputs.append(self.alone(job, microbatch, plan.lessons, sink))
+            outputs = [self.alone(job, microbatch, plan.lessons, sink) for microbatch, job in enumerate(jobs, first)]
+            for _ in range(count - len(jobs)):
+                self._executor.stand_by(sink)
             return outputs
-        # What is not deferred would wait, unreduced, for the weight pass.
-        split = self._defer(plan.lessons if splits_backward(plan.schedule) else None, 0.75 if sink.frugal else 0.0)
+        split = self._splits(plan, sink.lockstep)
         runs = [self.relay.new_run(job.step, plan.lessons) for job in jobs]
         private = plan.route.separates(*plan.lessons.draws)
         for run in runs:
             run.alone, run.draws = len(runs) == 1, PrivateDraws() if private else None
         factors = [job.factor for job in jobs]
-        unfinished = self._executor.follow(plan.schedule, plan.route, runs, factors, sink, first, split, ahead)
+        unfinished = self._executor.follow(plan.schedule, plan.route, runs, factors, sink, first, count, split, ahead)
+        (most,) = sink.lockstep.most(len(unfinished))
         for index in unfinished:
             self._executor.circulate(runs[index], first + index, plan.route.ranks[-1])
             self._executor.retrace(runs[index], first + index, factors[index], sink)
-        if unfinished and plan.overran:  # Twice in a row: the step has changed for good.
-            segments = runs[unfinished[0]].tape.segments[len(plan.route.ranks) :]
-            longer = extend_route(plan.route, [segment.rank for segment in segments if segment.entries])
+        for _ in range(most - len(unfinished)):
+            self._executor.stand_by(sink)
+        if most and plan.overran:  # Twice in a row: the step has changed for good.
+            segments = runs[unfinished[0]].tape.segments[len(plan.route.ranks) :] if unfinished else []
+            ways = sink.lockstep.each([segment.rank for segment in segments if segment.entries])
+            longer = extend_route(plan.route, max(ways, key=len))
             plan.route = longer if is_schedulable(longer, self.relay.placement) else plan.route
-        plan.overran = bool(unfinished)
+        plan.overran = bool(most)
         return [_take_output(run) for run in runs]
+
+    def _splits(self, plan: Plan, lockstep: Lockstep) -> bool:
+        """Whether this rank splits its backward passes in this batch. A hook on one replica can rule that out."""
+        if not splits_backward(plan.schedule):
+            return self._defer(None)
+        split = self._defer(plan.lessons, _LEAST_DEFERRED if lockstep.binding else 0.0)
+        (whole,) = lockstep.most(not split)
+        return self._defer(None) if split and whole else split
 
     def _defer(self, lessons: Lessons | None, least_share: float = 0.0) -> bool:
         """Switch the deferring of weight gradients, and return whether it is on."""

@@ -7,6 +7,8 @@ stage 2, for a first gradient that is to overwrite, and to see a bucket become r
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -46,7 +48,7 @@ class Capture:
                 if binds and (slot in reduction.filled or (slot.numel < _COPY_FIRST and not self._release)):
                     bound.append(slot)
                 else:
-                    self.watch(slot)
+                    self._watch(slot)
         if empty := [reduction.view(slot) for slot in bound if slot not in reduction.filled]:
             torch._foreach_zero_(empty)
         for slot in bound:
@@ -65,9 +67,14 @@ class Capture:
                 slot.param.grad = None
         self._bound.clear()
 
-    def watch(self, slot: Slot) -> None:
-        if slot not in self._hooks and slot.param.requires_grad:
-            self._hooks[slot] = slot.param.register_post_accumulate_grad_hook(partial(self._on_gradient, slot))
+    @contextmanager
+    def backward_pass(
+        self, chunks: Sequence[int], *, last: bool, expected: Iterable[Tensor] | None = None
+    ) -> Iterator[None]:
+        for slot in self._reduction.begin_pass(chunks, last, None if expected is None else set(map(id, expected))):
+            self._watch(slot)
+        yield
+        self._reduction.end_pass(chunks, last)
 
     def add(self, slot: Slot, grad: Tensor) -> None:
         self._store(slot, grad)
@@ -85,6 +92,10 @@ class Capture:
         else:
             self._store(slot, product(a, b).reshape(slot.shape))
         self._reduction.arrived(slot)
+
+    def _watch(self, slot: Slot) -> None:
+        if slot not in self._hooks and slot.param.requires_grad:
+            self._hooks[slot] = slot.param.register_post_accumulate_grad_hook(partial(self._on_gradient, slot))
 
     def _can_bind(self, bucket: Bucket) -> bool:
         return bucket.dtype == bucket.grad_dtype and not self._reduction.scatters and self._reduction.is_open(bucket)
@@ -107,7 +118,7 @@ class Capture:
         self._collect(slot)
         if slot in self._reduction.filled and self._can_bind(slot.bucket):
             self._bind(slot)
-            # `arm` puts the hook back for the pass in which the arrival matters.
+            # The hook comes back for the pass in which the arrival matters.
             self._hooks.pop(slot).remove()
         self._reduction.arrived(slot)
 

@@ -41,11 +41,15 @@ class Collectives:
         across = self._across_dtype if self.has_across else None
         return self._mesh.replica_count > 1 and torch.float16 in (bucket.grad_dtype, inside, across)
 
-    def sum_inside(self, bucket: Bucket, full: Tensor) -> Tensor:
-        """Sum `full` over the sharding group, overwriting it. Returns this rank's shard, in the wire dtype."""
+    def sum_inside(self, bucket: Bucket, full: Tensor, *, divided: bool = False) -> Tensor:
+        """Sum `full` over the sharding group, overwriting it. Returns this rank's shard, in the wire dtype.
+
+        Args:
+            divided: `full` comes from an earlier sum, so it has had any division already.
+        """
         if self._mesh.shard_count == 1:
             return full
-        wire = self._to_wire(bucket, full, self._inside_dtype, first=True)
+        wire = self._to_wire(bucket, full, self._inside_dtype, first=not divided)
         parts = [wire[start:stop] for start, stop in pairwise(bucket.bounds)]
         own, group = parts[self._mesh.shard_rank], self._mesh.shards
         if not self.native:

@@ -11,6 +11,7 @@ from torch import optim
 from torch.optim import Optimizer
 
 from lightning_pp.errors import UnsupportedError
+from lightning_pp.mesh import Mesh
 
 DEFAULT_BUCKET_CAP_MB = 16.0
 
@@ -44,6 +45,10 @@ class ShardingConfig:
     release_grads: bool = False
     offload: bool = False
     bucket_cap_mb: float = DEFAULT_BUCKET_CAP_MB
+
+    def scatters(self, mesh: Mesh) -> bool:
+        """Whether gradients are sharded. In a sharding group of one, stage 2 would only add traffic."""
+        return self.stage == 2 and mesh.shard_count > 1
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:

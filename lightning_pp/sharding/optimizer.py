@@ -1,13 +1,13 @@
 """The sharded optimizer. One step is:
 
-for each batch:  refresh, begin_batch, (arm, backward, flush) for each micro-batch and chunk, end_batch
+for each batch:  refresh, begin_batch, a backward_pass for each micro-batch and stage, end_batch
 finish; then grad_norm, clip_by_norm, clip_by_value or show_gradients at will; then step or zero
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -16,14 +16,16 @@ from torch.optim import Optimizer
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.mesh import Mesh, exchange
+from lightning_pp.sharding.arrivals import Arrivals
 from lightning_pp.sharding.capture import Capture, product
 from lightning_pp.sharding.collectives import Collectives, any_rank
 from lightning_pp.sharding.config import ShardingConfig, check_optimizer
 from lightning_pp.sharding.display import Display, NormDisplay, RealDisplay, UnreadableDisplay
 from lightning_pp.sharding.gradients import Gradients, clamp, multiply
 from lightning_pp.sharding.pieces import Piece, StateReader
-from lightning_pp.sharding.reduction import Reduction
+from lightning_pp.sharding.reduction import StepReduction
 from lightning_pp.sharding.roster import Roster
+from lightning_pp.sharding.scatter import PassReduction
 from lightning_pp.sharding.state import placed, tensors_in
 from lightning_pp.sharding.update import Updater
 from lightning_pp.sharding.weights import Weights
@@ -45,6 +47,7 @@ class ShardedOptimizer:
         chunks: The parameters that this pipeline rank owns, in forward order, for each of its stages.
         late: Parameters that get more gradient through `add` just before `finish`.
         masters: Values of half parameters from before rounding. Consumed.
+        model: Has the parameters. Without it, a step always waits for the new weights.
     """
 
     @_untracked()
@@ -57,15 +60,18 @@ class ShardedOptimizer:
         masters: dict[str, Tensor],
         mesh: Mesh,
         config: ShardingConfig,
+        model: nn.Module | None = None,
     ) -> None:
         check_optimizer(optimizer, config)
         self.optimizer = optimizer
         self._mesh = mesh
         self._collectives = Collectives(mesh, config)
         self._weights = Weights(mesh.device, offload=config.offload)
+        self._arrivals = Arrivals(model if mesh.shard_count > 1 else None, mesh.device)
         self._updater = Updater(optimizer, self._weights, self._collectives)
         self._roster = Roster(optimizer, chunks, late, self._weights, mesh, config)
-        self._reduction = Reduction(self._roster.buckets, self._collectives, mesh, config)
+        kind = PassReduction if config.scatters(mesh) else StepReduction
+        self._reduction = kind(self._roster.buckets, self._collectives, mesh, release=config.release_grads)
         self._capture = Capture(self._reduction, release=config.release_grads)
         self._gradients: Gradients | None = None
         self._display: Display | None = None
@@ -89,6 +95,7 @@ class ShardedOptimizer:
 
     def end_batch(self) -> None:
         """Stop capturing, and leave every `.grad` None. Collective over the replicas under stage 2."""
+        self._arrivals.wait()
         if self._roster.has_thawed():
             self.refresh()
         self._capture.end()
@@ -103,21 +110,25 @@ class ShardedOptimizer:
         for param in self._roster.idle.values():
             param.grad = None
 
-    def arm(self, chunk: int, *, last: bool, expected: Iterable[nn.Parameter] | None = None) -> None:
-        """Call before the pass that completes a micro-batch's gradients for `chunk`.
+    def backward_pass(
+        self, chunks: Sequence[int], *, last: bool, expected: Iterable[Tensor] | None = None
+    ) -> AbstractContextManager[None]:
+        """Surrounds each pass that makes gradients. Under stage 2, all replicas must make it, with the same `chunks`.
 
         Args:
+            chunks: Those whose gradients for one micro-batch are complete after this pass.
             last: This is the last micro-batch before the optimizer step.
             expected: The only parameters that will get a gradient in this pass.
         """
-        if self._reduces(last):
-            for slot in self._reduction.arm(chunk, None if expected is None else set(map(id, expected))):
-                self._capture.watch(slot)
+        return self._capture.backward_pass(chunks, last=last, expected=expected)
 
-    def flush(self, chunk: int, *, last: bool) -> None:
-        """Call after the pass that `arm` announced."""
-        if self._reduces(last):
-            self._reduction.flush(chunk)
+    def take_sums(self, sums: dict[str, Tensor]) -> None:
+        """Before a batch's first pass: consume the sums of an `Interim`. Collective over the sharding group."""
+        assert isinstance(self._reduction, PassReduction)
+        slots = [slot for slot in self._roster.slots.values() if slot.trainable and slot.name in sums]
+        taken = {slot: sums.pop(slot.name) for slot in slots}
+        sums.clear()
+        self._reduction.take_sums(taken)
 
     def add(self, param: nn.Parameter, grad: Tensor) -> None:
         """Accumulate a gradient given by hand. Parameters that are not trained here are ignored."""
@@ -196,9 +207,14 @@ class ShardedOptimizer:
         with self._showing(display):
             yield
 
-    def step(self, **kwargs: Any) -> None:
-        """Update the weights on all replicas and reset the gradients. Step hooks see one step of the whole model."""
-        gradients, optimizer = self._finished(), self.optimizer
+    def step(self, *, overlap: bool = False, **kwargs: Any) -> None:
+        """Update the weights on all replicas and reset the gradients. Step hooks see one step of the whole model.
+
+        Args:
+            overlap: Return before the other ranks' shards have come, if whatever reads one can be made to wait for it.
+        """
+        self._arrivals.wait()
+        gradients, optimizer, buckets = self._finished(), self.optimizer, self._roster.buckets
         args: tuple = (optimizer,)
         if hooks := self._updater.pre_hooks():
             # A step hook may be registered on one rank only, so its view of the gradients cannot need a collective.
@@ -207,8 +223,10 @@ class ShardedOptimizer:
                 for hook in hooks:
                     if (result := hook(optimizer, args, kwargs)) is not None:
                         args, kwargs = result
+        guard = overlap and not self._updater.post_hooks() and self._arrivals.can_guard(buckets)
+        guard = guard and not any(map(self._weights.has_views, buckets))  # Asked now, as the gathers make views.
         with _untracked():
-            self._updater.update(self._roster.buckets, gradients, args[1:], kwargs)
+            self._arrivals.expect(self._updater.update(buckets, gradients, args[1:], kwargs), guard=guard)
         self.zero()
         for hook in self._updater.post_hooks():
             hook(optimizer, args, kwargs)
@@ -229,6 +247,7 @@ class ShardedOptimizer:
         return updated + [piece for piece in frozen if piece.state and piece.state.get("step", 1) != 0]
 
     def _updated_pieces(self) -> list[Piece]:
+        self._arrivals.wait()
         self._roster.refresh({})
         for bucket in self._roster.buckets:
             self._weights.take_edits(bucket)
@@ -256,6 +275,7 @@ class ShardedOptimizer:
     @_untracked()
     def full_masters(self) -> dict[str, Tensor]:
         """The fp32 values of the trained half parameters, on the host. Collective over the sharding group."""
+        self._arrivals.wait()
         return self._weights.full_masters(self._roster.buckets, self._collectives)
 
     def held_bytes(self) -> dict[str, int]:
@@ -268,12 +288,18 @@ class ShardedOptimizer:
         }
 
     def rest(self) -> None:
-        """End the background thread until the next reduction. Needs no communication."""
+        """Complete the weights, and end the background thread until the next reduction. Starts no communication."""
         self._reduction.rest()
+        self._arrivals.wait()
+
+    def give_up(self) -> None:
+        """After a failure: do not wait for peers any more."""
+        self._arrivals.abandon()
 
     @_untracked()
     def close(self) -> None:
         """Detach without communication. Parameters get storage of their own; the optimizer's state is freed."""
+        self.give_up()
         self.abort_batch()
         self._guard.remove()
         self._gradients = None
@@ -282,9 +308,6 @@ class ShardedOptimizer:
             self.optimizer.state.pop(master, None)
         self._weights.close()
         self._roster.close()
-
-    def _reduces(self, last: bool) -> bool:
-        return self._reduction.scatters or (last and self._mesh.replica_count > 1)
 
     def _finished(self) -> Gradients:
         if self._gradients is None:

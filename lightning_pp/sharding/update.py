@@ -33,8 +33,11 @@ class Updater:
     def post_hooks(self) -> list[Callable[..., Any]]:
         return [*self._optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()]
 
-    def update(self, buckets: list[Bucket], gradients: Gradients, args: tuple, kwargs: dict[str, Any]) -> None:
-        """Update and gather the weights, without calling the step hooks."""
+    def update(
+        self, buckets: list[Bucket], gradients: Gradients, args: tuple, kwargs: dict[str, Any]
+    ) -> dict[Bucket, list[Work]]:
+        """Update the weights, without calling the step hooks, and start to gather them in the order of their use."""
+        buckets = buckets[::-1]
         places = {
             id(param): (number, index)
             for number, group in enumerate(self._optimizer.param_groups)
@@ -43,7 +46,7 @@ class Updater:
         used = [bucket for bucket in buckets if any(slot.used for slot in bucket.slots)]
         # Any other optimizer may count its calls, so it gets exactly one, even with nothing to update.
         calls = [[bucket] for bucket in used] if self.elementwise else [buckets]
-        gathers: list[Work] = []
+        gathers: dict[Bucket, list[Work]] = {}
         with self._hooks_muted():
             for call in calls:
                 for bucket in call:
@@ -56,9 +59,8 @@ class Updater:
                 for bucket in call:
                     if any(slot.used for slot in bucket.slots):
                         self._weights.publish(bucket)
-                        gathers += self._collectives.gather(bucket, self._weights.flat[bucket])
-        for work in gathers:
-            work.wait()
+                        gathers[bucket] = self._collectives.gather(bucket, self._weights.flat[bucket])
+        return gathers
 
     def _step(self, slots: list[Slot], gradients: Gradients, args: tuple, kwargs: dict[str, Any]) -> None:
         state = self._optimizer.state

@@ -44,6 +44,12 @@ class Weights:
     def has_copies(self, bucket: Bucket) -> bool:
         return self._offload or bucket.dtype in HALF
 
+    def has_views(self, bucket: Bucket) -> bool:
+        """Whether a tensor other than the parameters and their masters has the bucket's memory."""
+        storage = self.flat[bucket].untyped_storage()
+        ours = [storage, self.flat[bucket], *bucket.slots, *([] if self.has_copies(bucket) else bucket.local)]
+        return torch._C._storage_Use_Count(storage._cdata) > len(ours)
+
     def take_edits(self, bucket: Bucket) -> None:
         """Make the masters agree with whatever the user has done to the parameters."""
         if not all(self._is_in_place(slot) for slot in bucket.slots):

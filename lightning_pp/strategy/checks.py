@@ -7,13 +7,12 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from lightning_pp.errors import PipelineError, UnsupportedError
-from lightning_pp.mesh import Mesh, exchange
+from lightning_pp.mesh import Mesh, exchange, largest
 from lightning_pp.strategy import lightning_private
 from lightning_pp.strategy.options import Options
 
@@ -135,9 +134,7 @@ def check_parameters(model: nn.Module, optimizer: Optimizer) -> None:
 
 
 def check_same_length(length: float, what: str, group: dist.ProcessGroup) -> None:
-    lengths = torch.tensor([length, -length], dtype=torch.float64, device="cpu")
-    dist.all_reduce(lengths, dist.ReduceOp.MAX, group)
-    if lengths[0] != -lengths[1]:
+    if largest([length, -length], group) != [length, -length]:
         raise PipelineError(f"The ranks' {what}. {_SAME_LENGTH}")
 
 

@@ -2,41 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from lightning_pp.sharding import ShardedOptimizer
+from lightning_pp.sharding import Interim, ShardedOptimizer
 from lightning_pp.strategy.split import SplitModel
 
 
 class GradientSink:
-    """Passes gradients to the engine. Without one, they stay in `.grad`.
+    """Passes gradients to the `receiver`. Without one, they stay in `.grad`. With `last`, an update follows."""
 
-    Attributes:
-        last: Whether the optimizer steps after this batch.
-        rounds: Whether reductions may start during the batch, for which all replicas must run the same schedule.
-    """
-
-    def __init__(self, split: SplitModel, engine: ShardedOptimizer | None, *, last: bool = False) -> None:
-        self._engine: Any = engine
+    def __init__(self, split: SplitModel, receiver: ShardedOptimizer | Interim | None, *, last: bool = False) -> None:
+        self._receiver: Any = receiver
+        self._last = last
         self._positions = {chunk: position for position, chunk in enumerate(split.chunks())}
-        self.chunks: Sequence[int] = split.chunks()[::-1]
-        self.frugal = split.options.sharding_stage == 2 and split.mesh.shard_count > 1
+        self.lockstep = split.lockstep
         self.after_backward = split.ties.collect
-        self.last, self.rounds = last, False
 
-    def arm(self, chunk: int, final: bool, expected: Sequence[Tensor] | None = None) -> None:
-        if self.rounds:
-            self._engine.arm(self._positions[chunk], last=final and self.last, expected=expected)
-
-    def flush(self, chunk: int, final: bool) -> None:
-        if self.rounds:
-            self._engine.flush(self._positions[chunk], last=final and self.last)
+    def backward_pass(
+        self, chunks: Sequence[int] = (), final: bool = False, expected: Sequence[Tensor] | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        if self._receiver is None:
+            return contextlib.nullcontext()
+        positions = [self._positions[chunk] for chunk in chunks]
+        return self._receiver.backward_pass(positions, last=final and self._last, expected=expected)
 
     def add(self, parameter: Tensor, gradient: Tensor) -> None:
-        self._engine.add(parameter, gradient)
+        self._receiver.add(parameter, gradient)
 
     def add_product(self, parameter: Tensor, left: Tensor, right: Tensor) -> None:
-        self._engine.add_product(parameter, left, right)
+        self._receiver.add_product(parameter, left, right)

@@ -20,6 +20,11 @@ with contextlib.suppress(ImportError):
     PACKAGES.append(importlib.import_module("pytorch_lightning"))
 rank_zero_module.log = _logger  # That import points the messages of both packages at its own logger.
 
+_BETWEEN_STEPS = (
+    *("optimizer_step", "lr_scheduler_step", "on_train_batch_end", "on_train_batch_start"),
+    *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
+)
+
 
 def package_of(model: Any) -> Any:
     return next(package for package in PACKAGES if isinstance(model, package.LightningModule))
@@ -49,6 +54,17 @@ def anyone_overrides(trainer: Any, hook: str) -> bool:
 
 def _differs(instance: Any, base: type, hook: str) -> bool:
     return getattr(getattr(instance, hook), "__func__", None) is not getattr(base, hook)
+
+
+def hooks_follow_update(trainer: Any) -> bool:
+    """Whether a hook that is not Lightning's own may run between this optimizer step and the next training step."""
+    loop = trainer.fit_loop.epoch_loop
+    if loop._num_ready_batches_reached() or trainer.should_stop or trainer.global_step + 1 == trainer.max_steps:
+        return True
+    owners = [trainer.lightning_module, trainer.datamodule, *trainer.callbacks]
+    hooks = [getattr(owner, name) for owner in owners for name in _BETWEEN_STEPS if hasattr(owner, name)]
+    packages = {str(getattr(hook, "__module__", None)).partition(".")[0] for hook in hooks}
+    return not packages <= {"lightning", "pytorch_lightning"} or not batches_before_validation(trainer)
 
 
 def before_optimizer_step(plugin: Any, model: Any, optimizer: Any) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lightning_pp.cluster import Cluster
 from lightning_pp.errors import PipelineError, UnsupportedError
-from lightning_pp.mesh import Mesh, exchange
+from lightning_pp.mesh import Mesh, exchange, largest
 from lightning_pp.partition.deferred import DeferredInit
 from lightning_pp.partition.placeholder import is_placeholder
 from lightning_pp.sharding import LossScale, ShardedOptimizer, check_optimizer
@@ -165,8 +165,7 @@ class RunState:
         """SLURM's signal saves a checkpoint, which all ranks must do together, between two optimizer steps."""
         trainer = self.trainer
         if trainer.training and (lightning_private.batch_index(trainer) + 1) % trainer.accumulate_grad_batches == 0:
-            signum = torch.tensor(max(self.requeue_signals, default=0), device="cpu")
-            dist.all_reduce(signum, dist.ReduceOp.MAX, self.world_host)
+            (signum,) = largest([max(self.requeue_signals, default=0)], self.world_host)
             if signum:
                 self.requeue_signals.clear()
                 lightning_private.save_and_requeue(trainer, int(signum))
@@ -193,6 +192,12 @@ class RunState:
         if runner is None or run is None or run.muted:
             return call(tensor)
         return runner.relay.enter(run, type(run).operate, f"distributed.{function.__name__}", call, (tensor,), {})
+
+    def fail(self, error: BaseException) -> None:
+        if "split" in vars(self) and self.split.engine is not None:
+            self.split.engine.give_up()
+        if self.cluster is not None:
+            self.cluster.fail(error)
 
     def finish(self, checkpoints: Checkpoints) -> None:
         self._undo.close()

@@ -19,6 +19,7 @@ from lightning_pp.partition.placeholder import drop, is_placeholder, protect, un
 from lightning_pp.partition.placement import Placement, place
 from lightning_pp.partition.ties import Ties
 from lightning_pp.pipeline.executor import Recorder
+from lightning_pp.pipeline.lockstep import Lockstep
 from lightning_pp.pipeline.runner import Job, Runner
 from lightning_pp.relay import generators
 from lightning_pp.relay.intercept import Wrapper
@@ -63,6 +64,7 @@ class SplitModel:
         self.model, self.layout, self.options, self.cluster = model, layout, options, cluster
         self.mesh = mesh = cluster.mesh(layout.pipeline_size, layout.shard_count)
         self.recorder = Recorder(mesh.rank, mesh.device)
+        self.lockstep = Lockstep(mesh.replicas_host if sharding_config(options).scatters(mesh) else None)
         self.engine: ShardedOptimizer | None = None
         self.masters: dict[str, Tensor] = {}
         self.saved_state: StateReader | None = None
@@ -107,6 +109,10 @@ class SplitModel:
             for chunk in self.chunks()
         ]
 
+    def parameters(self) -> dict[str, Any]:
+        """The same, for all chunks together."""
+        return {name: parameter for chunk in self.owned() for name, parameter in chunk.items()}
+
     def chunks(self) -> list[int]:
         return [chunk for chunk, rank in enumerate(self.placement.ranks) if rank == self.mesh.pipeline_rank]
 
@@ -118,7 +124,7 @@ class SplitModel:
                 "it keeps its initialisation and is never whole on any rank."
             )
         self._unwrap()
-        owned = {name: p for chunk in self.owned() for name, p in chunk.items()}
+        owned = self.parameters()
         exact = {name: p.data for name, p in owned.items() if keep_masters and p.dtype == torch.float32}
         exact = {name: value for name, value in exact.items() if owned[name].requires_grad}
         convert(self.model)
@@ -161,16 +167,37 @@ class SplitModel:
                 if placement.owner(index) == self.mesh.pipeline_rank:
                     protect(weight.tensor, weight.name)
 
-    def move(self, placement: Placement, gradients: dict[str, Tensor]) -> None:
+    def take_gradients(self) -> dict[str, Tensor]:
+        """Before there is an engine: take what is in `.grad` of this rank's parameters, and of their tied copies."""
+        names = {id(weight.tensor): weight.name for weight in self.anatomy.weights}
+        gradients: dict[str, Tensor] = {}
+
+        def keep(parameter: Tensor, gradient: Tensor) -> None:
+            name = names[id(parameter)]
+            gradients[name] = gradients[name] + gradient if name in gradients else gradient.to_dense()
+
+        for parameter in self.parameters().values():
+            if parameter.grad is not None:
+                keep(parameter, parameter.grad)
+                parameter.grad = None
+        self.ties.return_gradients(keep)
+        return gradients
+
+    def move(self, placement: Placement, *gradients: dict[str, Tensor]) -> None:
         """Take up another placement, with the gradients so far. Only before there is an engine."""
-        arrange.migrate(self.anatomy, self.placement, placement, self.mesh, gradients, self.masters)
+        arrange.migrate(self.anatomy, self.placement, placement, self.mesh, *gradients, self.masters)
         self._adopt(placement)
 
     def start_engine(self, optimizer: Optimizer) -> ShardedOptimizer:
         if self.engine is None:
-            config = sharding_config(self.options)
             self.engine = ShardedOptimizer(
-                optimizer, chunks=self.owned(), late=self.ties.lent, masters=self.masters, mesh=self.mesh, config=config
+                optimizer,
+                chunks=self.owned(),
+                late=self.ties.lent,
+                masters=self.masters,
+                mesh=self.mesh,
+                config=sharding_config(self.options),
+                model=self.model,
             )
             self.masters = {}
         if self.saved_state is not None:
@@ -185,7 +212,7 @@ class SplitModel:
             self.engine.close()
             self.engine = None
         self.saved_state = None
-        for name, parameter in (item for chunk in self.owned() for item in chunk.items()) if widen else ():
+        for name, parameter in self.parameters().items() if widen else ():
             if (master := self.masters.pop(name, None)) is not None:
                 master = master.to(parameter.device)
                 parameter.data = torch.where(master.to(parameter.dtype) == parameter.data, master, parameter.data)

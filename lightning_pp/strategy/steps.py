@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -21,16 +18,17 @@ from lightning_pp.partition import move
 from lightning_pp.partition.placeholder import is_placeholder
 from lightning_pp.pipeline.choice import choose
 from lightning_pp.pipeline.direct_grads import DirectGrads
-from lightning_pp.pipeline.executor import completing, loss_seeds
+from lightning_pp.pipeline.executor import empty_passes, loss_seeds
 from lightning_pp.pipeline.runner import Job, Plan, Runner
 from lightning_pp.relay import batches, generators
 from lightning_pp.relay.learning import Lessons, has_inner_hooks
 from lightning_pp.relay.merging import merge
 from lightning_pp.relay.threads import Environment
 from lightning_pp.relay.values import run_backward
+from lightning_pp.sharding import Interim
 from lightning_pp.strategy.gradients import GradientSink
 from lightning_pp.strategy.logs import LogCall, LogCollector, merge_logs
-from lightning_pp.strategy.split import SplitModel
+from lightning_pp.strategy.split import SplitModel, sharding_config
 
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -147,6 +145,10 @@ class Steps:
         step: Any = split.model.training_step
         if split.whole:
             raise UnsupportedError("Training cannot go on inside `full_weights`. Leave the context first.")
+        # Replicas in lockstep follow one plan, so they learn it together.
+        count, learns = split.lockstep.most(sum(len(batch.parts) for batch in work), self.plan is None)
+        if learns:
+            self.plan = None
         logs: list[list[LogCall]] = []
         jobs = []
         for batch in work:
@@ -160,10 +162,10 @@ class Steps:
         try:
             with self._stream(), self._logs.collecting(states=len(jobs) > len(work)):
                 if split.runner is None:
-                    outputs = self._train_here(jobs, context, last)
+                    outputs = self._train_here(jobs, count, context, last)
                 else:
                     with split.runner.batch(self._environment(context)):
-                        outputs = self._train_relayed(split.runner, jobs, optimizer, last)
+                        outputs = self._train_relayed(split.runner, jobs, count, optimizer, last)
             assert split.engine is not None
             if last:
                 split.ties.return_gradients(split.engine.add)  # type: ignore[arg-type]
@@ -178,70 +180,64 @@ class Steps:
             batch.output = merge(outputs[start:end], batch.weights, batch.sizes) if several else outputs[start]
             batch.logs = merge_logs(logs[start:end], batch.weights, batch.sizes)
 
-    def _train_here(self, jobs: list[Job], context: Context, last: bool) -> list[Any]:
+    def _train_here(self, jobs: list[Job], count: int, context: Context, last: bool) -> list[Any]:
         split, outputs = self.split, []
         self._direct = self._direct or DirectGrads(split.model)
-        sink = self._begin(last)
-        sink.rounds = self._same_on_replicas(len(jobs))
+        sink, chunks = self._begin(last), split.chunks()
         for microbatch, job in enumerate(jobs):
             with context():
                 outputs.append(split.recorder.call("F", 0, microbatch, job.step))
-            with completing(sink, sink.chunks, microbatch == len(jobs) - 1), self._direct.writing_to(sink):
+            with sink.backward_pass(chunks, microbatch == len(jobs) - 1), self._direct.writing_to(sink):
                 for loss, gradient in loss_seeds(outputs[-1], job.factor):
                     split.recorder.call("B", 0, microbatch, run_backward, [loss], [gradient])
+        empty_passes(sink, count - len(jobs), chunks)
         return outputs
 
-    def _train_relayed(self, runner: Runner, jobs: list[Job], optimizer: Optimizer, last: bool) -> list[Any]:
+    def _train_relayed(
+        self, runner: Runner, jobs: list[Job], count: int, optimizer: Optimizer, last: bool
+    ) -> list[Any]:
         split, outputs = self.split, []
         if split.engine is None:
-            output, sink = self._first_microbatch(runner, jobs, optimizer, last)
+            output, sink = self._first_microbatch(runner, jobs[0], optimizer, last)
             outputs.append(output)
         else:
             sink = self._begin(last)
             if self.plan is None:
                 split.wrap()
-                output, lessons = runner.learn(jobs[0], sink, with_replicas=False)
-                self.plan = runner.plan(self._choose(lessons, len(jobs), split.placement)[0], lessons)
+                output, lessons = runner.learn(jobs[0], sink, with_replicas=split.lockstep.binding)
+                self.plan = runner.plan(self._choose(lessons, count, split.placement)[0], lessons)
                 outputs.append(output)
         plan, first = self.plan, len(outputs)
         assert plan is not None
-        sink.rounds = self._same_on_replicas((plan.schedule, plan.route, plan.serial, len(jobs) - first))
-        if first < len(jobs):
-            ahead = self._receives_ahead(plan)
-            outputs += runner.train(plan, jobs[first:], first, sink, ahead=ahead)
+        if first < count:
+            outputs += runner.train(plan, jobs[first:], first, count - first, sink, ahead=self._receives_ahead(plan))
         return outputs
 
-    def _first_microbatch(
-        self, runner: Runner, jobs: list[Job], optimizer: Optimizer, last: bool
-    ) -> tuple[Any, GradientSink]:
+    def _first_microbatch(self, runner: Runner, job: Job, optimizer: Optimizer, last: bool) -> tuple[Any, GradientSink]:
         """Learn the step, move the weights to where they belong, and only then give them to the optimizer."""
         split = self.split
         split.wrap()
         split.model.zero_grad()
-        output, lessons = runner.learn(jobs[0], GradientSink(split, None), with_replicas=True)
-        names = {id(weight.tensor): weight.name for weight in split.anatomy.weights}
-        gradients: dict[str, Tensor] = {}
-
-        def keep(parameter: Tensor, gradient: Tensor) -> None:
-            name = names[id(parameter)]
-            gradients[name] = gradients[name] + gradient if name in gradients else gradient.to_dense()
-
-        for parameter in (parameter for chunk in split.owned() for parameter in chunk.values()):
-            if parameter.grad is not None:
-                keep(parameter, parameter.grad)
-                parameter.grad = None
-        split.ties.return_gradients(keep)
+        sums: dict[str, Tensor] = {}
+        if split.lockstep.binding:
+            with contextlib.closing(Interim(split.parameters(), self._mesh, sharding_config(self._options))) as interim:
+                output, lessons = runner.learn(job, GradientSink(split, interim), with_replicas=True)
+                sums = interim.sums()
+        else:
+            output, lessons = runner.learn(job, GradientSink(split, None), with_replicas=True)
+        gradients = split.take_gradients()
         # All replicas must choose alike, so the count is the options' and not this batch's.
         schedule, placement = self._choose(lessons, max(split.layout.microbatches(self._options), 2), None)
-        split.move(placement, gradients)
+        split.move(placement, gradients, sums)
         self.plan = runner.plan(schedule, lessons)
-        split.start_engine(optimizer)
+        engine = split.start_engine(optimizer)
         sink = self._begin(last)
-        sink.rounds = True
-        for chunk, parameters in zip(sink.chunks, reversed(split.owned()), strict=True):
-            with completing(sink, [chunk], final=False):
-                for name in [name for name in reversed(parameters) if name in gradients]:
-                    sink.add(parameters[name], gradients.pop(name).to(self._mesh.device))
+        if split.lockstep.binding:
+            engine.take_sums(sums)
+        with sink.backward_pass():
+            for name, parameter in reversed(split.parameters().items()):
+                if name in gradients:
+                    sink.add(parameter, gradients.pop(name).to(self._mesh.device))
         return output, sink
 
     def _choose(self, lessons: Lessons, microbatches: int, fixed: Any) -> Any:
@@ -258,15 +254,6 @@ class Steps:
         if self._options.sync_recv != "auto":
             return not self._options.sync_recv
         return self._mesh.device.type != "cuda" or len(plan.route.ranks) > self._mesh.pipeline_size
-
-    def _same_on_replicas(self, schedule: Any) -> bool:
-        """Stage 2 reduces in every backward pass, which only pairs up if the replicas make the same passes."""
-        if self._options.sharding_stage < 2 or self._mesh.replica_count == 1:
-            return True
-        code = zlib.crc32(repr(schedule).encode())
-        codes = torch.tensor([code, -code], device="cpu")
-        dist.all_reduce(codes, dist.ReduceOp.MAX, self._mesh.replicas_host)
-        return codes.tolist() == [code, -code]
 
     def _environment(self, context: Context) -> Environment:
         with context():

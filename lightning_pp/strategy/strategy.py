@@ -257,8 +257,8 @@ class PipelineShardingStrategy(DDPStrategy):
 
     @override
     def on_exception(self, exception: BaseException) -> None:
-        if self._current is not None and self._current.cluster is not None:
-            self._current.cluster.fail(exception)
+        if self._current is not None:
+            self._current.fail(exception)
 
     @override
     def teardown(self) -> None:

@@ -87,7 +87,8 @@ class Updates:
 
     def _update(self, **kwargs: Any) -> None:
         assert self._split.engine is not None
-        self._split.engine.step(**kwargs)
+        overlap = self._split.mesh.shard_count > 1 and not lightning_private.hooks_follow_update(self._trainer)
+        self._split.engine.step(overlap=overlap, **kwargs)
         self._split.ties.refresh()
 
     def _finish(self) -> None:

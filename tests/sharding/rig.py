@@ -61,7 +61,13 @@ class Rig:
         self.named = dict(self.model.named_parameters())
         config = ShardingConfig(**{"bucket_cap_mb": 200 / 2**20, **options})
         self.sharded = ShardedOptimizer(
-            self.optimizer, chunks=[self.named], late=set(late), masters=masters, mesh=self.mesh, config=config
+            self.optimizer,
+            chunks=[self.named],
+            late=set(late),
+            masters=masters,
+            mesh=self.mesh,
+            config=config,
+            model=self.model,
         )
         assert not masters
 
@@ -76,11 +82,8 @@ class Rig:
             sharded.begin_batch()
             for index in range(batch * microbatches, (batch + 1) * microbatches):
                 value = part(self.model, self.mesh.replica, index)
-                if self.arms:
-                    sharded.arm(0, last=index == count - 1)
-                value.backward()
-                if self.arms:
-                    sharded.flush(0, last=index == count - 1)
+                with sharded.backward_pass([0] * self.arms, last=index == count - 1):
+                    value.backward()
             sharded.end_batch()
             assert all(param.grad is None for param in self.model.parameters())
             self.optimizer.zero_grad()
@@ -103,7 +106,7 @@ class Rig:
                         exact.grad = grad if exact.grad is None else exact.grad + grad
 
     def step(self):
-        self.sharded.step()
+        self.sharded.step(overlap=True)
         self.twin_optimizer.step()
         self.steps += 1
 

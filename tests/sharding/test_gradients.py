@@ -140,12 +140,11 @@ def _pipeline():
         sharded = ShardedOptimizer(sgd(model), chunks=chunks, late=set(), masters={}, mesh=mesh, config=config)
         grads = dict(zip(named, torch.autograd.grad(model(mesh.replica), list(named.values())), strict=True))
         sharded.begin_batch()
-        # Stage 1 must match however the replicas arm.
+        # Stage 1 must match in whatever order the replicas make their passes.
         for number in reversed(range(len(chunks))) if stage == 2 or mesh.replica else range(len(chunks)):
-            sharded.arm(number, last=True)
-            for name, param in chunks[number].items():
-                sharded.add(param, grads[name])
-            sharded.flush(number, last=True)
+            with sharded.backward_pass([number], last=True):
+                for name, param in chunks[number].items():
+                    sharded.add(param, grads[name])
         sharded.end_batch()
         assert not sharded.finish(1.0, check=True)
         ((twin(0) + twin(1)) / 2).backward()

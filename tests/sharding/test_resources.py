@@ -59,11 +59,10 @@ def _overlap():
     with traffic() as calls:
         rig.model(0).backward()
         assert not any(param._post_accumulate_grad_hooks for param in rig.model.parameters())
-        rig.sharded.arm(0, last=True, expected=rig.model.weights[1:])
-        sum(weight.sum() for weight in rig.model.weights[1:]).backward()
-        rig.sharded._reduction._lane.wait()
-        assert sent(calls, rig.mesh.shards)[1] == ELEMENTS * 2
-        rig.sharded.flush(0, last=True)
+        with rig.sharded.backward_pass([0], last=True, expected=rig.model.weights[1:]):
+            sum(weight.sum() for weight in rig.model.weights[1:]).backward()
+            rig.sharded._reduction._lane.wait()
+            assert sent(calls, rig.mesh.shards)[1] == ELEMENTS * 2
         rig.sharded.end_batch()
         rig.sharded.finish(1.0, check=False)
         assert sent(calls, rig.mesh.shards)[1] == ELEMENTS * 2

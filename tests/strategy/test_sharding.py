@@ -49,21 +49,6 @@ def test_sharding_groups():
     launch(4, _groups_of_replicas)
 
 
-def _uneven():
-    # The replicas' batches make 4 and 1, 3 and 4, 1 and 2, and 4 and 4 micro-batches.
-    batches = regression(rows=[7, 1, 3, 8, 1, 2, 5, 4])
-    for size, schedule in [(1, "1f1b"), (2, "1f1b"), (2, "interleaved"), (2, "zero_bubble_v")]:
-        for accumulate in (1, 3):
-            with case(size, schedule, accumulate):
-                data = batches * (2 // size)
-                check_parity(Stack, data, options(size, 2, schedule=schedule), accumulate=accumulate)
-    check_parity(Stack, batches, options(2, 2, overlap_accumulation=True), accumulate=3)
-
-
-def test_stage_two_with_different_numbers_of_microbatches():
-    launch(4, _uneven)
-
-
 class Lars(torch.optim.Optimizer):
     def __init__(self, params):
         super().__init__(params, {"lr": 0.02})

@@ -1,0 +1,165 @@
+"""Lets the next forward pass begin while the updated weights of later layers are still being gathered.
+
+Until its bucket has arrived, both ways to a parameter wait for it:
+
+    through its module      `module._parameters` is a stand-in, so whatever gets `module.weight` gets finished values
+    by a kept reference     the parameter has a class that sees every torch call on it
+
+Afterwards both are what they were, so the rest of the step pays nothing. Where there may be a third way, such as a view
+of the weights or compiled code, the gather is finished at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import UserDict
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo import callback_handler, convert_frame
+from torch.distributed import Work
+
+from lightning_pp.sharding.buckets import Bucket
+
+# What can be asked of a parameter without its values.
+_METADATA = {
+    *("shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_floating_point"),
+    *("grad", "requires_grad", "register_post_accumulate_grad_hook"),
+}
+_LAST_CHANCE = timedelta(seconds=2)
+
+_waits: dict[int, Callable[[], None]] = {}  # By the `id` of each parameter that is under way.
+
+
+def _wait_for_all(*_: Any) -> None:
+    for wait in list(_waits.values()):
+        wait()
+
+
+class _Arriving(nn.Parameter):
+    _pp_goes_first = True  # A placeholder in the same call leaves the call to this class.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:  # Copies are made by `type(self)(...)`.
+        return nn.Parameter(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        _wait_for_all()
+        return nn.Parameter.__reduce_ex__(self, protocol)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        name = getattr(func, "__name__", "")
+        if (getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name) in _METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        # A call with arguments that still wait, as those in a list may, comes here again.
+        for wait in [_waits[id(arg)] for arg in args if id(arg) in _waits] or [_wait_for_all]:
+            wait()
+        return func(*args, **(kwargs or {}))
+
+
+class _Parameters(UserDict):
+    """A view of a module's parameters."""
+
+    def __init__(self, parameters: dict[str, Any]) -> None:
+        self.data = parameters
+
+    def __getitem__(self, name: str) -> Any:
+        if (wait := _waits.get(id(parameter := self.data[name]))) is not None:
+            wait()
+        return parameter
+
+    def copy(self) -> Any:
+        return dict(self)
+
+    def __reduce__(self) -> Any:
+        return dict, (list(self.items()),)
+
+
+class Arrivals:
+    """The gathers that are under way. Without a `model`, none ever is."""
+
+    def __init__(self, model: nn.Module | None, device: torch.device) -> None:
+        self._model, self._device = model, device
+        self._works: dict[Bucket, list[Work]] = {}
+        self._homes: dict[Bucket, list[nn.Module] | None] = {}
+        self._stream: torch.cuda.Stream | None = None
+        self._lock = threading.RLock()
+
+    def can_guard(self, buckets: list[Bucket]) -> bool:
+        """Whether all code that could read these weights can be made to wait, given that they have no views."""
+        if self._model is None or convert_frame.FRAME_COUNTER or torch.cuda.graph.default_capture_stream is not None:
+            return False
+        if any(bucket not in self._homes for bucket in buckets):
+            self._find_homes(self._model, buckets)
+        plain = all(type(slot.param) is nn.Parameter for bucket in buckets for slot in bucket.slots)
+        return plain and all(self._homes[bucket] is not None for bucket in buckets)
+
+    def _find_homes(self, model: nn.Module, buckets: list[Bucket]) -> None:
+        homes: dict[int, list[nn.Module]] = {}
+        for module in model.modules():
+            for parameter in module.parameters(recurse=False):
+                homes.setdefault(id(parameter), []).append(module)
+        for bucket in buckets:
+            modules = [module for slot in bucket.slots for module in homes.get(id(slot.param), ())]
+            # A scripted module reads its parameters without Python.
+            known = all(isinstance(vars(module).get("_parameters"), dict) for module in modules)
+            self._homes[bucket] = modules if known else None
+
+    def expect(self, gathers: dict[Bucket, list[Work]], *, guard: bool) -> None:
+        """Take over the gathers of an update. Without `guard`, wait for them."""
+        if not guard:
+            _finish(work for works in gathers.values() for work in works)
+            return
+        if _wait_for_all not in callback_handler.start_callbacks:  # The compiler must not see the stand-ins.
+            callback_handler.register_start_callback(_wait_for_all)
+        self._stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+        for bucket, works in gathers.items():
+            self._works[bucket], wait = works, partial(self._wait, bucket)
+            for slot in bucket.slots:
+                _waits[id(slot.param)], slot.param.__class__ = wait, _Arriving
+            for fields in map(vars, self._homes[bucket] or ()):
+                if type(fields["_parameters"]) is not _Parameters:
+                    fields["_parameters"] = _Parameters(fields["_parameters"])
+
+    def wait(self) -> None:
+        for bucket in list(self._works):
+            self._wait(bucket)
+
+    def abandon(self) -> None:
+        """After a failure: complete the weights if the peers let that be done quickly, and stop guarding them."""
+        with contextlib.suppress(RuntimeError):
+            for work in [work for works in self._works.values() for work in works]:
+                work.wait(_LAST_CHANCE)
+        for bucket in list(self._works):
+            self._release(bucket)
+
+    def _wait(self, bucket: Bucket) -> None:
+        with self._lock, torch._C.DisableTorchFunction():
+            works = self._works.get(bucket, ())
+            _finish(works)
+            if self._stream is not None and self._stream != torch.cuda.current_stream(self._device):
+                with torch.cuda.stream(self._stream):  # On CUDA, it is only the current stream that waits.
+                    _finish(works)
+            self._release(bucket)
+
+    def _release(self, bucket: Bucket) -> None:
+        if self._works.pop(bucket, None) is None:
+            return
+        for slot in bucket.slots:
+            slot.param.__class__ = nn.Parameter
+            del _waits[id(slot.param)]
+        for fields in map(vars, self._homes[bucket] or ()):
+            view = fields["_parameters"]
+            if type(view) is _Parameters and not any(id(parameter) in _waits for parameter in view.data.values()):
+                fields["_parameters"] = view.data
+
+
+def _finish(works: Iterable[Work]) -> None:
+    for work in works:
+        work.wait()
