@@ -76,6 +76,7 @@ class ShardedOptimizer:
         self._gradients: Gradients | None = None
         self._display: Display | None = None
         self._non_finite: list[str] = []
+        self._before_passes = False
         self._roster.refresh(masters)
         self._guard = optimizer.register_state_dict_pre_hook(_refuse_state_dict)
 
@@ -92,6 +93,7 @@ class ShardedOptimizer:
             param.grad = None
         self._reduction.begin_batch()
         self._capture.begin()
+        self._before_passes = True
 
     def end_batch(self) -> None:
         """Stop capturing, and leave every `.grad` None. Collective over the replicas under stage 2."""
@@ -120,7 +122,17 @@ class ShardedOptimizer:
             last: This is the last micro-batch before the optimizer step.
             expected: The only parameters that will get a gradient in this pass.
         """
+        if self._before_passes and self._reduction.scatters and self._step_has_thawed():
+            self._roster.refresh_slots()
+            self.begin_batch()
+        self._before_passes = False
         return self._capture.backward_pass(chunks, last=last, expected=expected)
+
+    def _step_has_thawed(self) -> bool:
+        """Whether the steps of all replicas have unfrozen the same parameters. Others wait for the batch's end."""
+        thawed = [param.requires_grad for param in self._roster.dormant()]
+        flags = any_rank(thawed + [not flag for flag in thawed], self._mesh.shards_host)
+        return any(thawed) and sum(flags) == len(thawed)
 
     def take_sums(self, sums: dict[str, Tensor]) -> None:
         """Before a batch's first pass: consume the sums of an `Interim`. Collective over the sharding group."""

@@ -57,18 +57,28 @@ class Roster:
         self._loads = [0] * mesh.shard_count
         self._groups: dict[int, dict[str, Any]] = {}
         self._parked: dict[int, dict[str, Any]] = {}
+        self._unplaced: list[Bucket] = []  # Those whose weights are not in them yet.
 
     def refresh(self, masters: dict[str, Tensor]) -> None:
+        self.refresh_slots()
+        while self._unplaced:
+            self._weights.add(bucket := self._unplaced.pop(), masters)
+            for slot in bucket.slots:
+                if id(slot.param) in self._parked:
+                    self._give_state(slot, self._parked.pop(id(slot.param)))
+        if masters:
+            for name in self.positions:
+                masters.pop(name, None)
+        self._take_state()
+
+    def refresh_slots(self) -> None:
+        """The part of `refresh` that gradients need. It copies no weights, of which a graph would keep the old."""
         self._groups = {id(param): group for group in self._optimizer.param_groups for param in group["params"]}
         for key, slot in self.slots.items():
             slot.listed = key in self._groups
             slot.trainable = slot.listed and slot.param.requires_grad
         if thawed := [param for param in self.idle.values() if self.is_thawed(param)]:
-            self._enrol(thawed, masters)
-        if masters:
-            for name in self.positions:
-                masters.pop(name, None)
-        self._take_state()
+            self._enrol(thawed)
 
     def trained(self, param: nn.Parameter) -> Slot | None:
         slot = self.slots.get(id(param))
@@ -80,7 +90,12 @@ class Roster:
 
     def has_thawed(self) -> bool:
         """Whether a step has unfrozen a parameter since `refresh`."""
-        return any(map(self.is_thawed, self.idle.values()))
+        return bool(self._unplaced) or any(map(self.is_thawed, self.idle.values()))
+
+    def dormant(self) -> list[nn.Parameter]:
+        """The optimizer's parameters that were frozen at the last `refresh`."""
+        refrozen = [slot.param for slot in self.slots.values() if slot.listed and not slot.trainable]
+        return refrozen + [param for key, param in self.idle.items() if key in self._groups]
 
     def group_of(self, param: nn.Parameter) -> dict[str, Any]:
         return self._groups.get(id(param), self._optimizer.defaults)
@@ -113,8 +128,9 @@ class Roster:
         self.slots.clear()
         self.idle.clear()
         self._parked.clear()
+        self._unplaced.clear()
 
-    def _enrol(self, params: list[nn.Parameter], masters: dict[str, Tensor]) -> None:
+    def _enrol(self, params: list[nn.Parameter]) -> None:
         everyone = [*self.idle.values(), *(slot.param for slot in self.slots.values())]
         addresses = Counter(param.data_ptr() for param in everyone if param.numel())
         slots = []
@@ -129,15 +145,13 @@ class Roster:
                 )
             slots.append(Slot(name, param, chunk=chunk, position=self.positions[name], late=name in self._late))
         for bucket in plan(slots, self._loads, flat=self._flat, mesh=self._mesh, config=self._config):
-            self._weights.add(bucket, masters)
+            self._unplaced.append(bucket)
             self.buckets.append(bucket)
         self.buckets.sort(key=Bucket.order)
         for slot in slots:
             key = id(slot.param)
             self.slots[key] = slot
             del self.idle[key]
-            if key in self._parked:
-                self._give_state(slot, self._parked.pop(key))
 
     def _take_state(self) -> None:
         """Move state that is keyed by a whole parameter, from a constructor or `load_state_dict`, to the shard."""

@@ -85,6 +85,15 @@ class Queued(Deep):
         return F.mse_loss(output, batch[1])
 
 
+class Thawing(Deep):
+    def on_fit_start(self):
+        self.layers.requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        self.layers.requires_grad_(True)
+        return super().training_step(batch, batch_idx)
+
+
 def twice(layers, x):
     return layers * 2
 
@@ -154,6 +163,7 @@ def _peaks():
         ("out of order", partial(Deep, backwards), even * 2, options(1, "1f1b", sharding_group_size=2)),
         ("uneven", Deep, regression(rows=[3, 1]), options(2, "zero_bubble_v")),
         ("uneven, no pipeline", Deep, regression(rows=[3, 1, 2, 1]), options(1, "1f1b", sharding_group_size=2)),
+        ("unfrozen in the step", Thawing, even * 2, options(1, "1f1b", sharding_group_size=2)),
         ("two passes", partial(Deep, twice), even, options(2, "1f1b")),
         ("beyond the route", partial(Deep, as_marked), marked("12", "11"), options(2, "1f1b")),
         ("one at a time", Queued, regression(rows=[2, 1]), options(2, "1f1b")),
@@ -216,6 +226,7 @@ def _without_a_pipeline():
         with case(group, layout):
             chosen = options(1, "auto", sharding_group_size=group, sharding_layout=layout, **SMALL)
             check_parity(partial(Deep, at_random, depth=24), regression(rows=[4, 2, 1, 3] * 3), chosen, accumulate=2)
+            check_parity(Thawing, regression(8), chosen)
 
 
 def test_different_graphs_without_a_pipeline():
