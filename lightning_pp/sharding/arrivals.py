@@ -14,7 +14,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import UserDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -114,7 +114,8 @@ class Arrivals:
     def expect(self, gathers: dict[Bucket, list[Work]], *, guard: bool) -> None:
         """Take over the gathers of an update. Without `guard`, wait for them."""
         if not guard:
-            _finish(work for works in gathers.values() for work in works)
+            for work in [work for works in gathers.values() for work in works]:
+                work.wait()
             return
         if _wait_for_all not in callback_handler.start_callbacks:  # The compiler must not see the stand-ins.
             callback_handler.register_start_callback(_wait_for_all)
@@ -141,11 +142,13 @@ class Arrivals:
 
     def _wait(self, bucket: Bucket) -> None:
         with self._lock, torch._C.DisableTorchFunction():
-            works = self._works.get(bucket, ())
-            _finish(works)
-            if self._stream is not None and self._stream != torch.cuda.current_stream(self._device):
-                with torch.cuda.stream(self._stream):  # On CUDA, it is only the current stream that waits.
-                    _finish(works)
+            works = self._works.get(bucket, [])
+            while works:
+                works[0].wait()
+                if self._stream is not None and self._stream != torch.cuda.current_stream(self._device):
+                    with torch.cuda.stream(self._stream):  # On CUDA, it is only the current stream that waits.
+                        works[0].wait()
+                del works[0]
             self._release(bucket)
 
     def _release(self, bucket: Bucket) -> None:
@@ -158,8 +161,3 @@ class Arrivals:
             view = fields["_parameters"]
             if type(view) is _Parameters and not any(id(parameter) in _waits for parameter in view.data.values()):
                 fields["_parameters"] = view.data
-
-
-def _finish(works: Iterable[Work]) -> None:
-    for work in works:
-        work.wait()

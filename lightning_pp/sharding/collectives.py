@@ -71,18 +71,25 @@ class Collectives:
         return wire
 
     def gather(self, bucket: Bucket, full: Tensor) -> list[Work]:
-        """Start filling `full` with every rank's shard of it."""
+        """Start filling `full` with every rank's shard of it. Wait for each result once, and no more."""
         group = self._mesh.shards
         if self._mesh.shard_count == 1:
             return []
         if self.native and not bucket.whole:
             all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             return [all_gather(full, full[bucket.start : bucket.stop], group=group, async_op=True)]
-        return [
-            dist.broadcast(full[start:stop], dist.get_global_rank(group, rank), group=group, async_op=True)
-            for rank, (start, stop) in enumerate(pairwise(bucket.bounds))
-            if start < stop
-        ]
+        parts = [full[start:stop] for start, stop in pairwise(bucket.bounds)]
+        if not full.is_cpu:  # gloo cannot send device tensors.
+            return [
+                dist.broadcast(part, dist.get_global_rank(group, rank), group=group, async_op=True)
+                for rank, part in enumerate(parts)
+                if part.numel()
+            ]
+        # All receives are posted at once. gloo's broadcasts take turns on two threads, and wait for each other.
+        count, rank = self._mesh.shard_count, self._mesh.shard_rank
+        peers = [(rank + shift) % count for shift in range(1, count)]
+        works = [group.recv([parts[peer]], peer, 0) for peer in peers if parts[peer].numel()]
+        return works + [group.send([parts[rank]], peer, 0) for peer in peers if parts[rank].numel()]
 
     def stack_shards(self, value: Tensor) -> Tensor:
         """Stack the `value` of every rank in one copy of the model, so that all ranks can reduce it identically."""
