@@ -1,9 +1,12 @@
 """A failure on one rank ends `fit` on all, with its cause, while the failing process stays alive."""
 
+import contextlib
 import os
+import sys
 import threading
 import time
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import lightning.pytorch as pl
 import pytest
@@ -176,6 +179,27 @@ def test_an_error_in_a_pass_names_its_stage_and_microbatch(shape, place, rank, c
 )
 def test_an_error_in_a_hook_or_the_loader_reaches_every_rank(shape, place, rank, count):
     check_reported(run(shape, Trap(place, rank, count)), rank)
+
+
+@pytest.mark.parametrize(("shape", "count"), [("1x2", 6), ("2x2", 1), ("2x2", 6)])
+def test_an_error_ends_the_votes_of_stage_two(shape, count):
+    check_reported(run(shape, Trap("backward", 1, count), {"sharding_stage": 2, "bucket_cap_mb": 2**-12}), 1)
+
+
+def attempt_update(trap, size, overlap):
+    """The trap is in the update of a bucket, when the gathers of earlier buckets are under way."""
+    module = sys.modules["torch.optim.sgd"]
+    sgd = module.sgd
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patch.object(module, "sgd", lambda *a, **k: trap("update") or sgd(*a, **k)))
+        if overlap:
+            stack.enter_context(patch.object(Trapped, "on_train_batch_end", Stack.on_train_batch_end))
+        return attempt(trap, size, {"bucket_cap_mb": 2**-12})
+
+
+@pytest.mark.parametrize(("shape", "overlap"), [("1x2", False), ("1x2", True), ("2x2", True)])
+def test_an_error_in_the_update_ends_the_gather(shape, overlap):
+    check_reported(run(shape, Trap("update", 1, 3), overlap, body=attempt_update), 1)
 
 
 class SlowValidation(pl.Callback):
