@@ -46,7 +46,9 @@ class _Deferring(Wrapper):
     def __call__(self, input: Tensor) -> Tensor:
         if self.enabled and not torch.compiler.is_compiling() and torch.is_grad_enabled() and input.requires_grad:
             weight, bias = self._module.weight, self._module.bias
-            if type(weight) is nn.Parameter and weight.requires_grad:
+            # A gradient hook may have been added since `enable`, and only autograd calls it.
+            hooked = weight._backward_hooks or (bias is not None and bias._backward_hooks)
+            if type(weight) is nn.Parameter and weight.requires_grad and not hooked:
                 return _Linear.apply(input, (self._owner, weight, bias))
         return self.inner(input)
 

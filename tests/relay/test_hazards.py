@@ -1,5 +1,6 @@
 """Steps that could mislead record and replay. Each trains to plain PyTorch's weights, or gets a clear error."""
 
+import itertools
 import random
 from functools import partial
 
@@ -14,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from lightning_pp.strategy.split import SplitModel
 from tests.harness import launch
 from tests.models import Residual, Stack, llama, regression, text
-from tests.training import check_parity, fit
+from tests.training import assert_same, check_parity, fit, reference, split, weights
 
 
 class Step(Stack):
@@ -356,6 +357,31 @@ def test_a_hook_added_in_mid_run_is_followed():
         optimizer.step()
         model.on_train_batch_end(None, batch, index)
     torch.testing.assert_close(launch(2, late_hooks)[0], dict(model.state_dict()))
+
+
+class Masked(Stack):
+    def on_train_batch_start(self, batch, batch_idx):
+        for layer in self.layers if batch_idx == 2 else ():
+            layer.up.weight.register_hook(torch.triu)
+            layer.down.bias.register_hook(torch.zeros_like)
+
+
+def late_gradient_hooks():
+    torch.manual_seed(0)
+    options = {"pipeline_parallel_size": 2, "num_microbatches": 4, "schedule": "zero_bubble"}
+    actual = weights(fit(Masked(), regression(), options))
+    torch.manual_seed(0)
+    model, indices = Masked(), itertools.count()
+
+    def cut(batch, count):
+        model.on_train_batch_start(batch, next(indices))
+        return split(batch, count)
+
+    assert_same(actual, reference(model, regression(), 4, cut=cut))
+
+
+def test_a_gradient_hook_added_in_mid_run_is_called_under_a_zero_bubble_schedule():
+    launch(2, late_gradient_hooks)
 
 
 def layer_drop(self, x, y, _):
