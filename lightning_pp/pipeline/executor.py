@@ -118,7 +118,8 @@ class Executor:
                 continue
             chunks = () if split and kind is Kind.BACKWARD else route.completes[stage]
             if position >= len(runs):
-                empty_passes(sink, int(kind is not Kind.FORWARD), chunks)
+                if kind is not Kind.FORWARD:
+                    empty_passes(sink, 1, chunks)
                 continue
             run, microbatch = runs[position], first + position
             if kind is Kind.FORWARD:

@@ -130,9 +130,11 @@ class ShardedOptimizer:
 
     def _step_has_thawed(self) -> bool:
         """Whether the steps of all replicas have unfrozen the same parameters. Others wait for the batch's end."""
-        thawed = [param.requires_grad for param in self._roster.dormant()]
-        flags = any_rank(thawed + [not flag for flag in thawed], self._mesh.shards_host)
-        return any(thawed) and sum(flags) == len(thawed)
+        if not (dormant := self._roster.dormant()):
+            return False
+        states = [param.requires_grad for param in (*dormant, *(slot.param for slot in self._roster.slots.values()))]
+        flags = any_rank(states + [not state for state in states], self._mesh.replicas_host)
+        return any(states[: len(dormant)]) and sum(flags) == len(states)
 
     def take_sums(self, sums: dict[str, Tensor]) -> None:
         """Before a batch's first pass: consume the sums of an `Interim`. Collective over the sharding group."""
@@ -219,7 +221,7 @@ class ShardedOptimizer:
         with self._showing(display):
             yield
 
-    def step(self, *, overlap: bool = False, **kwargs: Any) -> None:
+    def step(self, overlap: bool = False, /, **kwargs: Any) -> None:
         """Update the weights on all replicas and reset the gradients. Step hooks see one step of the whole model.
 
         Args:

@@ -88,7 +88,7 @@ class Updates:
     def _update(self, **kwargs: Any) -> None:
         assert self._split.engine is not None
         overlap = self._split.mesh.shard_count > 1 and not lightning_private.hooks_follow_update(self._trainer)
-        self._split.engine.step(overlap=overlap, **kwargs)
+        self._split.engine.step(overlap, **kwargs)
         self._split.ties.refresh()
 
     def _finish(self) -> None:

@@ -106,7 +106,7 @@ class Rig:
                         exact.grad = grad if exact.grad is None else exact.grad + grad
 
     def step(self):
-        self.sharded.step(overlap=True)
+        self.sharded.step(True)
         self.twin_optimizer.step()
         self.steps += 1
 
