@@ -3,10 +3,10 @@
 Until its bucket has arrived, both ways to a parameter wait for it:
 
     through its module      `module._parameters` is a stand-in, so whatever gets `module.weight` gets finished values
-    by a kept reference     the parameter has a class that sees every torch call on it
+    by another reference    the parameter has a class that sees every torch call on it
 
-Afterwards both are what they were, so the rest of the step pays nothing. Where there may be a third way, such as a view
-of the weights or compiled code, the gather is finished at once.
+Afterwards both are what they were, so the rest of the step pays nothing. Where there may be a third way, the gather is
+finished at once: a view of the weights, compiled code, or a reference that the model keeps and may hand to native code.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from torch._dynamo import callback_handler, convert_frame
 from torch.distributed import Work
 
 from lightning_pp.sharding.buckets import Bucket
+from lightning_pp.sharding.references import KeptReferences
 
 # What can be asked of a parameter without its values.
 _METADATA = {
@@ -86,6 +87,7 @@ class Arrivals:
 
     def __init__(self, model: nn.Module | None, device: torch.device) -> None:
         self._model, self._device = model, device
+        self._kept = KeptReferences()
         self._works: dict[Bucket, list[Work]] = {}
         self._homes: dict[Bucket, list[nn.Module] | None] = {}
         self._stream: torch.cuda.Stream | None = None
@@ -97,8 +99,10 @@ class Arrivals:
             return False
         if any(bucket not in self._homes for bucket in buckets):
             self._find_homes(self._model, buckets)
-        plain = all(type(slot.param) is nn.Parameter for bucket in buckets for slot in bucket.slots)
-        return plain and all(self._homes[bucket] is not None for bucket in buckets)
+        parameters = [slot.param for bucket in buckets for slot in bucket.slots]
+        plain = all(type(parameter) is nn.Parameter for parameter in parameters)
+        known = all(self._homes[bucket] is not None for bucket in buckets)
+        return plain and known and not self._kept.exist(self._model, parameters)
 
     def _find_homes(self, model: nn.Module, buckets: list[Bucket]) -> None:
         homes: dict[int, list[nn.Module]] = {}

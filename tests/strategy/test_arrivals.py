@@ -5,7 +5,9 @@ import io
 import pickle
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
+from weakref import WeakKeyDictionary
 
 import lightning.pytorch as pl
 import pytest
@@ -21,7 +23,7 @@ from tests.sharding.rig import Rig, case
 from tests.strategy.precise import TINY_BUCKETS, check
 from tests.training import check_parity, fit, loader
 
-UNDER_WAY, NOTES = [], []
+UNDER_WAY, NOTES, KEPT = [], [], WeakKeyDictionary()
 
 
 class Slow:
@@ -98,16 +100,45 @@ def test_the_forward_pass_overlaps_the_gather():
 
 
 class Penalised(Stack):
-    """Reads weights ahead of their layers, through references that it has kept."""
+    """Reads weights ahead of their layers, through references from outside the model."""
 
     def __init__(self, **sizes):
         super().__init__(**sizes)
-        self.kept = [layer.down.weight for layer in self.layers]
+        KEPT[self] = [layer.down.weight for layer in self.layers]
+
+    def training_step(self, batch, batch_idx):
+        NOTES.append(len(UNDER_WAY))
+        penalty = KEPT[self][3].square().sum() + torch.stack(KEPT[self]).mean()
+        return super().training_step(batch, batch_idx) + penalty
+
+
+class Native(Stack):
+    """From the batch `since` on, keeps a weight and reads it as a native extension would, unseen by Python."""
+
+    def __init__(self, keep, take, since, **sizes):
+        super().__init__(**sizes)
+        self.keep, self.take, self.since = keep, take, since
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx < self.since:
+            return super().training_step(batch, batch_idx)
+        if not hasattr(self.head, "kept"):
+            self.head.kept = self.keep(self.layers[6].down.weight)
+        weight = self.take(self.head.kept)
+        with torch._C.DisableTorchFunction():
+            factor = 1 + weight.detach().abs().mean()
+        return factor * super().training_step(batch, batch_idx)
+
+
+class Recurrent(Stack):
+    """torch's own recurrent layers keep a list of their weights."""
+
+    def __init__(self, **sizes):
+        super().__init__(**sizes)
         self.recurrent = nn.GRU(2, 2)
 
     def training_step(self, batch, batch_idx):
-        penalty = self.kept[3].square().sum() + torch.stack(self.kept).mean()
-        return F.mse_loss(self.recurrent(self(batch[0]))[0], batch[1]) + penalty
+        return F.mse_loss(self.recurrent(self(batch[0]))[0], batch[1])
 
 
 class Viewing(Stack):
@@ -138,15 +169,33 @@ def scripted():
 
 def _steps():
     data = regression(6)
-    overlaps(check_parity, partial(noting, Penalised), data, options(1))
+    assert overlaps(check_parity, partial(noting, Penalised), data, options(1))
     overlaps(check_parity, partial(compiled, "head"), data, options(1))  # torch finds nothing to compile in it.
-    for make in (partial(noting, Viewing), scripted, partial(compiled, "layers.5")):
+    for make in (partial(noting, Viewing), partial(noting, Recurrent), scripted, partial(compiled, "layers.5")):
         with case(make):
             assert not overlaps(check_parity, make, data, options(1))
 
 
 def test_steps_that_read_weights_in_other_ways():
     launch(2, _steps)
+
+
+def _kept():
+    ways = [
+        (lambda weight: [weight], lambda kept: kept[0]),
+        (lambda weight: SimpleNamespace(by_name={"w": (weight,)}), lambda kept: kept.by_name["w"][0]),
+        (lambda weight: lambda: weight, lambda kept: kept()),
+        (lambda weight: [nn.ParameterList([weight])], lambda kept: kept[0][0]),
+    ]
+    for number, (keep, take) in enumerate(ways):
+        for since in (0, 3):
+            with case(number, since):
+                make = partial(noting, partial(Native, keep, take, since))
+                assert overlaps(check_parity, make, regression(12), options(1)) == bool(since)
+
+
+def test_kept_weights_are_finished_for_native_code():
+    launch(2, _kept)
 
 
 class Validated(Stack):
