@@ -26,6 +26,7 @@ from lightning_pp.mesh import Mesh
 from lightning_pp.pipeline.frames import Frames, open_frames
 
 _HEADER = struct.Struct("<QQ")  # bytes in the frame, bytes of plain values
+_MOST_VIEWS = 256
 
 Message = tuple[Any, list[Tensor]]
 
@@ -80,8 +81,8 @@ class Link:
         if type(frame) is not memoryview:  # Only shared frames last.
             return wire.host_view(frame, start, layout)
         if (view := self._views.get(key := (id(frame), start, layout))) is None:
-            if len(self._views) > 256:
-                self._views.clear()
+            if len(self._views) == _MOST_VIEWS:
+                del self._views[next(iter(self._views))]
             with torch.inference_mode(False):
                 view = self._views[key] = wire.host_view(frame, start, layout)
         return view
