@@ -13,17 +13,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.utils.checkpoint
 from torch import nn
-from torch.autograd.function import _SingleLevelFunction
 
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition.blocks import forward_of, is_compiled
 from lightning_pp.relay.attributes import plain_setattr
-from lightning_pp.relay.calls import call_block, call_function
+from lightning_pp.relay.calls import call_block
+from lightning_pp.relay.functions import fields_of, function_patches
 from lightning_pp.relay.relay import Relay
 from lightning_pp.relay.run import Run
-from lightning_pp.relay.slots import Ghost
 
 Outside = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Makes a call of `forward` that does not come from a running step."""
@@ -32,8 +30,6 @@ _COLLECTIVES = (
     *("allreduce", "allgather", "_allgather_base", "all_gather", "broadcast", "reduce", "_reduce_scatter"),
     *("alltoall", "all_to_all", "gather", "scatter", "barrier", "send", "recv"),
 )
-# In torch 2.11 a checkpoint keeps its inputs in this function's node, so every rank needs a node of its own.
-_INPUT_SAVER = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
 
 
 class Wrapper:
@@ -106,28 +102,16 @@ def wrap_modules(relay: Relay, outside: Outside) -> list[Wrapper]:
 
 
 class Patches:
-    """Changes to torch's classes, in place while the relay is open."""
+    """Changes to torch's classes and to aliases of their methods, in place while the relay is open."""
 
     def __init__(self, relay: Relay) -> None:
-        self._undo: list[tuple[type, str, Any]] = []
+        self._undo: list[tuple[Any, str, Any, Any]] = []
 
         def set_attribute(module: nn.Module, name: str, value: Any) -> None:
             run = None if torch.compiler.is_compiling() else relay.current
             if run is None or (index := relay.module_indices.get(id(module))) is None:
                 return plain_setattr(module, name, value)
             return relay.set_attribute(run, index, name, value)
-
-        def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-            plain = super(_SingleLevelFunction, cls).apply  # type: ignore[misc,attr-defined,arg-type]
-            run = relay.current
-            if run is not None and cls is _INPUT_SAVER:
-                with torch._C.DisableTorchFunction():
-                    return plain(torch.empty(0, requires_grad=True), *args[1:], **kwargs)
-            if run is None or run.muted:
-                for ghost in (value for value in args if type(value) is Ghost):  # Or it would get no gradient.
-                    relay.resolve(ghost)
-                return plain(*args, **kwargs)
-            return relay.enter(run, call_function, f"{cls.__name__}.apply", plain, args, kwargs)
 
         def scripted(plain: Callable[..., Any]) -> Callable[..., Any]:
             def call(script: Any, *args: Any, **kwargs: Any) -> Any:
@@ -150,20 +134,30 @@ class Patches:
             return collective
 
         self._set(nn.Module, "__setattr__", set_attribute)
-        self._set(_SingleLevelFunction, "apply", classmethod(apply))
+        for patch in function_patches(relay):
+            self._set(*patch)
         for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
             self._set(kind, "__call__", scripted(kind.__call__))
         for name in [name for name in vars(dist.ProcessGroup) if name.startswith(_COLLECTIVES)]:
             self._set(dist.ProcessGroup, name, guarded(name, getattr(dist.ProcessGroup, name)))
 
-    def _set(self, owner: type, name: str, value: Any) -> None:
-        self._undo.append((owner, name, vars(owner).get(name)))
-        setattr(owner, name, value)
+    def _set(self, owner: Any, name: str, value: Any) -> None:
+        self._undo.append((owner, name, fields_of(owner).get(name), value))
+        _assign(owner, name, value)
 
     def remove(self) -> None:
         while self._undo:
-            owner, name, original = self._undo.pop()
+            owner, name, original, value = self._undo.pop()
+            if not isinstance(owner, type) and fields_of(owner).get(name) is not value:
+                continue  # The user has set the alias since.
             if original is None:
                 delattr(owner, name)
             else:
-                setattr(owner, name, original)
+                _assign(owner, name, original)
+
+
+def _assign(owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, type):
+        setattr(owner, name, value)
+    else:
+        fields_of(owner)[name] = value
