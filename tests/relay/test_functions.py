@@ -59,7 +59,7 @@ WAYS = {
 def around_blocks(self, x, y, _, way):
     x = self.first(x)
     for layer in self.layers:
-        x = way(layer)(layer, x.sin())
+        x = way(layer)(lambda x, layer=layer: layer(x.sin()), x)
     return self.loss(x, y)
 
 
