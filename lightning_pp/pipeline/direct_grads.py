@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_pp.grad_hooks import is_hooked
 from lightning_pp.pipeline.executor import Sink
 from lightning_pp.pipeline.weight_grads import plain_linears
 from lightning_pp.relay.intercept import Wrapper
@@ -34,7 +35,7 @@ class _Linear(torch.autograd.Function):
         input_grad = gradient.matmul(weight.to(gradient.dtype)) if wanted[0] else None
         weight_grad = None
         # The user's own differentiation needs the gradient itself, and a second call must not be reduced apart.
-        if layer.owner.sink is None or layer.calls > 1 or weight._backward_hooks:
+        if layer.owner.sink is None or layer.calls > 1 or is_hooked(layer.weight):
             weight_grad = rows.t().mm(columns)
         else:
             layer.owner.sink.add_product(layer.weight, rows.t(), columns)

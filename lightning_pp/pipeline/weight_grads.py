@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp.errors import UnsupportedError
+from lightning_pp.grad_hooks import is_hooked
 from lightning_pp.partition.blocks import Anatomy, forward_of, is_compiled
 from lightning_pp.relay.intercept import Wrapper
 
@@ -45,9 +46,10 @@ class _Deferring(Wrapper):
 
     def __call__(self, input: Tensor) -> Tensor:
         if self.enabled and not torch.compiler.is_compiling() and torch.is_grad_enabled() and input.requires_grad:
-            weight, bias = self._module.weight, self._module.bias
+            layer: Any = self._module
+            weight, bias = layer.weight, layer.bias
             # A gradient hook may have been added since `enable`, and only autograd calls it.
-            hooked = weight._backward_hooks or (bias is not None and bias._backward_hooks)
+            hooked = is_hooked(weight) or (bias is not None and is_hooked(bias))
             if type(weight) is nn.Parameter and weight.requires_grad and not hooked:
                 return _Linear.apply(input, (self._owner, weight, bias))
         return self.inner(input)
@@ -73,7 +75,7 @@ class WeightGrads:
         for wrapper, places in self._blocks.items():
             layer: Any = wrapper._module
             parameters = [layer._parameters.get("weight"), *([] if layer.bias is None else [layer.bias])]
-            wrapper.enabled = places <= blocks and all(id(p) in ids and not p._backward_hooks for p in parameters)
+            wrapper.enabled = places <= blocks and all(id(p) in ids and not is_hooked(p) for p in parameters)
             covered.update({id(p): p for p in parameters if wrapper.enabled})
         return _trained(covered.values()) / max(_trained(owned), 1)
 

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from lightning_pp.grad_hooks import OwnHook
 from lightning_pp.sharding.buckets import Bucket, Slot
 from lightning_pp.sharding.reduction import Reduction
 
@@ -95,7 +95,7 @@ class Capture:
 
     def _watch(self, slot: Slot) -> None:
         if slot not in self._hooks and slot.param.requires_grad:
-            self._hooks[slot] = slot.param.register_post_accumulate_grad_hook(partial(self._on_gradient, slot))
+            self._hooks[slot] = slot.param.register_post_accumulate_grad_hook(OwnHook(self._on_gradient, slot))
 
     def _can_bind(self, bucket: Bucket) -> bool:
         return bucket.dtype == bucket.grad_dtype and not self._reduction.scatters and self._reduction.is_open(bucket)

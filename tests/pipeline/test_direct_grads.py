@@ -20,11 +20,22 @@ class Awkward(Stack):
         return F.mse_loss(out, batch[1]) + 0.1 * slope.square().mean() + 0.1 * self.head.weight.square().sum()
 
 
+def mask(weight):
+    weight.grad.triu_()
+
+
+class Hooked(Stack):
+    def __init__(self):
+        super().__init__()
+        self.layers[1].up.weight.register_hook(torch.triu)
+        self.layers[2].up.weight.register_post_accumulate_grad_hook(mask)
+
+
 def train(stage):
     direct_grads._LEAST_ELEMENTS, made = 0, []
     apply = direct_grads._Linear.apply
     direct_grads._Linear.apply = lambda *args: made.append(1) or apply(*args)
-    for make in (Stack, Awkward):
+    for make in (Stack, Awkward, Hooked):
         trainer = check_parity(
             make, regression(8), {"pipeline_parallel_size": 1, "sharding_stage": stage}, accumulate=2
         )

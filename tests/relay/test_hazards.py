@@ -359,19 +359,34 @@ def test_a_hook_added_in_mid_run_is_followed():
     torch.testing.assert_close(launch(2, late_hooks)[0], dict(model.state_dict()))
 
 
+def before_accumulation(parameter, mask):
+    parameter.register_hook(mask)
+
+
+def after_accumulation(parameter, mask):
+    def hook(parameter):
+        parameter.grad.copy_(mask(parameter.grad))
+
+    parameter.register_post_accumulate_grad_hook(hook)
+
+
 class Masked(Stack):
+    def __init__(self, register, since):
+        super().__init__()
+        self.register, self.since = register, since
+
     def on_train_batch_start(self, batch, batch_idx):
-        for layer in self.layers if batch_idx == 2 else ():
-            layer.up.weight.register_hook(torch.triu)
-            layer.down.bias.register_hook(torch.zeros_like)
+        for layer in self.layers if batch_idx == self.since else ():
+            self.register(layer.up.weight, torch.triu)
+            self.register(layer.down.bias, torch.zeros_like)
 
 
-def late_gradient_hooks():
+def gradient_hooks(register, since):
     torch.manual_seed(0)
     options = {"pipeline_parallel_size": 2, "num_microbatches": 4, "schedule": "zero_bubble"}
-    actual = weights(fit(Masked(), regression(), options))
+    actual = weights(fit(Masked(register, since), regression(), options))
     torch.manual_seed(0)
-    model, indices = Masked(), itertools.count()
+    model, indices = Masked(register, since), itertools.count()
 
     def cut(batch, count):
         model.on_train_batch_start(batch, next(indices))
@@ -380,8 +395,10 @@ def late_gradient_hooks():
     assert_same(actual, reference(model, regression(), 4, cut=cut))
 
 
-def test_a_gradient_hook_added_in_mid_run_is_called_under_a_zero_bubble_schedule():
-    launch(2, late_gradient_hooks)
+@pytest.mark.parametrize("since", [0, 2])
+@pytest.mark.parametrize("register", [before_accumulation, after_accumulation])
+def test_a_gradient_hook_is_called_under_a_zero_bubble_schedule(register, since):
+    launch(2, gradient_hooks, register, since)
 
 
 def layer_drop(self, x, y, _):
