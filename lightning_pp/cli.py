@@ -30,7 +30,8 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--memory", metavar="SIZE", help="recommend options for devices of this size, such as 80GB")
 
     command = add("check", "Compare a few steps' gradients with those of plain PyTorch, on the CPU.")
-    command.add_argument("--devices", metavar="N", help="processes to start (default: trainer.devices, or 2)")
+    command.add_argument("--devices", metavar="N", help="processes to start (default: trainer.devices, and at least 2)")
+    command.add_argument("--strict", action="store_true", help="also fail if cutting batches changes the gradients")
     command.add_argument("--steps", metavar="N", help="optimizer steps to compare (default: 3)")
     command.add_argument("--time-limit", metavar="SECONDS", help="for the whole check (default: 600)")
 
@@ -58,8 +59,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             given.pop("data_class", None)  # Accepted, so that both subcommands take the same line.
             print(planned := plan(**given))
             return int(planned.fits is False)
+        strict = given.pop("strict", False)
         print(checked := check(**given))
-        return int(not checked.agrees)
+        return int(not checked.agrees or (strict and checked.cutting_matters))
     except (PipelineError, ValueError, TypeError, OSError) as error:
         print(f"lightning-pp {command}: {error}", file=sys.stderr)
         return 2

@@ -162,7 +162,7 @@ class Breaking(Residual):
 
     def forward(self, x):
         Breaking.calls += 1
-        if Breaking.calls > 20 and dist.get_rank() == 1:
+        if Breaking.calls > 10 and dist.get_rank() == 1:
             raise ValueError("this block is broken")
         return super().forward(x)
 

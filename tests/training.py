@@ -7,25 +7,36 @@ from collections.abc import Mapping
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_pp import PipelineShardingStrategy
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
-def make_trainer(options=None, **flags):
+def make_trainer(options=None, package=pl, **flags):
     """A quiet CPU Trainer on all ranks of the test. `options` are the strategy's; `flags` may name another strategy."""
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.getLogger(package.__name__).setLevel(logging.ERROR)
     defaults = {"accelerator": "cpu", "devices": dist.get_world_size(), "max_epochs": 1, "num_sanity_val_steps": 0}
     if "strategy" not in flags:
         flags["strategy"] = PipelineShardingStrategy(**(options or {}))
-    return pl.Trainer(**{**QUIET, **defaults, "use_distributed_sampler": False, **flags})
+    return package.Trainer(**{**QUIET, **defaults, **flags})
+
+
+class InOrder(IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
+
+    def __len__(self):
+        return len(self.batches)
 
 
 def loader(batches, replica=0, replicas=1):
-    """Ready-made batches, dealt out to the replicas in turn."""
-    return DataLoader(batches[replica::replicas], batch_size=None, collate_fn=lambda batch: batch)
+    """Ready-made batches, dealt out to the replicas in turn. Lightning gives a stream no sampler."""
+    return DataLoader(InOrder(batches[replica::replicas]), batch_size=None, collate_fn=lambda batch: batch)
 
 
 def weights(trainer):

@@ -22,6 +22,7 @@ from lightning_pp.commands.workers import WorkerError, run_workers
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.sharding.buckets import HALF
 from lightning_pp.strategy.options import check_devices
+from lightning_pp.strategy.report import decision
 
 Gradients = list[dict[str, Tensor]]
 
@@ -30,9 +31,14 @@ Gradients = list[dict[str, Tensor]]
 _TOLERANCE = {False: 1e-4, True: 3e-2}
 _FLOOR = {False: 1e-2, True: 0.5}
 _NOTABLE = 1e-3
-_KEEP_WHOLE = (
-    "set `num_microbatches=1`, and fill the pipeline with `overlap_accumulation=True` and `accumulate_grad_batches`"
-)
+_DTYPES = ("grad_dtype", "all_reduce_dtype", "reduce_scatter_dtype")
+_ONE_RANK = {
+    "pipeline_parallel_size": 1,
+    "schedule": "auto",
+    "stages_per_rank": "auto",
+    "split_points": None,
+    "sharding_group_size": None,
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,7 +46,8 @@ class CheckResult:
     """Print it for the verdicts and their remedies.
 
     Attributes:
-        agrees: Whether the strategy's gradients are those of plain PyTorch on the same micro-batches.
+        agrees: Whether the strategy's gradients are those of plain PyTorch: on whole batches or, if the options ask
+            for a cut that may change them, on the same micro-batches.
         difference: The largest relative difference between the two, which is that of `worst_parameter`.
         cutting_effect: How much cutting the batch changes the whole gradient, relative to its norm.
     """
@@ -50,6 +57,11 @@ class CheckResult:
     worst_parameter: str
     cutting_effect: float
     _text: str = field(compare=False)
+
+    @property
+    def cutting_matters(self) -> bool:
+        """Whether the configured cutting changes the gradients, which `--strict` does not let pass."""
+        return not self.cutting_effect < _NOTABLE
 
     def __repr__(self) -> str:
         return self._text
@@ -73,7 +85,7 @@ def check(
     Args:
         source: The path of a LightningCLI yaml, or a LightningModule, which is left unchanged.
         data: A LightningDataModule, a loader or a list of batches. None: the yaml's, or the module's own.
-        devices: Processes to start. None: the yaml's devices, or 2. The next two also override the yaml's.
+        devices: Processes to start. None: the yaml's devices, and at least 2. The next two also override the yaml's.
         steps: Optimizer steps to compare.
         time_limit: Seconds for the whole check.
         model_class: The model's import path, if the yaml has only its arguments. Likewise `data_class`.
@@ -92,7 +104,10 @@ def check(
     ):
         if data is not None:
             project.data = lambda: data
-        count = project.devices or 2
+        count, size = project.devices or 2, project.options.pipeline_parallel_size
+        if count == 1 and devices is None:
+            count = 2 if size == "auto" else max(size, 2)
+            project.notes.append(f"The yaml has one device, so {count} were used in order to test a pipeline.")
         try:
             check_devices(project.options, count)
         except ValueError as error:
@@ -120,38 +135,51 @@ def _check(project: Project, folder: Path, count: int, steps: int, deadline: flo
             raise PipelineError(f"The model fails without the strategy, on the CPU: {error}") from None
         return ready.result()
 
-    divided = trial("strategy", precision=precision)
-    try:
-        run_workers(divided, count, deadline)
-    except UnsupportedError as error:
-        raise UnsupportedError(f"The strategy refuses this project. {error}") from None
-    except WorkerError as error:
-        plain("whole", precision, 1)
-        raise PipelineError(
-            f"The model trains on whole batches without the strategy, but fails under it: {error}\n"
-            f"If the step needs whole batches, {_KEEP_WHOLE}."
-        ) from None
-    ours = divided.result()
-    theirs = cut = whole = plain("cut", precision, ours["microbatches"])
-    if theirs["parts"] > 1:
-        if "16" in precision:  # Its rounding would drown the effect of cutting.
-            cut = plain("exact", "32-true", ours["microbatches"])
-        whole = plain("whole", "32-true" if "16" in precision else precision, 1)
+    def divided(name: str, precision: str, ranks: int, **changes: Any) -> dict[str, Any]:
+        ready = trial(name, precision=precision, changes=changes)
+        try:
+            run_workers(ready, ranks, deadline)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"The strategy refuses this project. {error}") from None
+        except WorkerError as error:
+            plain("whole", precision, 1)
+            raise PipelineError(
+                f"The model trains on whole batches without the strategy, but fails under it: {error}\n"
+                "If the step needs whole batches, set `num_microbatches=1`."
+            ) from None
+        return ready.result()
 
-    dtypes = (project.options.grad_dtype, project.options.all_reduce_dtype, project.options.reduce_scatter_dtype)
-    half = "16" in precision or any(dtype in HALF for dtype in dtypes)
+    dtypes = {name: getattr(project.options, name) for name in _DTYPES}
+    half = "16" in precision or any(dtype in HALF for dtype in dtypes.values())
+    ours = divided("strategy", precision, count)
+    parts, inexact, size = ours["parts"], ours["inexact"], ours["pipeline_size"]
+    reference = f"plain PyTorch on {'the same micro-batches' if inexact else 'whole batches'}"
+    theirs = plain("reference", precision, parts if inexact else 1)
     difference, worst = _worst_parameter(ours["gradients"], theirs["gradients"], _FLOOR[half])
-    agrees, effect = difference <= _TOLERANCE[half], _overall(cut["gradients"], whole["gradients"])
-    size = ours["pipeline_size"]
+    if inexact and difference > _TOLERANCE[half] and project.options.microbatch_weight is None:
+        # Plain PyTorch weighs micro-batches by their rows, and the strategy by what the loss counts.
+        alone = divided("alone", precision, 1, **_ONE_RANK, num_microbatches=parts)
+        if _worst_parameter(alone["gradients"], theirs["gradients"], _FLOOR[half])[0] > _TOLERANCE[half]:
+            reference = "one rank on the same micro-batches, weighted as the loss counts"
+            difference, worst = _worst_parameter(ours["gradients"], alone["gradients"], _FLOOR[half])
+
+    effect = 0.0
+    if parts > 1:  # In full precision, since rounding would drown it.
+        full = "32-true" if "16" in precision else precision
+        cut = divided("full", full, count, **dict.fromkeys(dtypes)) if half else ours
+        whole = plain("whole", full, 1) if half or inexact else theirs
+        effect = _overall(cut["gradients"], whole["gradients"])
+
+    agrees = difference <= _TOLERANCE[half]
     largest = f"The largest difference is {difference:.1e}, in `{worst}`; the limit is {_TOLERANCE[half]:.0e}."
     lines = [
         f"{len(ours['gradients'])} step(s) on the CPU: {size} pipeline rank(s) x {count // size} replica(s), "
-        f"{theirs['parts']} micro-batch(es), precision {precision}",
+        f"{parts} micro-batch(es), precision {precision}",
         "",
-        f"(a) The gradients {'agree with' if agrees else 'DIFFER from'} plain PyTorch on the same micro-batches.",
+        f"(a) The gradients {'agree with' if agrees else 'DIFFER from'} {reference}.",
         paragraph(largest if difference else "They are identical.", "    "),
         *([] if agrees else [paragraph(_suspects(theirs["unfixed_draws"]), "    ")]),
-        *_cutting(effect, theirs["parts"], theirs["norms"]),
+        *_cutting(effect, parts, ours["whole"], inexact),
         "",
         "Dropout was turned off, and other random draws in the step were replaced by fixed values.",
         *(paragraph(f"Note: {note}") for note in project.notes),
@@ -170,8 +198,8 @@ def _worst_parameter(ours: Gradients, theirs: Gradients, floor: float) -> tuple[
         norms = {name: _norm(gradient) for name, gradient in expected.items()}
         if broken := [name for name, norm in norms.items() if norm == math.inf]:
             raise PipelineError(
-                f"Without the strategy, the gradient of `{broken[0]}` is not finite on these micro-batches, so there "
-                "is nothing to compare with. If one of them has no valid target, set `microbatch_weight`."
+                f"Without the strategy, the gradient of `{broken[0]}` is not finite, so there is nothing to compare "
+                "with. Check the loss and the data."
             )
         total = math.hypot(*norms.values())
         typical = total / math.sqrt(max(sum(gradient.numel() for gradient in expected.values()), 1))
@@ -207,22 +235,21 @@ def _suspects(unfixed_draws: bool) -> str:
     )
 
 
-def _cutting(effect: float, parts: int, norms: list[str]) -> list[str]:
+def _cutting(effect: float, parts: int, whole: str | None, inexact: str | None) -> list[str]:
+    lines = [f"(b) {decision(parts, inexact is None)}"]
     if parts == 1:
-        return ["(b) Batches are not cut, so the model sees them as it does under DDP."]
-    if effect < _NOTABLE:
-        return [f"(b) Cutting a batch into {parts} does not change this model's gradients ({effect:.1e})."]
-    counted = (
-        "If the loss is divided by a count of valid targets (masked or padded tokens, class weights), set "
-        "`microbatch_weight` to a function that gives that count for a micro-batch."
-    )
-    coupled = f"If the loss is a sum, or couples rows (contrastive, mixup, a router's balance), {_KEEP_WHOLE}."
-    if norms:
-        layers = f"`{norms[0]}`" + (f" and {len(norms) - 1} more" if len(norms) > 1 else "")
-        remedies = [f"BatchNorm ({layers}) sees one micro-batch at a time. To keep batches whole, {_KEEP_WHOLE}."]
+        details = ["They are not cut, so the model sees them as it does under DDP."]
+    elif effect < _NOTABLE:
+        details = [f"Cutting a batch into {parts} does not change this model's gradients ({effect:.1e})."]
     else:
-        remedies = [counted, coupled]
-    return [
-        f"(b) Cutting a batch into {parts} CHANGES this model's gradients by {effect:.1%}, as accumulation would.",
-        *(paragraph(remedy, "    ") for remedy in remedies),
-    ]
+        details = [f"Cutting a batch into {parts} CHANGES this model's gradients by {effect:.1%}."]
+    if whole:
+        details.append(f"The cause: {whole}.")
+        details.append('With `accumulate_grad_batches`, `overlap_accumulation` ("auto" or True) fills the pipeline.')
+    if inexact:
+        details.append(f"What stands against cutting: {inexact}.")
+        details.append(
+            "Without `num_microbatches` and `microbatch_weight`, the result is that of whole batches. If they then "
+            "stay whole, `overlap_accumulation` fills the pipeline with `accumulate_grad_batches` of them."
+        )
+    return lines + [paragraph(detail, "    ") for detail in details]

@@ -98,6 +98,13 @@ def plan(
     return PlanResult(given.ranks, idle_share, fits, changes, "\n".join(lines))
 
 
+def _overlaps(options: Options) -> bool:
+    return options.overlap_accumulation is True or (options.overlap_accumulation, options.num_microbatches) == (
+        "auto",
+        1,
+    )
+
+
 class _Estimate(NamedTuple):
     changes: dict[str, Any]
     options: Options
@@ -144,7 +151,7 @@ class _Planner:
 
     def simulate(self, estimate: _Estimate) -> tuple[int, float]:
         """The micro-batches that go through the pipeline together, and the idle share."""
-        window = self._project.accumulation if estimate.options.overlap_accumulation else 1
+        window = self._project.accumulation if _overlaps(estimate.options) else 1
         microbatches = estimate.layout.microbatches(estimate.options, window) * window
         route, costs = estimate.placement.ranks, estimate.placement.costs
         schedule = build_schedule(estimate.schedule, route, microbatches)

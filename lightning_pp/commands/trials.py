@@ -12,14 +12,14 @@ import functools
 import importlib
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MethodType
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_pp.commands import noise
 from lightning_pp.commands.project import DATA_MODULES, Project
@@ -27,7 +27,7 @@ from lightning_pp.relay import batches
 from lightning_pp.relay.merging import merge
 from lightning_pp.sharding import check_optimizer
 from lightning_pp.strategy import lightning_private
-from lightning_pp.strategy.split import SplitModel, sharding_config
+from lightning_pp.strategy.split import sharding_config
 from lightning_pp.strategy.strategy import PipelineShardingStrategy
 
 _RATE = 2.0**50
@@ -39,6 +39,7 @@ class Trial:
 
     Attributes:
         microbatches: Without the strategy, the parts to cut a batch into. None: under the strategy.
+        changes: To the strategy's options.
     """
 
     project: Project
@@ -47,12 +48,13 @@ class Trial:
     steps: int
     precision: str
     microbatches: int | None = None
+    changes: dict[str, Any] = field(default_factory=dict)
 
     def __call__(self) -> None:
         noise.reseed()
         self._model, data = self.project.model(), self.project.data()
         self._package = lightning_private.package_of(self._model)
-        self._found: dict[str, Any] = {"gradients": [], "parts": 1, "unfixed_draws": False}
+        self._found: dict[str, Any] = {"gradients": [], "unfixed_draws": False}
         self._initial: dict[str, Tensor] = {}
         self._sums: dict[Tensor, Tensor] = {}
         self._cutter = batches.Cutter()
@@ -62,6 +64,11 @@ class Trial:
         self._replace_step()
         self._trainer = self._make_trainer()
         self._trainer.fit(self._model, datamodule=datamodule)
+        if self.microbatches is None:
+            state = self._trainer.strategy._state
+            cutting = state.fitting.cutting
+            self._found.update(parts=cutting.most_parts, whole=cutting.whole, inexact=cutting.inexact)
+            self._found.update(pipeline_size=state.layout.pipeline_size)
         if dist.get_rank() == 0:
             torch.save(self._found, self.folder / self.name)
 
@@ -79,7 +86,7 @@ class Trial:
         return package.Trainer(
             accelerator="cpu",
             devices=dist.get_world_size(),
-            strategy=PipelineShardingStrategy(**vars(self.project.options)) if divided else "auto",
+            strategy=PipelineShardingStrategy(**vars(self.project.options) | self.changes) if divided else "auto",
             plugins=[environments.LightningEnvironment()],  # Not SLURM's, even inside a job.
             precision=self.precision,
             accumulate_grad_batches=self.project.accumulation,
@@ -139,18 +146,19 @@ class Trial:
             setattr(model, hook, MethodType(getattr(self._package.LightningModule, hook), model))
 
     def _replace_step(self) -> None:
-        original = self._model.training_step
+        original, divided = self._model.training_step, self.microbatches is None
 
         def seeded(*args: Any) -> Any:
-            noise.reseed()
+            # The strategy's own trial has to see the step as it is.
+            watcher = self._trainer.strategy._state.fitting.cutting.host.current() if divided else None
+            if watcher is None or watcher.laboratory is None:
+                noise.reseed()
             return original(*args)
 
         def accumulating(batch: Any, *args: Any) -> Any:
             parts, sizes = [batch], [1]
             if self.microbatches and self.microbatches > 1:
-                with contextlib.suppress(batches.UncuttableError):  # The strategy has then left it whole too.
-                    parts, sizes = self._cutter.cut(batch, self.microbatches)
-            self._found["parts"] = max(self._found["parts"], len(parts))
+                parts, sizes = self._cutter.cut(batch, self.microbatches)
             weights = batches.weigh(parts, sizes, self.project.options.microbatch_weight)
             outputs = [self._backward(seeded(part, *args), weight) for part, weight in zip(parts, weights, strict=True)]
             output = merge(outputs, weights, sizes) if len(parts) > 1 else outputs[0]
@@ -159,7 +167,7 @@ class Trial:
             loss = (torch.zeros(()) if loss is None else loss.detach()).requires_grad_()
             return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
-        self._model.training_step = functools.wraps(original)(seeded if self.microbatches is None else accumulating)
+        self._model.training_step = functools.wraps(original)(seeded if divided else accumulating)
 
     def _backward(self, output: Any, weight: float) -> Any:
         fresh = torch.Generator().manual_seed(0).get_state()
@@ -193,15 +201,9 @@ class Trial:
                 torch.save({name: tensor.detach().clone() for name, tensor in tensors.items()}, path)
             dist.barrier()
             self._initial = torch.load(path, mmap=True)
-            for name, tensor in tensors.items() if self.microbatches else ():
+            for name, tensor in tensors.items():
                 tensor.copy_(self._initial[name])
         self._kernels = noise.fix_draws()
-        norms = nn.modules.batchnorm._BatchNorm
-        self._found["norms"] = [name for name, m in model.named_modules() if isinstance(m, norms) and m.training]
-        if split := SplitModel.of(model):
-            overlap = self.project.options.overlap_accumulation and split.layout.pipeline_size > 1
-            microbatches = split.layout.microbatches(self.project.options, self.project.accumulation if overlap else 1)
-            self._found.update(microbatches=microbatches, pipeline_size=split.layout.pipeline_size)
 
     @torch.no_grad()
     def _read_gradients(self) -> None:

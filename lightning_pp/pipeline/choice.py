@@ -17,6 +17,7 @@ from lightning_pp.relay.learning import Lessons
 # In operations: what a device computes in the time of one hand-over between stages, or of deferring one linear layer.
 _STAGE_OVERHEAD = {"cpu": 2e7, "cuda": 5e10}
 _DEFERRAL_OVERHEAD = {"cpu": 3e6, "cuda": 5e9}
+_SIMULATED_PER_STAGE = 16  # More micro-batches only lengthen the steady state.
 _MARGIN = 0.98  # A later, more intricate candidate has to be this much faster.
 
 
@@ -42,6 +43,7 @@ def choose(
         ranks: fixed or place(anatomy, ranks, split_points, lessons.profile)
         for ranks in {candidate.ranks for candidate in candidates if len(candidate.ranks) <= most}
     }
+    simulated = min(microbatches, _SIMULATED_PER_STAGE * len(candidates[0].ranks))
     best: tuple[float, str, Placement] | None = None
     for name, ranks in (candidate for candidate in candidates if candidate.ranks in placements):
         placement = placements[ranks]
@@ -49,7 +51,7 @@ def choose(
         time = 0.0
         if len(candidates) > 1 and is_schedulable(route, placement):
             costs = _costs(route, placement, lessons, splits_backward(name), device)
-            time = simulate(build_schedule(name, route.ranks, microbatches), route.ranks, costs).makespan
+            time = simulate(build_schedule(name, route.ranks, simulated), route.ranks, costs).makespan
         if best is None or 0 < time < best[0] * _MARGIN:
             best = time, name, placement
     assert best is not None

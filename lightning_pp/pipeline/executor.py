@@ -195,7 +195,8 @@ class Executor:
     ) -> None:
         def work() -> Gradients:
             run.advance()
-            seeds = loss_seeds(run.output, factor) if stage == len(run.tape.segments) - 1 else []
+            seeded = stage == len(run.tape.segments) - 1 and not (run.watcher and run.watcher.forfeits)
+            seeds = loss_seeds(run.output, factor) if seeded else []
             self._weight_grads.products = products
             try:
                 with run.attributes.as_at_the_end() if run.attributes.writes else contextlib.nullcontext():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -28,17 +29,19 @@ from lightning_pp.relay.learning import Lessons, Observer, combine
 from lightning_pp.relay.relay import Relay
 from lightning_pp.relay.run import Run
 from lightning_pp.relay.threads import Environment
+from lightning_pp.relay.watcher import Watcher
 
 # With sharded gradients, what a rank does not defer may be reduced twice, so it must defer this share or nothing.
 _LEAST_DEFERRED = 0.75
 
 
 class Job(NamedTuple):
-    """One micro-batch: its step, its tensors, and the factor of its loss."""
+    """One micro-batch: its step, its tensors, the factor of its loss, and who follows its calls."""
 
     step: Callable[[], Any]
     tensors: Sequence[Tensor] = ()
     factor: float = 0.0
+    watcher: Watcher | None = None
 
 
 @dataclass
@@ -77,6 +80,9 @@ class Runner:
         while self._wrappers:
             self._wrappers.pop().remove()
 
+    def open(self) -> None:
+        self._patches = self._patches or Patches(self.relay)
+
     def close(self) -> None:
         """End the threads and undo the patches. The next batch brings them back."""
         self.relay.close()
@@ -111,7 +117,7 @@ class Runner:
 
     @contextlib.contextmanager
     def batch(self, environment: Environment) -> Iterator[None]:
-        self._patches = self._patches or Patches(self.relay)
+        self.open()
         self.relay.begin(environment)
         self.stepping = True
         try:
@@ -123,14 +129,21 @@ class Runner:
     def alone(self, job: Job, microbatch: int, lessons: Lessons, sink: Sink | None = None) -> Any:
         """Run one micro-batch by itself, with a backward pass if there is a `sink`."""
         self._defer(None)
-        return self._alone(self.relay.new_run(job.step, lessons), job, microbatch, sink)
+        return self._alone(self.relay.new_run(job.step, lessons, None, job.watcher), job, microbatch, sink)
+
+    def rehearse(self, job: Job) -> tuple[Any, Callable[[float, Sink], None]]:
+        """The forward pass of one micro-batch with every block taped inside: its output, and its backward pass."""
+        self._defer(None)
+        run = self.relay.new_run(job.step, Lessons(), None, job.watcher)
+        self._executor.circulate(run, 0)
+        return run.output, partial(self._executor.retrace, run, 0)
 
     def learn(self, job: Job, sink: Sink | None, *, with_replicas: bool) -> tuple[Any, Lessons]:
         """`alone`, and what all ranks found out. Only with the replicas do all pipelines learn the same."""
         self._defer(None)
         observer, nothing = Observer(self.relay.anatomy, job.tensors), Lessons()
         with torch.compiler.set_stance("force_eager"):  # Also for what the backward pass recomputes.
-            output = self._alone(self.relay.new_run(job.step, nothing, observer), job, 0, sink)
+            output = self._alone(self.relay.new_run(job.step, nothing, observer, job.watcher), job, 0, sink)
         group = self._mesh.world_host if with_replicas else self._mesh.pipeline_host
         return output, combine(exchange(observer.report(nothing.requested), group), self.transport.size)
 
@@ -155,7 +168,7 @@ class Runner:
                 self._executor.stand_by(sink)
             return outputs
         split = self._splits(plan, sink.lockstep)
-        runs = [self.relay.new_run(job.step, plan.lessons) for job in jobs]
+        runs = [self.relay.new_run(job.step, plan.lessons, None, job.watcher) for job in jobs]
         private = plan.route.separates(*plan.lessons.draws)
         for run in runs:
             run.alone, run.draws = len(runs) == 1, PrivateDraws() if private else None

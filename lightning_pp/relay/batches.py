@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lightning_pp.errors import UnsupportedError
 
 Path = tuple[Any, ...]
+Rows = slice | list[int]
 _ARRAYS = (Tensor, np.ndarray)
 
 
@@ -22,6 +23,7 @@ class UncuttableError(UnsupportedError):
     """It is not clear what the batch's rows are."""
 
     def __init__(self, reason: str) -> None:
+        self.reason = reason
         super().__init__(
             f"The batch cannot be cut into micro-batches: {reason}. Use `num_microbatches=1`, and fill the pipeline "
             "with `overlap_accumulation=True` and the Trainer's `accumulate_grad_batches`."
@@ -92,14 +94,35 @@ class Cutter:
 
     def cut(self, batch: Any, count: int) -> tuple[list[Any], list[int]]:
         """The micro-batches and their rows."""
-        rows = self._rows(batch)
+        rows = self.rows(batch)
         sizes = sizes_of(rows, count)
-        bounds = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
+        bounds: list[Rows] = [slice(*pair) for pair in itertools.pairwise([0, *itertools.accumulate(sizes)])]
         parts = self._cut(batch, (), rows, bounds)
         return (parts if len(sizes) > 1 else [batch]), sizes
 
+    def take(self, batch: Any, rows: list[int]) -> Any:
+        """A batch with copies of these rows."""
+        return self._cut(batch, (), self.rows(batch), [rows, rows])[0]
+
+    def leaves(self, part: Any, batch: Any, twin: Any, path: Path = ()) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """The tensors that `part` has of its own, each with the one of all rows in `twin`, a copy of `batch`.
+
+        For a tensor in a list with an item for each row, there is none.
+        """
+        if part is batch:
+            return
+        if isinstance(part, Tensor):
+            yield part, twin
+        elif isinstance(part, (list, tuple)) and self._per_row.get(path) and (len(part) != len(batch) or path):
+            yield from ((tensor, None) for tensor in tensors(part))
+        else:
+            for (key, item), (_, whole), (_, other) in zip(
+                *(children(v) or () for v in (part, batch, twin)), strict=False
+            ):
+                yield from self.leaves(item, whole, other, (*path, key))
+
     @staticmethod
-    def _rows(batch: Any) -> int:
+    def rows(batch: Any) -> int:
         # A tensor in an inner list may be one row's own, so only the others can tell.
         if lengths := [array.shape[0] for array in _unlisted(batch, top=True) if array.ndim]:
             return next((length for length in lengths if length != 1), 1)
@@ -108,18 +131,18 @@ class Cutter:
             raise UncuttableError("it has no tensor outside lists whose first dimension is its rows")
         return counts.pop()
 
-    def _cut(self, value: Any, path: Path, rows: int, bounds: list[tuple[int, int]]) -> list[Any]:
+    def _cut(self, value: Any, path: Path, rows: int, bounds: list[Rows]) -> list[Any]:
         if isinstance(value, _ARRAYS):
-            if not value.ndim or value.shape[0] == 1:
+            if not value.ndim or value.shape[0] == 1 != rows:
                 return [value] * len(bounds)
             if value.shape[0] != rows and len(bounds) > 1:
                 raise UncuttableError(f"`{_name(path)}` has {value.shape[0]} rows where other tensors have {rows}")
-            return [_rows_of(value, start, end) for start, end in bounds]
+            return [_rows_of(value, chosen) for chosen in bounds]
         items = children(value)
         if items is None:
             return [value] * len(bounds)
         if isinstance(value, (list, tuple)) and not hasattr(value, "_fields") and self._is_per_row(value, path, rows):
-            return [value[start:end] for start, end in bounds]
+            return [value[at] if isinstance(at, slice) else type(value)(value[row] for row in at) for at in bounds]
         if not isinstance(value, (list, tuple, Mapping)) and not dataclasses.is_dataclass(value) and len(bounds) > 1:
             raise UncuttableError(f"`{_name(path)}` is a {type(value).__name__}, whose rows are unknown")
         columns = [self._cut(item, (*path, key), rows, bounds) for key, item in items]
@@ -152,8 +175,10 @@ def _is_column(value: Any, rows: int) -> bool:
     return bool(items) and any(_is_column(item, rows) for _, item in items or ())
 
 
-def _rows_of(value: Any, start: int, end: int) -> Any:
-    part = value[start:end]
+def _rows_of(value: Any, rows: Rows) -> Any:
+    part = value[rows]
+    if isinstance(part, Tensor) and not isinstance(rows, slice):
+        return part.detach().requires_grad_(part.requires_grad)
     # `.data` has a version counter of its own, so that one micro-batch's in-place edit leaves the others' graphs valid.
     return part.data if isinstance(part, Tensor) and not part.requires_grad else part
 

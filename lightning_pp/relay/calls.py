@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from lightning_pp.errors import UnsupportedError
+from lightning_pp.relay.borrowing import copies_of_weights
 from lightning_pp.relay.results import VALUE, versions_of
 from lightning_pp.relay.run import Run
 from lightning_pp.relay.slots import MARK_SHIFT
@@ -19,12 +22,18 @@ Arguments = tuple[Any, ...]
 
 def call_block(run: Run, block: int, forward: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
     """Make one entry of a block's call, with the attributes that it set, or tape inside it if it leaks."""
+    if run.watcher is None:
+        return _call_block(run, block, forward, args, kwargs)
+    return run.watcher.block(block, args, kwargs, partial(_call_block, run, block, forward, args, kwargs))
+
+
+def _call_block(run: Run, block: int, forward: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
     relay = run.relay
     call = run.describe(block, args, kwargs)
     if call.weights and relay.placement.ranks[relay.placement.chunk_of[block]] not in relay.placement.holding(
         call.weights
     ):
-        args, kwargs = run.copies_of_weights((args, kwargs))
+        args, kwargs = copies_of_weights(run, (args, kwargs))
         call = run.describe(block, args, kwargs)
     entry = run.reach(call, block)
     if entry is None:
@@ -45,6 +54,8 @@ def call_block(run: Run, block: int, forward: Callable[..., Any], args: Argument
             run.block, writes, run.block_writes = None, run.block_writes, []
         run.set_mark(mark + 2)
         sendable = run.results.rename((output, writes) if writes else output, call, (mark + 1) << MARK_SHIFT)
+        if relay.keeps_epilogues and run.live:
+            run.keep_for_rank_zero(leaf for leaf in tree_leaves(output) if type(leaf) is torch.Tensor)
         if run.observer:
             run.observer.leave(run, block, sendable, (args, kwargs))
         return output
@@ -80,9 +91,15 @@ def call_function(run: Run, name: str, apply: Callable[..., Any], args: Argument
     It is one entry, so that its kernels never meet a stand-in. But if it calls a block, as a reentrant checkpoint
     does, every rank enters it and a second entry gives its result.
     """
+    if run.watcher is None:
+        return _call_function(run, name, apply, args, kwargs)
+    return run.watcher.function(name, args, kwargs, partial(_call_function, run, name, apply, args, kwargs))
+
+
+def _call_function(run: Run, name: str, apply: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
     call = run.describe(name, args, kwargs)
     if len(call.weights) > 1 and not run.relay.placement.holding(call.weights):
-        return call_function(run, name, apply, *run.copies_of_weights((args, kwargs)))
+        return _call_function(run, name, apply, *copies_of_weights(run, (args, kwargs)))
     entry = run.reach(call, around=run.lessons.blocks.get(run.mark + 1))
     if entry is None:
         run.bring(call)

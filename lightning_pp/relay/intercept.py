@@ -117,7 +117,7 @@ class Patches:
             def call(script: Any, *args: Any, **kwargs: Any) -> Any:
                 if (run := relay.current) is None or run.muted:
                     return plain(script, *args, **kwargs)
-                return relay.enter(run, Run.operate, script.name, functools.partial(plain, script), args, kwargs)
+                return relay.enter(run, Run.call, script.name, functools.partial(plain, script), args, kwargs)
 
             return call
 

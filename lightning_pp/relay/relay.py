@@ -19,9 +19,10 @@ from lightning_pp.relay.learning import Lessons, Observer
 from lightning_pp.relay.run import Run
 from lightning_pp.relay.slots import EVERYWHERE, QUERIES, Ghost, Table
 from lightning_pp.relay.threads import Environment, Pool, Worker
+from lightning_pp.relay.watcher import Watcher
 
 # Every rank makes these calls for itself: they set the thread's state, and no tensor depends on them.
-_SETTINGS = ("_set_grad_enabled", "device", "_record_function")
+SETTINGS = ("_set_grad_enabled", "device", "_record_function")
 # Of a tensor that the step made, only the rank that made it knows these. Of any other, each rank does.
 _PROPERTIES = {
     *("requires_grad", "requires_grad=", "requires_grad_", "is_leaf", "grad_fn", "_version", "is_inference"),
@@ -63,8 +64,14 @@ class Relay:
         """Start a batch. The ranks have finished the one before, so nobody can ask for its tensors any more."""
         self._environment, self.first_serial, self._runs = environment, self._serial, {}
 
-    def new_run(self, step: Callable[[], Any], lessons: Lessons, observer: Observer | None = None) -> Run:
-        run = self._runs[self._serial] = Run(self, self._serial, step, lessons, observer)
+    def new_run(
+        self,
+        step: Callable[[], Any],
+        lessons: Lessons,
+        observer: Observer | None = None,
+        watcher: Watcher | None = None,
+    ) -> Run:
+        run = self._runs[self._serial] = Run(self, self._serial, step, lessons, observer, watcher)
         self._serial += 1
         return run
 
@@ -168,7 +175,7 @@ class _Mode(TorchFunctionMode):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         name = name_of(func)
-        if name.startswith(_SETTINGS):
+        if name.startswith(SETTINGS):
             return func(*args, **kwargs)
         if name in _PROPERTIES and args and ((slot := run.values.own(args[0])) is None or slot.stage == EVERYWHERE):
             if name in ("requires_grad=", "requires_grad_") and isinstance(args[0], nn.Parameter):
@@ -186,6 +193,6 @@ class _Mode(TorchFunctionMode):
                 name, (left, right) = _COMPARISONS[name], run.describe(name, args, None).key[1]
                 name, args = (name, args) if repr(left) <= repr(right) else (_MIRRORS[name], args[::-1])
                 func = getattr(Tensor, name)
-            return run.operate(name, func, args, kwargs)
+            return run.call(name, func, args, kwargs)
         finally:
             run.muted = False

@@ -11,23 +11,24 @@ the rank computes and records, until a call needs weights that it lacks: there t
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from lightning_pp.errors import PipelineError, UnsupportedError
+from lightning_pp.errors import PeerError, PipelineError, UnsupportedError
 from lightning_pp.partition.placeholder import is_placeholder
 from lightning_pp.relay.attributes import Attributes
+from lightning_pp.relay.borrowing import across_ranks
 from lightning_pp.relay.generators import PrivateDraws
 from lightning_pp.relay.keys import Call
 from lightning_pp.relay.learning import Lessons, Observer
 from lightning_pp.relay.results import REPEAT, UNAVAILABLE, VALUE, Results, versions_of, views_of
 from lightning_pp.relay.slots import MARK_SHIFT, Ghost, is_alias
-from lightning_pp.relay.tape import PENDING, RETURN, Entry, Key, Segment, Tape
+from lightning_pp.relay.tape import ABANDONED, PENDING, RETURN, Entry, Key, Segment, Tape
 from lightning_pp.relay.values import Cut, Values
+from lightning_pp.relay.watcher import Watcher
 
 if TYPE_CHECKING:
     from lightning_pp.relay.relay import Relay
@@ -41,11 +42,21 @@ def _alias(tensor: Tensor) -> Tensor:
         return tensor.detach()
 
 
+class _Abandoned(Exception):
+    """The step has failed on another rank."""
+
+
 class Run:
     def __init__(
-        self, relay: Relay, serial: int, step: Callable[[], Any], lessons: Lessons, observer: Observer | None = None
+        self,
+        relay: Relay,
+        serial: int,
+        step: Callable[[], Any],
+        lessons: Lessons,
+        observer: Observer | None = None,
+        watcher: Watcher | None = None,
     ) -> None:
-        self.relay, self.serial, self.lessons, self.observer = relay, serial, lessons, observer
+        self.relay, self.serial, self.lessons, self.observer, self.watcher = relay, serial, lessons, observer, watcher
         self.tape = Tape()
         self.values = Values(relay.table, serial, self._fetch)
         self.results = Results(self.values, relay.anatomy.weights, relay.weight_indices, relay.device)
@@ -157,6 +168,19 @@ class Run:
     # On the worker thread.
 
     def _main(self) -> None:
+        try:
+            self._run_step()
+        except Exception as error:
+            if self.watcher is None or not self.watcher.tolerant or isinstance(error, PeerError):
+                raise
+            self.watcher.forfeits = True
+            if not self.tape.abandoned:
+                self.watcher.fail(error)
+            if not self.tape.complete:
+                self.entries.append(((ABANDONED,), (VALUE, None), None))
+            self.muted, self.ended, self._pending, self._step = True, True, None, lambda: None
+
+    def _run_step(self) -> None:
         with self.relay.mode:
             output = self._step()
         self.muted = True
@@ -190,6 +214,8 @@ class Run:
         while True:
             if not self.live:
                 entry = self.tape.match(call.key, self.values.slots)
+                if entry is None and self.tape.abandoned:
+                    raise _Abandoned
                 if entry is not PENDING:
                     return entry
                 self.live = True
@@ -223,12 +249,17 @@ class Run:
             if slot.stage != self.values.stage:
                 self.values.resolve(slot)
 
+    def call(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A torch call that the step makes."""
+        if self.watcher is None:
+            return self.operate(name, function, args, kwargs)
+        return self.watcher.call(name, function, args, kwargs, self.operate)
+
     def operate(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A torch call between blocks."""
         call = self.describe(name, args, kwargs)
         if len(call.weights) > 1 and not self.relay.placement.holding(call.weights):
-            args, kwargs = self.copies_of_weights((args, kwargs))
-            return self.operate(name, function, args, kwargs)
+            return across_ranks(self, name, function, args, kwargs)
         entry = self.reach(call)
         if entry is None:
             return self._off_tape(call, function, args, kwargs)
@@ -250,15 +281,6 @@ class Run:
             self.observer.call(self, call)
         return result
 
-    def copies_of_weights(self, arguments: Any) -> Any:
-        """For a call on weights of different ranks: turn each into a tensor of the step, which can travel."""
-
-        def read(tensor: Tensor) -> Tensor:
-            is_weight = id(tensor) in self.relay.weight_indices
-            return self.operate("view_as", Tensor.view_as, (tensor, tensor), {}) if is_weight else tensor
-
-        return tree_map_only(Tensor, read, arguments)
-
     def record(self, call: Call, result: Any, versions: list[int]) -> Any:
         results, values, relay = self.results, self.values, self.relay
         changed = results.changed(call, versions)
@@ -276,14 +298,20 @@ class Run:
         self.entries.append((call.key, encoded, effects))
         written = self._follow_weight_views(call, changed, made) if call.weights or values.weight_views else []
         if relay.keeps_epilogues and self.block is None:
-            for tensor in made:
-                number = values.table[id(tensor)].number
-                if self.alone or tensor.numel() <= _SMALL or number in self.lessons.requested:
-                    self._epilogue[number] = tensor.detach()
+            self.keep_for_rank_zero(made)
         if self.observer:
             self.observer.call(self, call)
             self.observer.computed(self, call, made, changed, written)
         return result
+
+    def keep_for_rank_zero(self, tensors: Iterable[Tensor]) -> None:
+        """In case no block follows, and code that only rank 0 runs asks for them."""
+        for tensor in tensors:
+            slot = self.values.own(tensor)
+            if slot is None or slot.stage != self.values.stage:
+                continue
+            if self.alone or tensor.numel() <= _SMALL or slot.number in self.lessons.requested:
+                self._epilogue[slot.number] = tensor.detach()
 
     def _follow_weight_views(self, call: Call, changed: list[int], made: list[Tensor]) -> list[int]:
         """Note which new tensors are views of a weight, and return the weights that the call changed."""

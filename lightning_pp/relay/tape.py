@@ -20,6 +20,7 @@ and its base get because they now have a gradient."""
 
 PENDING: Any = object()
 RETURN = "the step's end"
+ABANDONED = "the step's failure"
 
 
 class Segment(NamedTuple):
@@ -58,6 +59,10 @@ class Tape:
     @property
     def complete(self) -> bool:
         return bool(self.segments) and self.segments[-1].pending is None
+
+    @property
+    def abandoned(self) -> bool:
+        return self.complete and [entry[0] for entry in self.segments[-1].entries[-1:]] == [(ABANDONED,)]
 
     def extend(self, segment: Segment, *, replay: bool) -> None:
         self.segments.append(segment)

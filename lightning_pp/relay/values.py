@@ -164,7 +164,9 @@ class Values:
         for slot in self.alive():
             if slot.stage != self.stage or (tensor := slot()) is None:
                 continue
-            number, requires_grad = slot.number, tensor.requires_grad
+            # A view that was taken under `no_grad` says that it requires a gradient, but has no way to pass one on.
+            severed = tensor.grad_fn is None and tensor._base is not None and tensor._base.requires_grad
+            number, requires_grad = slot.number, tensor.requires_grad and not severed
             if requires_grad:
                 edges[number] = get_gradient_edge(tensor)
             if wanted(number):

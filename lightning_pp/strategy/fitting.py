@@ -14,7 +14,10 @@ from lightning_pp.mesh import exchange
 from lightning_pp.pipeline import timeline
 from lightning_pp.relay.batches import Cutter, UncuttableError
 from lightning_pp.strategy import checks, lightning_private, readahead, report
-from lightning_pp.strategy.steps import Batch, Steps
+from lightning_pp.strategy.attempt import Batch
+from lightning_pp.strategy.cutting import Cutting
+from lightning_pp.strategy.overlap import Overlap
+from lightning_pp.strategy.steps import Passes, Steps
 from lightning_pp.strategy.updates import Updates
 
 
@@ -25,7 +28,9 @@ class Fitting:
         self._ahead: deque[tuple[Any, Batch]] = deque()  # Batches that have run before Lightning came to them.
         self._arrived: Batch | None = None
         self._position: tuple[int, int] | None = None
-        self._reported = False
+        self._reported = self._told_whole = False
+        self.cutting = Cutting(trainer, steps)
+        self.overlap = Overlap(trainer, steps, self.cutting.host)
         self._groups = 0
 
     def take_batch(self) -> tuple[Any] | None:
@@ -55,32 +60,54 @@ class Fitting:
             self._groups = groups
             checks.check_parameters(self._split.model, optimizer)
         scale = self.updates.begin(window_start=index % accumulation == 0)
-        overlap = self._split.options.overlap_accumulation and self._split.runner is not None
+        cutting, layout, options = self.cutting, self._split.layout, self._split.options
+        count = layout.microbatches(options, accumulation if self.overlap.on else 1)
+        # Batches that are cut only as far as that is exact fill the pipeline by themselves.
+        overlap = self.overlap.on and (count == 1 or cutting.asked_for or cutting.whole is not None)
+        count = count if overlap else layout.microbatches(options)
         later, last = (
             readahead.rest_of_window(trainer) if overlap else ([], not lightning_private.accumulating(trainer))
         )
-        work = [steps.cut(args, accumulation if overlap else 1)]
+        work = [Batch(args[0], args[1:])]
         for offset, batch in enumerate(later, 1):
             batch = self._to_device(lightning_private.prepare_batch(trainer, batch))
             batch = steps.share(batch, ("a window of training", index + offset, offset == len(later)))
-            work.append(steps.cut((batch, *(index + offset for _ in args[1:])), accumulation))
+            work.append(Batch(batch, tuple(index + offset for _ in args[1:])))
             self._ahead.append((batch, work[-1]))
         self._position = trainer.current_epoch, index + 1
         context = trainer.precision_plugin.train_step_context
-        steps.train(work, optimizer, context, factor=scale / accumulation, last=last)
-        if not self._reported:
-            self._reported = True
-            self._report(args[0], len(work[0].parts))
+        passes = Passes(steps, optimizer, context, scale / accumulation, last, self.updates.fresh)
+        cutting.train(work, count, passes, self.overlap.observing)
+        if not cutting.undecided:
+            self._report(work[0])
         return work[0]
 
-    def _report(self, batch: Any, parts: int) -> None:
-        rows = None
+    def _report(self, batch: Batch) -> None:
+        """After the first batch, and again if batches stay whole from a later one on."""
+        first, self._reported = not self._reported, True
+        whole, told = self.cutting.whole, self._told_whole
+        if not first and (told or whole is None):
+            return
+        self._told_whole = whole is not None
+        trainer, rows = self._trainer, None
         with contextlib.suppress(UncuttableError):
-            rows = Cutter().cut(batch, 1)[1][0]
-        accumulation = self._trainer.accumulate_grad_batches
-        rank_zero_info("\n" + report.describe_plan(self._split, self._steps.plan, rows, parts, accumulation))
-        for warning in report.plan_warnings(self._split, self._steps.plan, parts, accumulation):
+            rows = Cutter.rows(batch.value)
+        run = report.Run(
+            rows=rows,
+            parts=batch.parts,
+            accumulation=trainer.accumulate_grad_batches,
+            whole=whole,
+            exact=self.cutting.exact,
+            overlap=self.overlap.on,
+            overlap_obstacle=self.overlap.obstacle,
+            shuffled=lightning_private.has_own_sampler(trainer),
+        )
+        if first:
+            rank_zero_info("\n" + report.describe_plan(self._split, self._steps.plan, run))
+        for warning in report.plan_warnings(self._split, self._steps.plan, run) if first else ():
             rank_zero_warn(warning)
+        if whole is not None:
+            rank_zero_warn(report.whole_warning(run, first))
 
     def save_timeline(self, path: Path) -> None:
         recorder, mesh = self._split.recorder, self._split.mesh

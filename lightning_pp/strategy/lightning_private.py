@@ -11,6 +11,7 @@ from typing import Any
 import lightning.pytorch
 from lightning.fabric.utilities.distributed import _sync_ddp_if_available as all_reduce
 from lightning.fabric.utilities.rank_zero import rank_zero_module
+from torch.utils.data import DistributedSampler
 
 __all__ = ["all_reduce"]
 
@@ -20,9 +21,17 @@ with contextlib.suppress(ImportError):
     PACKAGES.append(importlib.import_module("pytorch_lightning"))
 rank_zero_module.log = _logger  # That import points the messages of both packages at its own logger.
 
-_BETWEEN_STEPS = (
-    *("optimizer_step", "lr_scheduler_step", "on_train_batch_end", "on_train_batch_start"),
+_AROUND_BATCHES = (
+    *("on_train_batch_end", "on_train_batch_start"),
     *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
+)
+_BETWEEN_STEPS = ("optimizer_step", "lr_scheduler_step", *_AROUND_BATCHES)
+_BETWEEN_BATCHES = (
+    *_AROUND_BATCHES,
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "optimizer_step",
 )
 
 
@@ -63,8 +72,31 @@ def hooks_follow_update(trainer: Any) -> bool:
         return True
     owners = [trainer.lightning_module, trainer.datamodule, *trainer.callbacks]
     hooks = [getattr(owner, name) for owner in owners for name in _BETWEEN_STEPS if hasattr(owner, name)]
-    packages = {str(getattr(hook, "__module__", None)).partition(".")[0] for hook in hooks}
-    return not packages <= {"lightning", "pytorch_lightning"} or not batches_before_validation(trainer)
+    return not all(map(is_lightnings, hooks)) or not batches_before_validation(trainer)
+
+
+def hooks_between_batches(trainer: Any) -> list[str]:
+    """The hooks that are not Lightning's own and run between two batches of an accumulation window."""
+    owners = [trainer.lightning_module, trainer.datamodule, *trainer.callbacks]
+    hooks = [(owner, name) for owner in owners for name in _BETWEEN_BATCHES if hasattr(owner, name)]
+    return [f"{type(owner).__name__}.{name}" for owner, name in hooks if not is_lightnings(getattr(owner, name))]
+
+
+def is_lightnings(code: Any) -> bool:
+    return str(getattr(code, "__module__", None)).partition(".")[0] in ("lightning", "pytorch_lightning")
+
+
+@contextlib.contextmanager
+def trainer_replaced(modules: list[Any], stand_in: Any) -> Iterator[None]:
+    """Have LightningModules see `stand_in` as their Trainer."""
+    attached = [(vars(module), module._trainer) for module in modules if module._trainer is not None]
+    for fields, _ in attached:
+        fields["_trainer"] = stand_in
+    try:
+        yield
+    finally:
+        for fields, trainer in attached:
+            fields["_trainer"] = trainer
 
 
 def before_optimizer_step(plugin: Any, model: Any, optimizer: Any) -> None:
@@ -87,6 +119,13 @@ def batch_index(trainer: Any) -> int:
 
 def fetcher(trainer: Any) -> Any:
     return trainer._active_loop._data_fetcher
+
+
+def has_own_sampler(trainer: Any) -> bool:
+    """Whether Lightning may have put its distributed sampler, which shuffles, into a training loader."""
+    samplers = [getattr(loader, "sampler", None) for loader in trainer.fit_loop._combined_loader.flattened]
+    shuffles = any(isinstance(sampler, DistributedSampler) and sampler.shuffle for sampler in samplers)
+    return shuffles and trainer._accelerator_connector.use_distributed_sampler
 
 
 def batch_counts(trainer: Any) -> list[float]:

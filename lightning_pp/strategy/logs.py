@@ -7,7 +7,7 @@ import inspect
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -45,7 +45,7 @@ class LogCollector:
 
     def __init__(self, model: nn.Module, relay: Relay | None) -> None:
         self._relay = relay
-        self._loggers = [module for module in model.modules() if hasattr(module, "_current_fx_name")]
+        self.modules = [module for module in model.modules() if hasattr(module, "_current_fx_name")]
         self._metrics = [module for module in model.modules() if isinstance(module, Metric)]
         self._positional = list(inspect.signature(type(model).log).parameters)[3:]  # type: ignore[attr-defined]
         self._local = threading.local()
@@ -59,7 +59,7 @@ class LogCollector:
 
     @contextlib.contextmanager
     def collecting(self, *, states: bool) -> Iterator[None]:
-        replaced = [(vars(module), "log", partial(self._log, module)) for module in self._loggers]
+        replaced = [(vars(module), "log", partial(self._log, module)) for module in self.modules]
         if states:
             replaced += [(vars(m), "compute", partial(self._compute, m, m.compute)) for m in self._metrics]
         originals = [fields.get(name) for fields, name, _ in replaced]
@@ -79,6 +79,8 @@ class LogCollector:
                 agree_on_log(run, name, value)
             else:
                 self._relay.enter(run, agree_on_log, name, value)
+        if isinstance(value, Tensor):  # The step may go on to change it in place.
+            value = value.clone()
         call = LogCall(module, name, value, {**dict(zip(self._positional, args, strict=False)), **options})
         if isinstance(value, Metric):
             call.batch_value, call.batch_state = value._forward_cache, self._local.states.get(id(value))
@@ -91,17 +93,39 @@ class LogCollector:
         return compute()
 
 
-def merge_logs(logs: Sequence[list[LogCall]], weights: Sequence[float], sizes: Sequence[int]) -> list[LogCall]:
-    """The calls that one batch would have made."""
-    if len(logs) == 1:
-        return logs[0]
-    groups: dict[Any, list[tuple[LogCall, float, int]]] = {}
+def _keyed(calls: list[LogCall]) -> Iterator[tuple[tuple[str, int], LogCall]]:
+    seen: Counter[str] = Counter()
+    for call in calls:
+        seen[call.name] += 1
+        yield (call.name, seen[call.name]), call
+
+
+def logged_values(calls: list[LogCall]) -> dict[tuple[str, int], Any]:
+    """By name and count: the value, unless it is a metric, and the batch size."""
+    return {
+        key: {"value": None if isinstance(call.value, Metric) else call.value, "size": call.options.get("batch_size")}
+        for key, call in _keyed(calls)
+    }
+
+
+def merge_logs(
+    logs: Sequence[list[LogCall]], weights: Sequence[float], sizes: Sequence[int], known: dict[tuple[str, int], Any]
+) -> list[LogCall]:
+    """The calls that one batch would have made. `known` has those of `logged_values` that are certain."""
+    groups: dict[tuple[str, int], list[tuple[LogCall, float, int]]] = {}
     for calls, weight, size in zip(logs, weights, sizes, strict=True):
-        seen: Counter[Any] = Counter()
-        for call in calls:
-            seen[key := (id(call.module), call.name)] += 1
-            groups.setdefault((key, seen[key]), []).append((call, weight, size))
-    return [_merge(*zip(*group, strict=True)) for group in groups.values()]
+        for key, call in _keyed(calls):
+            groups.setdefault(key, []).append((call, weight, size))
+    merged = []
+    for key, group in groups.items():
+        last = group[-1][0]
+        if key not in known or last.batch_state is not None:
+            merged.append(_merge(*zip(*group, strict=True)))
+            continue
+        value, size = known[key]["value"], known[key]["size"]
+        options = last.options if size is None else {**last.options, "batch_size": size}
+        merged.append(replace(last, value=last.value if value is None else value, options=options))
+    return merged
 
 
 def _merge(calls: Sequence[LogCall], weights: Sequence[float], sizes: Sequence[int]) -> LogCall:

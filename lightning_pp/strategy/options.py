@@ -31,7 +31,7 @@ class Options:
     pipeline_parallel_size: int | Auto = "auto"
     num_microbatches: int | Auto = "auto"
     microbatch_weight: Callable[[Any], Any] | None = None
-    overlap_accumulation: bool = False
+    overlap_accumulation: bool | Auto = "auto"
     schedule: str = "auto"
     stages_per_rank: int | Auto = "auto"
     split_points: tuple[str, ...] | None = None
@@ -249,7 +249,7 @@ _PARSERS: dict[str, Callable[[str, object], Any]] = {
     "pipeline_parallel_size": _count_or_auto,
     "num_microbatches": _count_or_auto,
     "microbatch_weight": _function,
-    "overlap_accumulation": _flag,
+    "overlap_accumulation": _flag_or_auto,
     "schedule": partial(_choice, ("auto", *SCHEDULES)),
     "stages_per_rank": _count_or_auto,
     "split_points": _module_names,

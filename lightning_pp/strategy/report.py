@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from torch import nn
+from typing import NamedTuple
 
 from lightning_pp.partition.blocks import Anatomy
 from lightning_pp.partition.placement import Placement
 from lightning_pp.pipeline.runner import Plan
+from lightning_pp.strategy.options import Options
 from lightning_pp.strategy.split import SplitModel
 
 
@@ -30,50 +31,100 @@ def stage_lines(anatomy: Anatomy, placement: Placement) -> list[str]:
     return lines
 
 
-def describe_plan(split: SplitModel, plan: Plan | None, rows: int | None, parts: int, accumulation: int) -> str:
+class Run(NamedTuple):
+    """How batches go through the pipeline. `whole` is why they are not cut."""
+
+    rows: int | None
+    parts: int
+    accumulation: int
+    whole: str | None
+    exact: bool
+    overlap: bool
+    overlap_obstacle: str | None
+    shuffled: bool
+
+
+def describe_plan(split: SplitModel, plan: Plan | None, run: Run) -> str:
     mesh, options = split.mesh, split.options
     schedule = f"schedule {plan.schedule}, " if plan else ""
     lines = [
         f"lightning_pp: {mesh.pipeline_size} pipeline rank(s) x {mesh.replica_count} replica(s), {schedule}"
         f"sharding stage {options.sharding_stage}",
         *stage_lines(split.anatomy, split.placement),
-        f"  {parts} micro-batch(es) per batch",
+        f"  {run.parts} micro-batch(es) per batch",
+        f"  {decision(run.parts, run.exact)}",
     ]
-    if rows is not None:
-        total = rows * mesh.replica_count * accumulation
-        lines[-1] += (
-            f"; global batch size {total} = {rows} rows x {mesh.replica_count} replica(s) x {accumulation} accumulated"
-        )
+    rows, total = (run.rows, run.rows * mesh.replica_count * run.accumulation) if run.rows else (None, None)
+    factors = f"{mesh.replica_count} replica(s) x {run.accumulation} accumulated"
+    lines[-2] += f"; global batch size {total} = {rows} rows x {factors}" if rows else f"; global batch size: {factors}"
+    if run.overlap and run.accumulation > 1:
+        lines.append(f"  The {run.accumulation} batches of an accumulation window go through the pipeline together.")
+    if run.shuffled:
+        lines.append("  Lightning's sampler shuffles the training data as under DDP, even if the loader does not.")
     if mesh.pipeline_size > 1:
         lines.append("  A dataset that divides itself between ranks must go by `trainer.strategy.data_parallel_rank`.")
-    if parts > 1:
-        lines.append(
-            "  A loss or layer that couples rows sees one micro-batch at a time, as under gradient accumulation."
-        )
     return "\n".join(lines)
 
 
-def plan_warnings(split: SplitModel, plan: Plan | None, parts: int, accumulation: int) -> list[str]:
+def decision(parts: int, exact: bool) -> str:
+    if parts == 1:
+        return "Batches stay whole."
+    return "Batches are cut, " + ("and the result is that of whole batches." if exact else "as the options ask.")
+
+
+def plan_warnings(split: SplitModel, plan: Plan | None, run: Run) -> list[str]:
     warnings = []
-    norms = [
-        name
-        for name, module in split.model.named_modules()
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
-    ]
-    if norms and parts > 1:
-        warnings.append(
-            f"BatchNorm (`{norms[0]}` and {len(norms) - 1} more) will see micro-batches of 1/{parts} of a batch. "
-            "To keep batches whole, use `num_microbatches=1`, `overlap_accumulation=True` and "
-            "`accumulate_grad_batches`."
-        )
     if 1 < (size := split.mesh.pipeline_size) > (blocks := len(split.anatomy.blocks)):
         warnings.append(f"{blocks} block(s) leave some of {size} pipeline ranks idle. Lower `pipeline_parallel_size`.")
-    if plan is not None and plan.serial:
+    if plan is None or run.whole is not None:
+        return warnings
+    if plan.serial and (run.parts > 1 or run.overlap):
         warnings.append(
-            f"Micro-batches run one after another, because {plan.serial}, with a cut between stages in the way. The "
-            "result is right and memory is divided, but there is no speed-up. Move that work to a hook or one stage."
+            f"Micro-batches run one after another, because {plan.serial}, with a cut between stages in the way. "
+            "Memory is divided, but there is no speed-up. Move that work to a hook or one stage."
         )
-    elif plan is not None and parts < 2 * split.mesh.pipeline_size and not split.options.overlap_accumulation:
-        remedy = "`overlap_accumulation=True`" + ("" if accumulation > 1 else " with `accumulate_grad_batches`")
-        warnings.append(f"{parts} micro-batch(es) leave the pipeline's ranks idle much of the time. {remedy} fills it.")
+    elif run.parts < size and not (run.overlap and run.accumulation > 1):
+        warnings.append(f"{run.parts} micro-batch(es) leave the pipeline's ranks idle much of the time. {_remedy(run)}")
     return warnings
+
+
+def whole_warning(run: Run, from_start: bool) -> str:
+    start = "Batches stay whole" if from_start else "From here on batches stay whole"
+    return f"{start}, so that training is as under stock Lightning: {run.whole}. {_remedy(run)}"
+
+
+def _remedy(run: Run) -> str:
+    if run.overlap and run.accumulation > 1:
+        return "The batches of an `accumulate_grad_batches` window fill the pipeline instead."
+    if run.parts > 1:
+        return "Larger batches fill it, and so does `overlap_accumulation=True` with `accumulate_grad_batches`."
+    if run.overlap_obstacle:
+        return (
+            f"The batches of an `accumulate_grad_batches` window go through the pipeline one at a time, because "
+            f"{run.overlap_obstacle}. If that does not matter, `overlap_accumulation=True` fills it with them."
+        )
+    return (
+        "Meanwhile one rank of the pipeline works at a time. To fill it, set the Trainer's `accumulate_grad_batches` "
+        'and leave `overlap_accumulation` at "auto", or set it to True.'
+    )
+
+
+def cutting_warning(options: Options, reason: str, difference: float | None) -> str:
+    names = ["`num_microbatches`"] * (options.num_microbatches != "auto")
+    names += ["`microbatch_weight`"] * (options.microbatch_weight is not None)
+    if difference is None:
+        measured = "The difference could not be measured."
+    else:
+        measured = f"On a few rows, cutting changed the gradient by {difference:.1%} of its norm."
+    return (
+        f"Batches are cut because of {' and '.join(names)}, so training may differ from that on whole batches: "
+        f"{reason}. {measured} Remove {' and '.join(names)} to get stock Lightning's result."
+    )
+
+
+def report_warning(name: str) -> str:
+    return (
+        f"{name} cannot be computed from its values in the micro-batches, so it is their mean, or they are joined. "
+        "Training is not affected. For the whole batch's value, compute it with torch's functions from sums or means "
+        "over rows, use a torchmetrics metric, or set `num_microbatches=1`."
+    )

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_pp.cluster import Cluster
@@ -47,7 +46,6 @@ class RunState:
             not lightning_private.overrides(model, "configure_model") or SplitModel.of(model) is not None
         )
         self._undo = contextlib.ExitStack()
-        self._warned = False
         self._checked_epoch: int | None = None
 
     @property
@@ -112,7 +110,7 @@ class RunState:
         split = self.split
         split.settle(convert, keep_masters=trainer.state.fn == "fit")
         split.connect_sideline()
-        self.steps = Steps(split, self._warn_once)
+        self.steps = Steps(split)
         self._undo.callback(self.steps.close)
         replicas = split.mesh.replicas if split.runner else None
         logs.sync_metrics_over(self._model, replicas)
@@ -191,7 +189,7 @@ class RunState:
         run = runner.relay.current if runner else None
         if runner is None or run is None or run.muted:
             return call(tensor)
-        return runner.relay.enter(run, type(run).operate, f"distributed.{function.__name__}", call, (tensor,), {})
+        return runner.relay.enter(run, type(run).call, f"distributed.{function.__name__}", call, (tensor,), {})
 
     def fail(self, error: BaseException) -> None:
         if "split" in vars(self) and self.split.engine is not None:
@@ -215,8 +213,3 @@ class RunState:
             if "split" in vars(self) and self.split.runner is not None:
                 self.split.runner.close()
             cluster.unwatch()
-
-    def _warn_once(self, message: str) -> None:
-        if not self._warned:
-            self._warned = True
-            rank_zero_warn(message)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.errors import PipelineError, UnsupportedError
+from lightning_pp.microbatch.solo import Solo
 from lightning_pp.partition import move
 from lightning_pp.partition.placeholder import is_placeholder
 from lightning_pp.pipeline.choice import choose
@@ -22,36 +23,73 @@ from lightning_pp.pipeline.executor import empty_passes, loss_seeds
 from lightning_pp.pipeline.runner import Job, Plan, Runner
 from lightning_pp.relay import batches, generators
 from lightning_pp.relay.learning import Lessons, has_inner_hooks
-from lightning_pp.relay.merging import merge
 from lightning_pp.relay.threads import Environment
 from lightning_pp.relay.values import run_backward
 from lightning_pp.sharding import Interim
 from lightning_pp.strategy.gradients import GradientSink
-from lightning_pp.strategy.logs import LogCall, LogCollector, merge_logs
+from lightning_pp.strategy.logs import LogCall, LogCollector
 from lightning_pp.strategy.split import SplitModel, sharding_config
 
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
-@dataclass
-class Batch:
-    """One training batch: the step's other arguments, its micro-batches, and in the end its output and log calls."""
+class Bookmark(NamedTuple):
+    """What decides the random draws of a batch, and their order."""
 
-    arguments: tuple[Any, ...]
-    parts: list[Any]
-    sizes: list[int]
-    weights: list[float]
-    output: Any = None
-    logs: list[LogCall] = field(default_factory=list)
+    stream: int
+    plan: Plan | None
+    host_state: generators.State
+    torch_states: list[bytes]
+
+
+@dataclass
+class Passes:
+    """Runs forward and backward passes, with each loss times `factor`.
+
+    Attributes:
+        last: An update follows.
+        fresh: No earlier batch has left gradients for it.
+        repeated: Shared by its copies. Not empty if passes have run, which may have begun to reduce the gradients.
+    """
+
+    steps: Steps
+    optimizer: Optimizer
+    context: Context
+    factor: float
+    last: bool
+    fresh: bool
+    repeated: list[None] = field(default_factory=list)
+
+    def run(self, jobs: Sequence[Job], *, metric_states: bool = False) -> list[Any]:
+        jobs = [job._replace(factor=job.factor * self.factor) for job in jobs]
+        with self.steps.logs.collecting(states=metric_states):
+            outputs = self.steps.train(jobs, self.optimizer, self.context, self.last, self.last and not self.repeated)
+        self.repeated.append(None)
+        return outputs
+
+    def times(self, factor: float) -> Passes:
+        return replace(self, factor=self.factor * factor)
+
+    def discard(self) -> None:
+        """Drop all gradients, on all ranks together."""
+        split = self.steps.split
+        assert split.engine is not None
+        split.engine.finish(1.0, check=False)
+        split.engine.zero()
+        split.ties.discard()
+        self.repeated.clear()
 
 
 class Steps:
-    def __init__(self, split: SplitModel, warn: Callable[[str], None]) -> None:
-        self.split, self._warn = split, warn
+    """`watched` are the blocks that a training step must be taped inside, for its watcher's sake."""
+
+    def __init__(self, split: SplitModel) -> None:
+        self.split = split
         self.plan: Plan | None = None
+        self.watched: frozenset[int] = frozenset()
+        self.solo = Solo(split.anatomy)
         self._mesh, self._options = split.mesh, split.options
-        self._logs = LogCollector(split.model, split.runner.relay if split.runner else None)
-        self._cutter = batches.Cutter()
+        self.logs = LogCollector(split.model, split.runner.relay if split.runner else None)
         self._lessons: dict[Any, Lessons] = {}
         self._count = 0
         self._direct: DirectGrads | None = None
@@ -108,9 +146,9 @@ class Steps:
                 with context():
                     return step(*args)
             calls: list[LogCall] = []
-            job = Job(partial(self._logs.into, calls, step, *args), batches.tensors(args[0]))
+            job = Job(partial(self.logs.into, calls, step, *args), batches.tensors(args[0]))
             kind = name, *args[2:]
-            with self._logs.collecting(states=False), runner.batch(self._environment(context)):
+            with self.logs.collecting(states=False), runner.batch(self.environment(context)):
                 if kind in self._lessons:
                     output = runner.alone(job, 0, self._lessons[kind])
                 else:
@@ -120,52 +158,43 @@ class Steps:
             call.issue()
         return output
 
-    def cut(self, args: tuple[Any, ...], window: int) -> Batch:
-        batch, count = args[0], self.split.layout.microbatches(self._options, window)
-        parts, sizes = [batch], [1]
-        if count > 1:
-            try:
-                parts, sizes = self._cutter.cut(batch, count)
-            except batches.UncuttableError as error:
-                if self._options.num_microbatches != "auto":
-                    raise
-                self._warn(f"{error} Meanwhile batches go through the pipeline whole, one at a time.")
-        if (len(parts) > 1 or self.split.runner) and any(t.grad_fn is not None for t in batches.tensors(batch)):
-            raise UnsupportedError(
-                "The batch was computed from trainable weights before the step, so its gradient would be lost. "
-                "Move that computation into `training_step`."
-            )
-        return Batch(args[1:], parts, sizes, batches.weigh(parts, sizes, self._options.microbatch_weight))
-
-    def train(
-        self, work: Sequence[Batch], optimizer: Optimizer, context: Context, *, factor: float, last: bool
-    ) -> None:
-        """The forward and backward passes of `work`, with each loss times `factor`. With `last`, an update follows."""
-        split = self.split
-        step: Any = split.model.training_step
-        if split.whole:
+    def prepare(self) -> None:
+        """Put in place whatever surrounds the modules' calls in a training step."""
+        if self.split.whole:
             raise UnsupportedError("Training cannot go on inside `full_weights`. Leave the context first.")
+        if self.split.runner is None:
+            self._direct = self._direct or DirectGrads(self.split.model)
+        else:
+            self.split.wrap()
+            self.split.runner.open()
+
+    def bookmark(self) -> Bookmark:
+        plan = copy.copy(self.plan)
+        return Bookmark(self._count, plan, generators.host_state(), generators.torch_states(self._mesh.device))
+
+    def rewind(self, bookmark: Bookmark) -> None:
+        self._count, self.plan = bookmark.stream, copy.copy(bookmark.plan)
+        generators.set_host_state(bookmark.host_state)
+        generators.set_torch_states(bookmark.torch_states, self._mesh.device)
+
+    def train(self, jobs: list[Job], optimizer: Optimizer, context: Context, last: bool, reduce: bool) -> list[Any]:
+        """With `last`, an update follows. With `reduce`, gradients may be reduced as the final pass completes them."""
+        split = self.split
         # Replicas in lockstep follow one plan, so they learn it together.
-        count, learns = split.lockstep.most(sum(len(batch.parts) for batch in work), self.plan is None)
+        count, learns = split.lockstep.most(len(jobs), self.plan is None)
         if learns:
             self.plan = None
-        logs: list[list[LogCall]] = []
-        jobs = []
-        for batch in work:
-            for part, weight in zip(batch.parts, batch.weights, strict=True):
-                logs.append([])
-                call = partial(self._logs.into, logs[-1], step, part, *batch.arguments)
-                jobs.append(Job(call, batches.tensors(part) if self.plan is None else (), weight * factor))
-        self.synchronize(ties=False)
+        if learns or split.whole:
+            self.prepare()
         if split.engine is not None or split.runner is None:
             split.start_engine(optimizer).refresh()
         try:
-            with self._stream(), self._logs.collecting(states=len(jobs) > len(work)):
+            with self._stream():
                 if split.runner is None:
-                    outputs = self._train_here(jobs, count, context, last)
+                    outputs = self._train_here(jobs, count, context, reduce)
                 else:
-                    with split.runner.batch(self._environment(context)):
-                        outputs = self._train_relayed(split.runner, jobs, count, optimizer, last)
+                    with split.runner.batch(self.environment(context)):
+                        outputs = self._train_relayed(split.runner, jobs, count, optimizer, reduce)
             assert split.engine is not None
             if last:
                 split.ties.return_gradients(split.engine.add)  # type: ignore[arg-type]
@@ -174,21 +203,19 @@ class Steps:
             if split.engine is not None:
                 split.engine.abort_batch()
             raise
-        bounds = itertools.pairwise([0, *itertools.accumulate(len(batch.parts) for batch in work)])
-        for batch, (start, end) in zip(work, bounds, strict=True):
-            several = end - start > 1
-            batch.output = merge(outputs[start:end], batch.weights, batch.sizes) if several else outputs[start]
-            batch.logs = merge_logs(logs[start:end], batch.weights, batch.sizes)
+        return outputs
 
     def _train_here(self, jobs: list[Job], count: int, context: Context, last: bool) -> list[Any]:
         split, outputs = self.split, []
-        self._direct = self._direct or DirectGrads(split.model)
+        assert self._direct is not None
         sink, chunks = self._begin(last), split.chunks()
         for microbatch, job in enumerate(jobs):
+            step = job.step if job.watcher is None else partial(self.solo.run, job.watcher, job.step)  # type: ignore[arg-type]
             with context():
-                outputs.append(split.recorder.call("F", 0, microbatch, job.step))
+                outputs.append(split.recorder.call("F", 0, microbatch, step))
+            factor = 0.0 if job.watcher is not None and job.watcher.forfeits else job.factor
             with sink.backward_pass(chunks, microbatch == len(jobs) - 1), self._direct.writing_to(sink):
-                for loss, gradient in loss_seeds(outputs[-1], job.factor):
+                for loss, gradient in loss_seeds(outputs[-1], factor):
                     split.recorder.call("B", 0, microbatch, run_backward, [loss], [gradient])
         empty_passes(sink, count - len(jobs), chunks)
         return outputs
@@ -203,8 +230,8 @@ class Steps:
         else:
             sink = self._begin(last)
             if self.plan is None:
-                split.wrap()
                 output, lessons = runner.learn(jobs[0], sink, with_replicas=split.lockstep.binding)
+                lessons.closed -= self.watched
                 self.plan = runner.plan(self._choose(lessons, count, split.placement)[0], lessons)
                 outputs.append(output)
         plan, first = self.plan, len(outputs)
@@ -216,7 +243,6 @@ class Steps:
     def _first_microbatch(self, runner: Runner, job: Job, optimizer: Optimizer, last: bool) -> tuple[Any, GradientSink]:
         """Learn the step, move the weights to where they belong, and only then give them to the optimizer."""
         split = self.split
-        split.wrap()
         split.model.zero_grad()
         sums: dict[str, Tensor] = {}
         if split.lockstep.binding:
@@ -225,6 +251,7 @@ class Steps:
                 sums = interim.sums()
         else:
             output, lessons = runner.learn(job, GradientSink(split, None), with_replicas=True)
+        lessons.closed -= self.watched
         gradients = split.take_gradients()
         # All replicas must choose alike, so the count is the options' and not this batch's.
         schedule, placement = self._choose(lessons, max(split.layout.microbatches(self._options), 2), None)
@@ -255,7 +282,7 @@ class Steps:
             return not self._options.sync_recv
         return self._mesh.device.type != "cuda" or len(plan.route.ranks) > self._mesh.pipeline_size
 
-    def _environment(self, context: Context) -> Environment:
+    def environment(self, context: Context) -> Environment:
         with context():
             return Environment(self._mesh.device)
 

@@ -38,9 +38,11 @@ class PipelineShardingStrategy(DDPStrategy):
     Args:
         pipeline_parallel_size: Ranks in one pipeline; the rest are data-parallel replicas. "auto" is the largest
             divisor of a node's devices that the model has blocks for.
-        num_microbatches: Parts that a training batch is cut into. "auto" is enough to fill the pipeline.
-        microbatch_weight: Gives a micro-batch's weight in the loss, such as its count of valid tokens. None: its rows.
+        num_microbatches: Parts that a training batch is cut into. "auto" is enough to fill the pipeline, or one if
+            cutting would change the result.
+        microbatch_weight: Gives a micro-batch's weight in the loss, and has batches cut. None: found from the loss.
         overlap_accumulation: Send all batches of an `accumulate_grad_batches` window through the pipeline together.
+            "auto" does so if batches stay whole and none of your code could tell.
         schedule: "gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v", or "auto" for the fastest that needs
             about the memory of "1f1b".
         stages_per_rank: Stages on each rank, for "interleaved".
@@ -68,7 +70,7 @@ class PipelineShardingStrategy(DDPStrategy):
         pipeline_parallel_size: int | str = "auto",
         num_microbatches: int | str = "auto",
         microbatch_weight: Callable[[Any], Any] | None = None,
-        overlap_accumulation: bool = False,
+        overlap_accumulation: bool | str = "auto",
         schedule: str = "auto",
         stages_per_rank: int | str = "auto",
         split_points: list[str] | str | None = None,
@@ -401,5 +403,5 @@ class PipelineShardingStrategy(DDPStrategy):
 def register() -> None:
     """Make the alias, and the class, acceptable to the Trainers of both of Lightning's packages."""
     for package in lightning_private.PACKAGES:
-        package.strategies.Strategy.register(PipelineShardingStrategy)
+        package.strategies.DDPStrategy.register(PipelineShardingStrategy)
         PipelineShardingStrategy.register_strategies(package.strategies.StrategyRegistry)

@@ -30,6 +30,7 @@ class Updates:
         self._scaler = getattr(self._plugin, "scaler", None)
         self._overflow: bool | None = None  # None until the gradients are reduced.
         self._accumulated = False
+        self.fresh = True  # No batch before the current one has left gradients.
         self._loss: Any = None
         self._origin: tuple[int, str] | None = None  # A block's place in the order of use, and a description.
         self._probes: list[Any] = []
@@ -45,7 +46,7 @@ class Updates:
         """Before a batch's passes. Returns the loss scale."""
         if self._overflow is not None or (window_start and self._accumulated):  # The user skipped the update.
             self._reset(zero=True)
-        self._accumulated = True
+        self.fresh, self._accumulated = not self._accumulated, True
         if self.scale is None:
             return 1.0
         if self._scaler is not None and window_start:

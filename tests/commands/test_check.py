@@ -14,7 +14,8 @@ from lightning_pp.strategy.steps import Steps
 from tests import models
 from tests.commands.projects import YAML, valid_targets, write
 
-LIMITS = {"time_limit": 120, "steps": 2, "num_microbatches": 2}
+DEFAULTS = {"time_limit": 120, "steps": 2}
+LIMITS = {**DEFAULTS, "num_microbatches": 2}
 
 
 def test_a_right_model_with_dropout_passes_and_is_left_unchanged():
@@ -45,31 +46,47 @@ def normalised(width):
 def test_batch_norm_is_reported_and_the_remedy_works():
     model, data = models.Stack(layer=normalised), models.regression(rows=8)
     result = check(model, data, **LIMITS)
-    assert result.agrees and result.cutting_effect > 0.1
-    assert "BatchNorm (`layers.0.1`" in str(result) and "overlap_accumulation" in str(result)
-    result = check(
-        model, data, overlap_accumulation=True, accumulate_grad_batches=2, **{**LIMITS, "num_microbatches": 1}
-    )
-    assert result.agrees and result.cutting_effect == 0 and "not cut" in str(result)
+    assert result.agrees and result.cutting_effect > 0.1 and result.cutting_matters
+    assert "BatchNorm1d" in str(result) and "Without `num_microbatches`" in str(result)
+    result = check(model, data, accumulate_grad_batches=2, **DEFAULTS)
+    assert result.agrees and result.cutting_effect == 0 and not result.cutting_matters
+    assert "Batches stay whole" in str(result) and "BatchNorm1d" in str(result)
 
 
-def test_uneven_masks_are_reported_and_the_remedy_works():
+def uneven_masks():
     data = models.text(masked=False)
     for batch in data:
         batch["labels"][0, 2:] = -100
-    result = check(models.llama(), data, **LIMITS)
-    assert result.agrees and result.cutting_effect > 0.1 and "microbatch_weight" in str(result)
-    result = check(models.llama(), data, microbatch_weight=valid_targets, **LIMITS)
+    return data
+
+
+@pytest.mark.parametrize("options", [{}, {"num_microbatches": 2}, {"microbatch_weight": valid_targets}])
+def test_uneven_masks_are_cut_exactly(options):
+    result = check(models.llama(), uneven_masks(), **DEFAULTS, **options)
     assert result.agrees and result.cutting_effect < 1e-5
+    assert "whole batches" in str(result) and "Batches are cut" in str(result)
+
+
+def test_a_wrong_weight_is_reported():
+    result = check(models.llama(), uneven_masks(), microbatch_weight=lambda batch: 1, **LIMITS)
+    assert result.agrees and result.cutting_effect > 0.1
+
+
+def test_a_cut_that_is_asked_for_is_compared_with_its_automatic_weights():
+    model = models.Stack(layer=normalised)
+    model.training_step = lambda batch, batch_idx: (model(batch[0]) - batch[1]).square().sum()
+    result = check(model, models.regression(), **LIMITS)
+    assert result.agrees and result.cutting_matters and "weighted as the loss counts" in str(result)
 
 
 def test_a_small_fault_in_one_parameter_of_the_strategy_is_found(monkeypatch):
     train = Steps.train
 
     def faulty(self, *args, **kwargs):
-        train(self, *args, **kwargs)
+        outputs = train(self, *args, **kwargs)
         if self.split.mesh.rank == 1:
             self.split.engine.add(self.split.model.head.bias, torch.full((2,), 1e-3))
+        return outputs
 
     monkeypatch.setattr(Steps, "train", faulty)
     result = check(models.Stack(), models.regression(), **LIMITS)

@@ -105,6 +105,26 @@ def test_check_exits_with_1_if_the_gradients_differ(tmp_path):
     assert done.returncode == 1 and "DIFFER" in done.stdout and "1.0e+00" in done.stdout, done.stderr
 
 
+def test_strict_fails_only_if_the_configured_cut_changes_the_gradients(tmp_path, capsys):
+    code = """
+        from tests.commands.projects import Regressor
+
+        class Rooted(Regressor):
+            def training_step(self, batch, batch_idx):
+                return super().training_step(batch, batch_idx).sqrt()
+    """
+    write(tmp_path, textwrap.dedent(code), "rooted.py")
+    common = "model: {depth: 2}\ndata: {batch_size: 4}\ntrainer:\n  devices: 1\n"
+    asked = "  strategy: {class_path: lightning_pp.PipelineShardingStrategy, init_args: {num_microbatches: 4}}"
+    flags = ["--model", "rooted.Rooted", "--data", "tests.commands.projects.Rows", "--steps", "1"]
+    assert main(["check", str(write(tmp_path, common)), *flags, "--strict"]) == 0
+    text = capsys.readouterr().out
+    assert "2 pipeline rank(s)" in text and "Batches stay whole" in text and "`sqrt` at rooted.py:6" in text
+    assert main(["check", str(write(tmp_path, common + asked)), *flags]) == 0
+    assert main(["check", str(write(tmp_path, common + asked)), *flags, "--strict"]) == 1
+    assert "CHANGES" in capsys.readouterr().out
+
+
 def save_sharded(path):
     torch.manual_seed(0)
     trainer = fit(models.Stack(), models.regression(), {"pipeline_parallel_size": 2, "state_dict_type": "sharded"})

@@ -24,6 +24,7 @@ from tests.strategy.precise import TINY_BUCKETS, check
 from tests.training import check_parity, fit, loader
 
 UNDER_WAY, NOTES, KEPT = [], [], WeakKeyDictionary()
+count_under_way = UNDER_WAY.__len__  # A step that named the list would make it a part of its state.
 
 
 class Slow:
@@ -59,7 +60,7 @@ def options(size, **more):
 class Noting(Residual):
     def forward(self, x):
         output = super().forward(x)
-        NOTES.append(len(UNDER_WAY))
+        NOTES.append(count_under_way())
         return output
 
 
@@ -88,7 +89,7 @@ def _overlap():
 
     def tied():
         model = gpt2()
-        model.model.transformer.h[0].register_forward_hook(lambda *args: NOTES.append(len(UNDER_WAY)))
+        model.model.transformer.h[0].register_forward_hook(lambda *args: NOTES.append(count_under_way()))
         return model
 
     found = overlaps(check_parity, tied, text(6), options(2))
@@ -107,7 +108,7 @@ class Penalised(Stack):
         KEPT[self] = [layer.down.weight for layer in self.layers]
 
     def training_step(self, batch, batch_idx):
-        NOTES.append(len(UNDER_WAY))
+        NOTES.append(count_under_way())
         penalty = KEPT[self][3].square().sum() + torch.stack(KEPT[self]).mean()
         return super().training_step(batch, batch_idx) + penalty
 

@@ -199,7 +199,7 @@ class Pairs(Stack):
 def augmented():
     torch.manual_seed(0)
     model = Pairs()
-    trainer = make_trainer({**TWO, "num_microbatches": 2}, use_distributed_sampler=True)
+    trainer = make_trainer({**TWO, "num_microbatches": 2})
     trainer.fit(model, DataLoader(Augmented(torch.zeros(12)), batch_size=4))
     torch.manual_seed(0)
     assert_same(weights(trainer), reference(Stack(), model.seen, 2))

@@ -93,11 +93,13 @@ class Batches(list):
         super().__init__(regression(4))
         self.trap = trap
 
-    def __getitem__(self, index):
-        if isinstance(index, slice):
-            return self
-        self.trap("loader")
-        return super().__getitem__(index)
+    def __getitem__(self, share):
+        return self
+
+    def __iter__(self):
+        for batch in super().__iter__():
+            self.trap("loader")
+            yield batch
 
 
 @dataclass
@@ -112,7 +114,7 @@ class Outcome:
 def new_trainer(options, **flags):
     """Lightning starts the process group, so the store is a real one in rank 0's process."""
     strategy, devices = PipelineShardingStrategy(**options), int(os.environ["RANKS"])
-    flags = {"max_epochs": 1, "num_sanity_val_steps": 0, "use_distributed_sampler": False, **QUIET, **flags}
+    flags = {"max_epochs": 1, "num_sanity_val_steps": 0, **QUIET, **flags}
     return pl.Trainer(strategy=strategy, accelerator="cpu", devices=devices, **flags)
 
 

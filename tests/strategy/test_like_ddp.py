@@ -85,7 +85,6 @@ def run(options):
         enable_checkpointing=True,
         enable_progress_bar=True,
         enable_model_summary=True,
-        use_distributed_sampler=True,
         accumulate_grad_batches=2,
         num_sanity_val_steps=1,
         log_every_n_steps=1,

@@ -12,10 +12,10 @@ NAN, INF = float("nan"), float("inf")
 def test_defaults():
     assert dataclasses.asdict(parse_options()) == {
         **dict.fromkeys(["pipeline_parallel_size", "num_microbatches", "schedule", "stages_per_rank"], "auto"),
-        **dict.fromkeys(["sync_recv", "sharding_layout"], "auto"),
+        **dict.fromkeys(["sync_recv", "sharding_layout", "overlap_accumulation"], "auto"),
         **dict.fromkeys(["microbatch_weight", "split_points", "sharding_group_size", "bucket_cap_mb"]),
         **dict.fromkeys(["all_reduce_dtype", "reduce_scatter_dtype", "grad_dtype"]),
-        **dict.fromkeys(["overlap_accumulation", "release_grads", "offload_optimizer"], False),
+        **dict.fromkeys(["release_grads", "offload_optimizer"], False),
         "activation_checkpointing": False,
         "sharding_stage": 1,
         "state_dict_type": "full",

@@ -138,7 +138,7 @@ def start_up():
 def test_rank_zero_prints_the_plan_once_and_records_a_timeline():
     (text, warned, trace), *others = launch(4, start_up)
     assert text.count("2 pipeline rank(s) x 2 replica(s), schedule 1f1b") == 1
-    assert text.count("parameters, stage") == 2 and "global batch size 16" in text and "couples rows" in text
-    assert warned.count("BatchNorm") == 1 and "overlap_accumulation=True" in warned
+    assert text.count("parameters, stage") == 2 and "global batch size 16" in text and "as the options ask" in text
+    assert warned.count("BatchNorm") == 1 and "changed the gradient by" in warned
     assert all("pipeline rank" not in text and "BatchNorm" not in warned for text, warned, _ in others)
     assert sum(event["ph"] == "X" and event["name"][0] in "FB" for event in trace["traceEvents"]) == 4 * 2 * 2

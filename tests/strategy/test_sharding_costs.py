@@ -88,7 +88,8 @@ class Gauge(pl.Callback):
 
 def _formula():
     # The kernels for half precision are compiled for each shape, and kept.
-    Square(1, 640).bfloat16().training_step([part.bfloat16() for part in regression(1, rows=1)[0]], 0).backward()
+    for batch in regression(rows=[1, 2]):  # A micro-batch, and the whole rows of the trial.
+        Square(1, 640).bfloat16().training_step([part.bfloat16() for part in batch], 0).backward()
     for size, stage, precision, grad_dtype, release, expected in [
         (1, 0, "32-true", None, False, 16),
         (1, 1, "32-true", None, False, 8 + 8 / 4),

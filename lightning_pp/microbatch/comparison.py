@@ -1,0 +1,188 @@
+"""Comparing a trial's parts with its whole rows: call by call, and by their gradients."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_pp.grad_hooks import OwnHook
+from lightning_pp.microbatch.graph import Kind, Node, inherited
+from lightning_pp.microbatch.laboratory import Note, Samples
+from lightning_pp.microbatch.operations import RESHAPES, is_linear
+from lightning_pp.microbatch.tracer import Traced, Tracer
+from lightning_pp.microbatch.watching import Address
+
+Sampled = Mapping[Address, list[Samples]]
+
+_WIDTH = 1021  # A prime, so that the sums do not line up with a weight's rows.
+_MASKING = 1e4  # Values from here on, such as those of an additive mask, say nothing about the size of the others.
+
+
+class Sketch:
+    """Gradients, each folded into a few sums. That keeps norms and distances to within a few percent."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters = parameters
+        self._sums: dict[int, Tensor] = {}
+
+    @contextlib.contextmanager
+    def taking(self) -> Iterator[None]:
+        """Around a backward pass. Each gradient is added here and freed as soon as it is complete."""
+        with contextlib.ExitStack() as stack:
+            for index, parameter in enumerate(self._parameters):
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(OwnHook(self._take, index)))
+            yield
+        for index, parameter in enumerate(self._parameters):
+            self._take(index, parameter)
+
+    def _take(self, index: int, parameter: Tensor) -> None:
+        if (gradient := parameter.grad) is not None:
+            parameter.grad = None
+            flat = gradient.detach().to_dense().reshape(-1)
+            flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
+            rest, wide = len(flat) % _WIDTH, torch.promote_types(flat.dtype, torch.float32)
+            folded = flat[rest:].view(len(flat) // _WIDTH, _WIDTH).sum(0, dtype=wide)
+            folded[:rest] += flat[:rest]
+            self._sums[index] = folded + self._sums.get(index, 0)
+
+    def distance_from(self, expected: Sketch) -> tuple[float, float]:
+        """The squares of the distance and of the norm of `expected`, where that is finite."""
+        distance = norm = 0.0
+        for index in self._sums.keys() | expected._sums.keys():
+            zero = torch.zeros_like((self if index in self._sums else expected)._sums[index])
+            ours, theirs = self._sums.get(index, zero).double(), expected._sums.get(index, zero).double()
+            finite = theirs.isfinite()
+            distance += float((ours - theirs)[finite].nan_to_num(1e100, 1e100, 1e100).square().sum())
+            norm += float(theirs[finite].square().sum())
+        return distance, norm
+
+
+def differing(
+    tracers: Sequence[Tracer], parts: Sequence[Sampled], whole: Sampled, weights: Sequence[float], tolerance: float
+) -> set[Address]:
+    """Of the calls that this rank computed, those whose results in the parts are not the whole rows'."""
+    found: set[Address] = set()
+    scales: dict[Node, float] = {}
+    for traced in tracers[0].traced:
+        address = traced.address
+        if any(len(each.get(address, ())) != len(traced.outputs) for each in (whole, *parts)):
+            continue
+        for index, node in enumerate(traced.outputs):
+            expected = whole[address][index].get(node.dim)
+            pieces = [part[address][index][node.dim] for part in parts if node.dim in part[address][index]]
+            if expected is None or len(pieces) < len(parts) or node.kind in (Kind.DERIVED, Kind.OPAQUE):
+                continue
+            if any(piece.shape[1] != expected.shape[1] for piece in pieces):
+                found.add(address)
+                continue
+            actual = torch.cat(pieces)
+            magnitudes = torch.cat([actual, expected]).abs()
+            scales[node] = float(magnitudes.where(magnitudes < _MASKING, 0).max()) if traced.floating else 0.0
+            if node.kind is Kind.ESTIMATE:
+                actual = torch.tensor([weights], dtype=actual.dtype, device="cpu") @ actual
+            # Rounding errors are as large as the terms that cancelled.
+            scale = max([scales[node], *(scales.get(given, 0.0) for given in traced.inputs)])
+            relative, absolute = (tolerance, tolerance * scale) if traced.floating else (0.0, 0.0)
+            if not torch.allclose(actual, expected.expand_as(actual), relative, absolute, equal_nan=True):
+                found.add(address)
+    return found
+
+
+def blame(tracers: Sequence[Tracer], differ: set[Address], half: bool) -> dict[Address, set[Note]]:
+    """The calls at which a difference begins."""
+    notes: dict[Address, set[Note]] = {}
+    excused: set[Node] = set()
+    made = {node for traced in tracers[0].traced for node in traced.outputs}
+    blank: set[Node] = set()  # Nothing of the batch is in them.
+    for traced in tracers[0].traced:
+        if all(node in blank or (node not in made and node.kind is Kind.SHARED) for node in traced.inputs):
+            blank.update(traced.outputs)
+        follows = any(node in excused for node in traced.inputs)
+        if traced.address not in differ:
+            if follows and not traced.sampled:
+                excused.update(traced.outputs)
+            continue
+        if all(node in blank and node.dim is not None for node in traced.outputs):
+            notes[traced.address] = {Note.POSITIONAL}
+            continue
+        # A reshape may interleave the rows, and in half precision a maximum may fall on another index.
+        if not (follows or traced.address[1] in RESHAPES or (half and not traced.floating and traced.rounds)):
+            notes[traced.address] = {Note.COUPLED}
+        excused.update(traced.outputs)
+    return notes
+
+
+def relabel(tracers: Sequence[Tracer], notes: Mapping[Address, set[Note]], watched: set[int]) -> None:
+    """Give the nodes the kinds that they would have had if the `notes` had been known."""
+    for tracer in tracers:
+        changed: set[Node] = set()
+        for traced in tracer.traced:
+            found, name = notes.get(traced.address, set()), traced.address[1]
+            affected = [node for node in traced.inputs if node in changed]
+            if not affected and not found & {Note.COUPLED, Note.POSITIONAL}:
+                continue
+            if name.startswith("block "):  # Its outputs are the last of its inputs, under new labels.
+                inner = traced.inputs[len(traced.inputs) - len(traced.outputs) :]
+                for node, source in zip(traced.outputs, inner, strict=True):
+                    if source in changed:
+                        node.kind, node.why = source.kind, source.why
+                        changed.add(node)
+                        watched.add(int(name.split()[1]))
+                continue
+            why = inherited(name, traced.inputs, traced.place)
+            if Note.COUPLED in found:
+                why = why or f"{traced.place()} gives another result when a row is without the others"
+            positions = Note.POSITIONAL in found or all(node.kind is not Kind.ROWS for node in traced.inputs)
+            for node in traced.outputs:
+                if why is None and node.dim is None and any(given.dim is not None for given in affected):
+                    why = f"{traced.place()} depends on where a row stands in the batch"
+                if why is not None:
+                    node.kind, node.why = Kind.OPAQUE, why
+                    watched.update(node.block[:1] if node.block else ())
+                    changed.add(node)
+                elif positions and node.kind is Kind.ROWS:
+                    node.kind = Kind.POSITIONS
+                    changed.add(node)
+
+
+def half_rewritten(tracers: Sequence[Tracer], losses: Iterable[Node]) -> dict[Address, set[Note]]:
+    """The calls that must run as they were written, in a loss that is cut although some of its terms are not exact.
+
+    Such a term has to see one micro-batch throughout, or it would divide that one's sum by the whole batch's count.
+    """
+    makers = {node: traced for tracer in tracers for traced in tracer.traced for node in traced.outputs}
+
+    def behind(nodes: Iterable[Node]) -> list[Traced]:
+        pending, seen = list(nodes), {}
+        while pending:
+            if (node := pending.pop()) in makers and node not in seen:
+                seen[node] = makers[node]
+                pending += makers[node].inputs
+        return list(seen.values())
+
+    def rewritten(nodes: Iterable[Node]) -> set[Address]:
+        return {traced.address for traced in behind(nodes) if traced.rewritten}
+
+    exact: list[Node] = []
+    inexact: list[Node] = []
+    pending = list(losses)
+    while pending:
+        node = pending.pop()
+        traced = makers.get(node)
+        if traced is None or node.kind in (Kind.SHARED, Kind.ESTIMATE):
+            exact.append(node)
+            continue
+        varying = [given.kind is not Kind.SHARED for given in traced.inputs]
+        factors = [given for given in traced.inputs if given.kind is Kind.SHARED]
+        joins_terms = all(given.dim is None for given in traced.inputs) and is_linear(traced.address[1], varying, {})
+        if joins_terms and not traced.rewritten and not rewritten(factors):
+            pending += traced.inputs
+        else:
+            inexact.append(node)
+    # Rows may have been mixed with a reduction on their way to an exact term.
+    inexact += [n for traced in behind(exact) if traced.mixes for n in traced.inputs if n.kind is not Kind.ROWS]
+    plain, kept = rewritten(inexact), rewritten(exact)
+    return {address: {Note.PLAIN} for address in (plain | kept if plain & kept else plain)}

@@ -1,0 +1,152 @@
+"""The conditions of a trial: draws are fixed, writes to older tensors can be undone, and results are sampled."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_pp.microbatch.draws import fixed_draw
+from lightning_pp.microbatch.graph import tensors_in
+from lightning_pp.microbatch.journal import Journal, is_here
+from lightning_pp.microbatch.watching import Address, Call, Obstacle
+
+if TYPE_CHECKING:
+    from lightning_pp.microbatch.watching import Watcher
+
+Samples = dict[int | None, Tensor]
+"""Some values of a tensor, as a matrix with a line for each row, by the dimension that was taken for the rows."""
+
+_PER_DIMENSION = 5
+_STATISTICS = ("running_mean", "running_var")  # Normalisation layers write these without saying so in their schema.
+
+
+class Note(enum.IntEnum):
+    RANDOM = enum.auto()
+    DYNAMIC = enum.auto()
+    COUPLED = enum.auto()
+    POSITIONAL = enum.auto()
+    PLAIN = enum.auto()
+
+
+class Laboratory(TorchDispatchMode):
+    """`names` says, by `id`, what to call the tensors that are known to outlive a step.
+
+    Attributes:
+        written: The first older tensor that the step changed. With `strict`, the step is stopped before it does.
+        samples: For each call that this rank computed, those of its outputs. None: nothing is sampled.
+        excused: Metrics keep their states in older tensors, and are dealt with elsewhere.
+    """
+
+    def __init__(self, names: Mapping[int, tuple[Tensor, str]], *, strict: bool) -> None:
+        super().__init__()
+        self.journal = Journal()
+        self.notes: dict[Address, set[Note]] = {}
+        self.samples: dict[Address, list[Samples]] | None = None
+        self.written: str | None = None
+        self.half = self.excused = False
+        self._strict, self._names = strict, names
+        self._older: dict[int, tuple[Any, str]] = {}
+        self._address: Address | None = None
+        for tensor, name in names.values():
+            self._register(tensor, name)
+
+    def close(self) -> None:
+        """Undo the writes, and let go of the storages, which the sharded optimizer is about to replace."""
+        self.journal.undo()
+        self._older.clear()
+
+    def _register(self, tensor: Tensor, name: str) -> None:
+        if is_here(tensor) and tensor.layout is torch.strided:
+            storage = tensor.untyped_storage()
+            self._older.setdefault(storage._cdata, (storage, name))
+
+    def before(self, watcher: Watcher, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Every rank comes here before each torch call."""
+        if self.excused:
+            return
+        if name == "data=" and watcher.label(args[0]) is None:
+            self._write(self._names.get(id(args[0]), (None, "a tensor"))[1])
+            self.journal.save_binding(args[0])
+        if not watcher.hidden:
+            for tensor in tensors_in((args, kwargs)):
+                if id(tensor) not in self._names and watcher.label(tensor) is None and not tensor.requires_grad:
+                    self._register(tensor, "a tensor that is older than the step")
+
+    def observed(
+        self, call: Call, function: Callable[..., Any], rows: int, dims: tuple[int | None, ...] | None
+    ) -> Callable[..., Any]:
+        """`function`, with notes and samples taken. Without `dims`, any dimension may turn out to be the rows."""
+
+        def observe(*args: Any, **kwargs: Any) -> Any:
+            self._address = call.address
+            try:
+                result = function(*args, **kwargs)
+            finally:
+                self._address = None
+            outputs = call.outputs(result)
+            self.half |= any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in outputs)
+            if self.samples is not None and (dims is None or len(dims) == len(outputs)):
+                with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                    self.samples[call.address] = [
+                        _sample(tensor, rows, None if dims is None else [dims[at]]) for at, tensor in enumerate(outputs)
+                    ]
+            return result
+
+        return observe
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():
+            name = operator.overloadpacket.__name__
+            if not self.excused and (operator._schema.is_mutable or "batch_norm" in name):
+                self._guard(operator, args, kwargs)
+            if torch.Tag.dynamic_output_shape in operator.tags and (
+                name != "index" or any(index is not None and index.dtype == torch.bool for index in args[1])
+            ):
+                self._note(Note.DYNAMIC)
+            if torch.Tag.nondeterministic_seeded in operator.tags:
+                self._note(Note.RANDOM)
+                return fixed_draw(operator, args, kwargs)
+            result = operator(*args, **kwargs)
+            return result.zero_() if self._address is not None and "empty" in name else result
+
+    def _note(self, note: Note) -> None:
+        if self._address is not None:
+            self.notes.setdefault(self._address, set()).add(note)
+
+    def _guard(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        schema = operator._schema.arguments
+        given = {**{item.name: value for item, value in zip(schema, args, strict=False)}, **kwargs}
+        for item in schema:
+            quiet = item.name in _STATISTICS and given.get("training")
+            if not quiet and not (item.alias_info is not None and item.alias_info.is_write):
+                continue
+            for tensor in tensors_in(given.get(item.name)):
+                dense = is_here(tensor) and tensor.layout is torch.strided
+                if dense and (older := self._older.get(tensor.untyped_storage()._cdata)) is not None:
+                    self._write(older[1])
+                    self.journal.save(tensor)
+
+    def _write(self, name: str) -> None:
+        self.written = self.written or f"the step changes {name} in place"
+        if self._strict:
+            raise Obstacle(self.written)
+
+
+def _sample(tensor: Tensor, rows: int, dims: list[int | None] | None) -> Samples:
+    if not is_here(tensor) or tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
+        return {}
+    tensor, samples = tensor.detach(), {}
+    for dim in [None, *range(tensor.ndim)] if dims is None else dims:
+        if dim is not None and (dim >= tensor.ndim or tensor.shape[dim] % rows):
+            continue
+        lines = tensor[None] if dim is None else tensor.unflatten(dim, (rows, -1)).movedim(dim, 0)
+        lines = lines[(slice(None), *(slice(None, None, -(-size // _PER_DIMENSION)) for size in lines.shape[1:]))]
+        lines = lines.real + lines.imag if lines.is_complex() else lines
+        samples[dim] = lines.to("cpu", torch.float64, copy=True).reshape(len(lines), -1)
+    return samples

@@ -1,0 +1,68 @@
+"""torchmetrics under micro-batches: the parts' calls are taken back, and made once with the whole batch's arguments."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_pp.microbatch.effects import Interception, Snapshot, put
+from lightning_pp.microbatch.watching import Watcher
+from lightning_pp.relay.attributes import MISSING
+
+_METHODS = ("forward", "update", "compute", "reset")
+
+
+class MetricCalls:
+    """`current` gives the watcher of the step that is running."""
+
+    def __init__(self, metrics: Sequence[nn.Module], current: Callable[[], Watcher | None]) -> None:
+        self._metrics, self._current = metrics, current
+        self._before: dict[int, Snapshot] = {}
+
+    @contextlib.contextmanager
+    def intercepted(self) -> Iterator[None]:
+        own = {(id(metric), name): (vars(metric), vars(metric).get(name, MISSING)) for metric, name in self._methods()}
+        for metric, name in {(id(metric), name): (metric, name) for metric, name in self._methods()}.values():
+            vars(metric)[name] = Interception(self._call, metric, getattr(metric, name))
+        try:
+            yield
+        finally:
+            for (_, name), (fields, original) in own.items():
+                put(fields, name, original)
+
+    def _methods(self) -> Iterator[tuple[nn.Module, str]]:
+        return ((metric, name) for metric in self._metrics for name in _METHODS)
+
+    def _call(self, metric: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        watcher = self._current()
+        if watcher is None or watcher.in_metric:
+            return method(*args, **kwargs)
+        laboratory = watcher.laboratory
+        watcher.in_metric = True
+        try:
+            self._save(metric)
+            if laboratory is not None:
+                laboratory.excused = True
+            return watcher.metric(method, args, kwargs)
+        finally:
+            watcher.in_metric = False
+            if laboratory is not None:
+                laboratory.excused = False
+
+    def _save(self, metric: nn.Module) -> None:
+        if id(metric) not in self._before:
+            with torch._C.DisableTorchFunction():
+                self._before[id(metric)] = Snapshot([("", metric)])
+
+    def save_all(self) -> None:
+        """For steps that have no watcher."""
+        for metric in self._metrics:
+            self._save(metric)
+
+    def take_back(self) -> None:
+        for snapshot in reversed(self._before.values()):
+            snapshot.restore()

@@ -1,0 +1,246 @@
+"""The whole batch's value of whatever its micro-batches return, log or keep."""
+
+from __future__ import annotations
+
+import enum
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_pp.microbatch.graph import Kind, Node, derive
+from lightning_pp.microbatch.tracer import Tracer
+from lightning_pp.relay.attributes import MISSING
+from lightning_pp.relay.batches import children, rebuild
+from lightning_pp.relay.merging import mean, merge
+
+Path = tuple[Any, ...]
+_NUMERIC = (Tensor, np.ndarray, numbers.Number, np.bool_)
+
+
+class Way(enum.Enum):
+    """How a value combines. Where there is a graph, it tells. Otherwise the trial takes the first that fits."""
+
+    GRAPH = enum.auto()
+    SAME = enum.auto()
+    JOINED = enum.auto()
+    BY_ROWS = enum.auto()  # A constant times the number of rows.
+    MEAN = enum.auto()
+    SUM = enum.auto()
+    MEAN_PER_ROW = enum.auto()  # A total that stands for the whole batch's, divided by the micro-batch's rows.
+    NONE = enum.auto()
+
+
+class _Unfit(Exception):
+    pass
+
+
+class Merger:
+    """Without `tracers`, there is only the trial's evidence to go by.
+
+    Attributes:
+        failures: The paths of the values that do not combine. They were given a mean, or joined.
+        surprises: Those that the trial said would combine, or did not see.
+        telling: A micro-batch whose rows would show the trial more.
+    """
+
+    def __init__(
+        self,
+        ways: dict[Path, Way],
+        tracers: Sequence[Tracer],
+        sizes: Sequence[int],
+        weights: Sequence[float],
+        tolerance: float,
+    ) -> None:
+        self.failures: list[Path] = []
+        self.surprises: list[Path] = []
+        self.telling: int | None = None
+        self._ways, self._tracers, self._sizes, self._weights = ways, tracers, sizes, weights
+        self._tolerance = tolerance
+        self._derived: dict[Node, Tensor] = {}
+
+    def merge(self, values: Sequence[Any], path: Path, whole: Any = MISSING) -> Any:
+        """Given the `whole` batch's value, this learns the way."""
+        first = values[0]
+        tables = [children(value) for value in values]
+        per_row = isinstance(first, (list, tuple)) and self._is_per_row(first, path, whole)
+        if tables[0] is None or per_row or any(type(value) is not type(first) for value in values):
+            return self._merge_leaves(values, path, whole)
+        if whole is MISSING and all(value is first for value in values):
+            return first
+        found = [dict(table or ()) for table in tables]
+        if any(table.keys() != found[0].keys() for table in found):
+            return self._give_up(values, path, whole)
+        wholes = dict(children(whole) or ())
+        if whole is not MISSING and wholes.keys() != found[0].keys():
+            return self._give_up(values, path, whole)
+        items = [(k, self.merge([t[k] for t in found], (*path, k), wholes.get(k, MISSING))) for k in found[0]]
+        return first if all(value is first for value in values) else rebuild(first, items)
+
+    def _is_per_row(self, first: Sequence[Any], path: Path, whole: Any) -> bool:
+        if whole is MISSING:
+            return self._ways.get(path) is Way.JOINED
+        return isinstance(whole, (list, tuple)) and len(whole) != len(first)
+
+    def _merge_leaves(self, values: Sequence[Any], path: Path, whole: Any) -> Any:
+        known = self._ways.get(path)
+        if whole is not MISSING:
+            ways = [way for way in Way if way is not Way.NONE]
+        elif known is Way.NONE:
+            ways = []
+        else:
+            # Equal numbers may well be counts, so that is not taken for granted.
+            assumed = [Way.SAME] if known is None and not isinstance(values[0], numbers.Number) else []
+            ways = [Way.GRAPH, *([known] if known not in (None, Way.GRAPH) else assumed)]  # type: ignore[list-item]
+        for way in ways:
+            try:
+                merged = self._combine(way, values)
+            except _Unfit:
+                continue
+            if whole is MISSING:
+                return merged
+            # An integer follows from floats by rounding, which may differ between the trial's runs.
+            trusted = way is Way.GRAPH and isinstance(whole, Tensor) and whole.shape == merged.shape
+            if (trusted and self._tolerance > 1e-2) or _close(merged, whole, self._tolerance, values):
+                self._ways[path] = way
+                return merged
+            if way is Way.GRAPH:
+                break
+        return self._give_up(values, path, whole)
+
+    def _give_up(self, values: Sequence[Any], path: Path, whole: Any) -> Any:
+        if whole is not MISSING:
+            self._ways[path] = Way.NONE
+        elif self._ways.get(path) is not Way.NONE:
+            self.surprises.append(path)
+            if all(isinstance(value, (int, float)) for value in values):
+                self.telling = max(range(len(values)), key=lambda index: abs(values[index]))
+        self.failures.append(path)
+        return merge(values, self._weights, self._sizes)
+
+    def _combine(self, way: Way, values: Sequence[Any]) -> Any:
+        first, sizes = values[0], self._sizes
+        if way is Way.GRAPH:
+            return self._by_graph(values)
+        if way is Way.SAME:
+            if not all(value is first or _close(value, first, 0.0) for value in values):
+                raise _Unfit
+            return first.detach() if isinstance(first, Tensor) else first
+        if way is Way.JOINED:
+            return _join(values)
+        if not all(isinstance(value, _NUMERIC) for value in values) or len(set(map(np.shape, values))) > 1:
+            raise _Unfit
+        values = [value.detach() if isinstance(value, Tensor) else value for value in values]
+        if way is Way.BY_ROWS:
+            if not all(_close(v * sizes[0], first * size, 1e-6) for v, size in zip(values, sizes, strict=True)):
+                raise _Unfit
+        elif self._tracers and (isinstance(first, Tensor) or any(tracer.suspect for tracer in self._tracers)):
+            raise _Unfit  # It may be a ratio of counts that the trial's rows happened to have alike.
+        if way in (Way.BY_ROWS, Way.SUM):
+            return sum(values[1:], first)
+        if way is Way.MEAN_PER_ROW:
+            return sum(value * (size / sum(sizes)) ** 2 for value, size in zip(values, sizes, strict=True))
+        return mean(values, self._weights)
+
+    def _by_graph(self, values: Sequence[Any]) -> Any:
+        if not self._tracers:
+            raise _Unfit
+        if type(values[0]) in (int, float):
+            return self._as_read(values)
+        if not all(isinstance(value, Tensor) for value in values):
+            raise _Unfit
+        nodes: list[Any] = [tracer.label(value) for tracer, value in zip(self._tracers, values, strict=True)]
+        if any(node is None or node.signature != nodes[0].signature for node in nodes):
+            raise _Unfit
+        first = nodes[0]
+        if first.block is not None:
+            self._tracers[0].shared.watched.add(first.block[0])
+        if first.kind is Kind.SHARED and not (first.suspect and self._tracers[0].suspect):
+            return values[-1].detach()
+        if any(node.owner is not tracer for node, tracer in zip(nodes, self._tracers, strict=True)):
+            raise _Unfit
+        if first.kind is Kind.ROWS:
+            return torch.cat([value.detach() for value in values], first.dim)
+        if first.kind is Kind.ESTIMATE:
+            return mean(values, self._weights)
+        if first.kind is not Kind.DERIVED:
+            raise _Unfit
+        return self.derive(nodes)
+
+    def _as_read(self, values: Sequence[Any]) -> Any:
+        """A number that the step took from a tensor, and has not changed since."""
+        # Equal small integers are one object, so that only a pattern of them tells.
+        distinct = type(values[0]) is float or (len(set(values)) > 1 and list(values) != list(self._sizes))
+        for reads in zip(*(tracer.reads for tracer in self._tracers), strict=False) if distinct else ():
+            same: Callable[[Any, Any], bool] = (lambda a, b: a is b) if type(values[0]) is float else int.__eq__
+            if all(type(read[0]) is type(v) and same(read[0], v) for read, v in zip(reads, values, strict=True)):
+                nodes = [node for _, node, _ in reads]
+                derived = nodes[0].kind is Kind.DERIVED
+                return type(values[0])(self.derive(nodes).item() if derived else mean(values, self._weights))
+        raise _Unfit
+
+    def derive(self, nodes: Sequence[Node]) -> Tensor:
+        if any(node.kind is not Kind.DERIVED or node.signature != nodes[0].signature for node in nodes):
+            raise _Unfit
+        with torch.no_grad():
+            return derive(nodes, self._derived)
+
+    def agrees(self, actual: Any, expected: Any) -> bool:
+        return _close(actual, expected, self._tolerance)
+
+    def wrong_branch(self) -> str | None:
+        """Where a micro-batch may have taken another branch than the whole batch would."""
+        for reads in zip(*(tracer.reads for tracer in self._tracers), strict=False):
+            answers, nodes, places = zip(*reads, strict=True)
+            if type(answers[0]) is bool:
+                try:
+                    expected = bool(self.derive(nodes)) if nodes[0].kind is Kind.DERIVED else answers[0]
+                except _Unfit:
+                    expected = not answers[0]
+                if any(answer is not expected for answer in answers):
+                    return f"{places[0]} branches on a value of the batch"
+        return None
+
+
+def _join(values: Sequence[Any]) -> Any:
+    first = values[0]
+    if any(type(value) is not type(first) for value in values):
+        raise _Unfit
+    if type(first) in (list, tuple):
+        return type(first)(item for value in values for item in value)
+    if not isinstance(first, (Tensor, np.ndarray)) or any(not v.ndim or v.shape[1:] != first.shape[1:] for v in values):
+        raise _Unfit
+    return torch.cat([value.detach() for value in values]) if isinstance(first, Tensor) else np.concatenate(values)
+
+
+def _close(actual: Any, expected: Any, tolerance: float, terms: Sequence[Any] = ()) -> bool:
+    """Rounding errors are measured against the largest of the values, and of the `terms` that gave `actual`."""
+    if isinstance(expected, _NUMERIC) and isinstance(actual, _NUMERIC):
+        try:
+            ours, theirs, *others = (_as_tensor(value) for value in (actual, expected, *terms))
+        except TypeError:  # An array of strings or objects.
+            return np.array_equal(actual, expected)  # type: ignore[arg-type]
+        if ours.shape != theirs.shape:
+            return False
+        scale = max(float(t.abs().nan_to_num(0, 0, 0).max()) if t.numel() else 0.0 for t in (theirs, *others))
+        return torch.allclose(ours, theirs, 0, tolerance * scale + tolerance * 1e-3, True)
+    if type(actual) is not type(expected):
+        return False
+    if (items := children(expected)) is not None:
+        own = children(actual) or []
+        return len(own) == len(items) and all(_close(a[1], b[1], tolerance) for a, b in zip(own, items, strict=True))
+    if type(expected).__eq__ is object.__eq__:  # Such as a cache that each run of the trial makes anew.
+        return actual is expected or (tolerance > 0 and _fields(actual).keys() == _fields(expected).keys())
+    return bool(actual == expected)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return getattr(value, "__dict__", {})
+
+
+def _as_tensor(value: Any) -> Tensor:
+    tensor = value.detach().to_dense() if isinstance(value, Tensor) else torch.as_tensor(np.asarray(value).copy())
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).to("cpu", torch.float64)

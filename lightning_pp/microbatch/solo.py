@@ -1,0 +1,74 @@
+"""Without a pipeline there is no relay, so this brings a step's calls to its watcher."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_pp.microbatch.watching import Watcher
+from lightning_pp.partition.blocks import Anatomy
+from lightning_pp.relay.intercept import Wrapper
+from lightning_pp.relay.keys import name_of
+from lightning_pp.relay.relay import SETTINGS
+from lightning_pp.relay.slots import QUERIES
+
+
+class Solo(TorchFunctionMode):
+    def __init__(self, anatomy: Anatomy) -> None:
+        super().__init__()
+        self.watcher: Watcher | None = None
+        self._anatomy = anatomy
+
+    def run(self, watcher: Watcher, step: Callable[[], Any]) -> Any:
+        with self._following(watcher):
+            try:
+                return step()
+            except Exception as error:
+                if not watcher.tolerant:
+                    raise
+                watcher.fail(error)
+                return None
+
+    @contextlib.contextmanager
+    def _following(self, watcher: Watcher) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for index, (_, block) in enumerate(self._anatomy.blocks):
+                stack.callback(_Block(block, index, self).remove)
+            stack.callback(setattr, self, "watcher", None)
+            self.watcher = watcher
+            with self:
+                yield
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.watcher is None or func in QUERIES or (name := name_of(func)).startswith(SETTINGS):
+            return func(*args, **kwargs)
+        return self.watcher.call(name, func, args, kwargs, lambda _, function, args, kwargs: function(*args, **kwargs))
+
+
+class _Block(Wrapper):
+    def __init__(self, module: nn.Module, index: int, solo: Solo) -> None:
+        super().__init__(module, "forward" if module._compiled_call_impl is None else "_compiled_call_impl")
+        self._index, self._solo = index, solo
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        solo, depth = self._solo, torch._C._len_torch_function_stack()
+        if solo.watcher is None or not depth or torch._C._get_function_stack_at(depth - 1) is not solo:
+            return self.inner(*args, **kwargs)
+        call = partial(self.inner, *args, **kwargs)
+
+        def followed() -> Any:
+            with solo, torch.compiler.set_stance("force_eager"):
+                return call()
+
+        torch._C._pop_torch_function_stack()
+        try:
+            return solo.watcher.block(self._index, args, kwargs, followed if solo.watcher.opens(self._index) else call)
+        finally:
+            torch._C._push_on_torch_function_stack(solo)

@@ -1,0 +1,172 @@
+"""Finding the rows in a step's tensors, by comparing the shapes of two runs with different numbers of them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_pp.microbatch.graph import Fact, substitute
+from lightning_pp.microbatch.laboratory import Laboratory, Note
+from lightning_pp.microbatch.operations import SCALINGS, bound_on_rows
+from lightning_pp.microbatch.watching import Address, Call, Labels, Proceed, Watcher
+
+Facts = dict[Any, dict[int, Fact]]
+"""By `Call.key`, then by the count in its address. Where the count makes no difference there is one, under `ALWAYS`."""
+
+ALWAYS = -1
+Shape = tuple[int, ...]
+
+
+class _Source(NamedTuple):
+    """Where a tensor came from: an output of a call, the batch's rows, or (with neither) anywhere else."""
+
+    shape: Shape
+    address: Address | None = None
+    output: int = 0
+    rows: bool = False
+
+
+@dataclass
+class _Record:
+    call: Call
+    inputs: list[_Source]
+    shapes: list[Shape] = field(default_factory=list)
+    floating: bool = False
+
+
+class Survey(Watcher):
+    """Records a step and changes nothing. With a `leader`, it reads the leader's numbers, so as to take its path."""
+
+    def __init__(self, rows: int, leaves: list[Tensor], laboratory: Laboratory, leader: Survey | None = None) -> None:
+        super().__init__(tolerant=True, laboratory=laboratory)
+        self.rows = rows
+        self.records: dict[Address, _Record] = {}
+        self.metric_calls: list[tuple[Any, ...]] = []
+        self._leader = leader
+        self._reads: dict[Address, Any] = {}
+        self._labels = Labels()
+        for leaf in leaves:
+            self._labels.set(leaf, _Source(tuple(leaf.shape), rows=True))
+
+    def label(self, tensor: Tensor) -> _Source | None:
+        return self._labels.get(tensor)
+
+    def metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kept = self.unseen(lambda: substitute((args, kwargs), Tensor, lambda tensor: tensor.detach().clone()))
+        self.metric_calls.append((method, *kept))
+        return self.unseen(partial(method, *args, **kwargs))
+
+    def _read(self, call: Call, result: Any) -> Any:
+        if self._leader is not None:
+            return self._leader._reads.get(call.address, result)
+        if isinstance(result, (int, float)):
+            self._reads[call.address] = result
+        return result
+
+    def _operate(self, call: Call, function: Callable[..., Any], proceed: Proceed) -> Any:
+        assert self.laboratory is not None
+        function = self.laboratory.observed(call, function, self.rows, None)
+        return self._record(call, partial(proceed, call.full_name, function, call.args, call.kwargs))
+
+    def _enclosed(self, call: Call, proceed: Callable[[], Any]) -> Any:
+        return self._record(call, partial(self.unseen, proceed))
+
+    def _block(self, call: Call, index: int, proceed: Callable[[], Any]) -> Any:
+        return self._record(call, proceed)
+
+    def _record(self, call: Call, proceed: Callable[[], Any]) -> Any:
+        record = _Record(call, [self.label(tensor) or _Source(tuple(tensor.shape)) for tensor in call.tensors])
+        result = proceed()
+        outputs = call.outputs(result)
+        record.shapes = [tuple(tensor.shape) for tensor in outputs]
+        record.floating = all(tensor.is_floating_point() for tensor in outputs)
+        for index, tensor in enumerate(outputs):
+            if self.label(tensor) is not None or not any(tensor is given for given in call.tensors):
+                self._labels.set(tensor, _Source(record.shapes[index], call.address, index))
+        call.args, call.kwargs = _plain(call.args), {key: _plain(value) for key, value in call.kwargs.items()}
+        call.tensors = []
+        self.records[call.address] = record
+        return result
+
+
+def _plain(value: Any) -> Any:
+    """An argument without anything that could hold a tensor."""
+    if isinstance(value, (tuple, list)):
+        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+    if isinstance(value, slice):
+        return slice(*_plain((value.start, value.stop, value.step)))
+    return value if value is None or value is ... or isinstance(value, (int, float)) else "other"
+
+
+def drops_a_dimension(whole: Survey, probe: Survey) -> bool:
+    """As `squeeze()` does when there is one row."""
+    pairs = ((record, probe.records.get(address)) for address, record in whole.records.items())
+    return any(b is not None and list(map(len, a.shapes)) != list(map(len, b.shapes)) for a, b in pairs)
+
+
+def find_facts(whole: Survey, probe: Survey, notes: Mapping[Address, set[Note]]) -> Facts:
+    """`notes` has what only the rank that computed a call could see."""
+    counts, others = (Counter(address[:2] for address in survey.records) for survey in (whole, probe))
+    found: dict[Address, Fact] = {}
+    facts: Facts = {}
+    for address, record in whole.records.items():
+        dims = tuple(
+            found[source.address].dims[source.output] if source.address else 0 if source.rows else None
+            for source in record.inputs
+        )
+        other = probe.records.get(address)
+        if other is None or counts[address[:2]] != others[address[:2]] or len(other.shapes) != len(record.shapes):
+            why = f"what happens around {record.call.place()} depends on the number of rows"
+            fact = Fact((None,) * len(record.shapes), record.floating, obstacle=why)
+        else:
+            fact = _compare(record, other, dims, whole.rows / probe.rows, notes.get(address, set()))
+        found[address] = facts.setdefault(record.call.key(dims), {})[address[2]] = fact
+    return {key: {ALWAYS: each.popitem()[1]} if len(set(each.values())) == 1 else each for key, each in facts.items()}
+
+
+def _compare(record: _Record, other: _Record, inputs: tuple[int | None, ...], ratio: float, notes: set[Note]) -> Fact:
+    call, problems = record.call, []
+    dims: list[int | None] = []
+    for large, small in zip(record.shapes, other.shapes, strict=True):
+        changed = [dim for dim, (a, b) in enumerate(zip(large, small, strict=False)) if a != b]
+        regular = len(large) == len(small) and all(math.isclose(large[dim], small[dim] * ratio) for dim in changed)
+        dims.append(changed[0] if regular and len(changed) == 1 else None)
+        if not regular:
+            problems.append("gives a shape that does not follow from the number of rows")
+        elif len(changed) > 1:
+            problems.append("pairs each row with the others")
+    has_rows, gives_rows = (any(dim is not None for dim in each) for each in (inputs, dims))
+
+    if Note.DYNAMIC in notes and (has_rows or gives_rows):
+        problems.insert(0, "gives a shape that depends on the data")
+    if Note.COUPLED in notes:
+        problems.append("gives another result when a row is without the others")
+    if any(a.address is None and not a.rows and a != b for a, b in zip(record.inputs, other.inputs, strict=False)):
+        problems.append("takes a tensor that was not made from the batch by torch's functions")
+    if call.name in ("getitem", "setitem", "split") and inputs and inputs[0] is not None:
+        ndim = len(record.inputs[0].shape)
+        bound, again = (bound_on_rows(call.name, c.args, c.kwargs, inputs[0], ndim) for c in (call, other.call))
+        if bound is not None and bound == again:
+            problems.append("takes a fixed number of rows")
+
+    powers: list[tuple[int | str, int | None]] = []
+    if call.name in SCALINGS or not gives_rows:
+        theirs = dict(other.call.numbers())
+        for position, number in call.numbers():
+            if number == theirs.get(position):
+                powers += [(position, None)] if number == 0 and call.name in SCALINGS else []
+                continue
+            power = next((p for p in (1, -1) if math.isclose(number, theirs.get(position, 0) * ratio**p)), None)
+            if power is None or (has_rows and not gives_rows):
+                problems.append("takes a number that depends on the batch")
+            powers.append((position, power or 0))
+    if Note.PLAIN in notes:
+        return Fact(tuple(dims), record.floating, obstacle=f"{call.place()} sees one micro-batch")
+    obstacle = f"{call.place()} {problems[0]}" if problems else None
+    return Fact(tuple(dims), record.floating, tuple(powers), Note.RANDOM in notes, Note.POSITIONAL in notes, obstacle)

@@ -1,0 +1,313 @@
+"""Trying a few rows whole and in parts, before any update, to decide whether batches may be cut.
+
+1. The whole rows and then some of them are surveyed. Their shapes show where the rows are in each tensor.
+2. The parts are traced, as real micro-batches will be.
+3. Each call's results, the gradients, the reports and the state left behind are compared with the whole rows'.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import io
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_pp.grad_hooks import is_hooked
+from lightning_pp.microbatch import comparison
+from lightning_pp.microbatch.batch import CutBatch, Observed, Rules, loss_of, loss_problem
+from lightning_pp.microbatch.effects import Snapshot
+from lightning_pp.microbatch.laboratory import Laboratory, Note
+from lightning_pp.microbatch.metrics import MetricCalls
+from lightning_pp.microbatch.survey import Survey, drops_a_dimension, find_facts
+from lightning_pp.microbatch.watching import Address, Watcher
+from lightning_pp.relay import batches, generators
+from lightning_pp.relay.attributes import MISSING
+
+Notes = dict[Address, set[Note]]
+
+GRADIENT_HOOK = "a parameter has a hook, which would see one micro-batch's gradient at a time"
+HOST_DRAWS = "the step draws from Python's or NumPy's generator, which it would do for each micro-batch"
+
+_SEED = 0x7121A1
+# For full and for half precision: the relative differences that rounding explains, in a value and in the gradient.
+_VALUE_TOLERANCE = {False: 2e-4, True: 4e-2}
+_GRADIENT_TOLERANCE = {False: 1e-3, True: 6e-2}
+
+
+class Host(Protocol):
+    """Runs the user's step on this rank, alone or as part of a pipeline."""
+
+    device: torch.device
+    used_logger: bool
+
+    def snapshot(self, *, thorough: bool) -> Snapshot: ...
+    def parameters(self) -> list[Tensor]: ...
+    def current(self) -> Watcher | None: ...
+    def gather(self, value: Any) -> list[Any]: ...
+    def prepare(self) -> None: ...
+    def rehearsing(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def step(self, logged: dict[tuple[str, int], Any], batch: Any) -> Any:
+        """The step itself, which leaves the values of its log calls in `logged`."""
+
+    def forward(self, watcher: Watcher, step: Callable[[], Any]) -> tuple[Any, Callable[[float], None]]:
+        """The output, and its backward pass, which takes the loss's factor."""
+
+
+@dataclass
+class Verdict:
+    """All ranks come to the same.
+
+    Attributes:
+        reason: Why cutting changes the result, or may. None if it does not.
+        rules: None if the step could not be tried.
+        difference: By how much cutting changed the gradient of the trial's rows, relative to its norm.
+    """
+
+    reason: str | None
+    rules: Rules | None = None
+    difference: float | None = None
+    used_logger: bool = False
+
+
+class _Refuted(Exception):
+    """Raised on all ranks together."""
+
+
+class _TooFewRows(_Refuted):
+    pass
+
+
+class Trial:
+    """With `insist`, batches will be cut whatever comes out, so the trial goes on to measure the difference."""
+
+    def __init__(
+        self,
+        host: Host,
+        batch: Any,
+        cutter: batches.Cutter,
+        earlier: Rules | None,
+        weight: Callable[[Any], Any] | None,
+        *,
+        insist: bool,
+        traced: bool,
+    ) -> None:
+        self._host, self._batch, self._cutter = host, batch, copy.deepcopy(cutter)
+        self._earlier, self._weight, self._insist, self._traced = earlier, weight, insist, traced
+        self._reasons: list[str] = []
+
+    def decide(self, order: Sequence[int], rows: int) -> Verdict:
+        """Try the first `rows` of the batch's rows in this `order`."""
+        host = self._host
+        host.prepare()
+        self._snapshot = host.snapshot(thorough=True)
+        host.used_logger = False
+        try:
+            if name := self._snapshot.iterator:
+                self._reasons.append(f"{name} is an iterator, which a trial of the step might use up")
+            self._agree(stop=True)
+            if any(map(is_hooked, host.parameters())):
+                self._reasons.append(GRADIENT_HOOK)
+            self._agree(stop=not self._insist)
+            with self._quietly():
+                try:
+                    verdict = self._compare([order[row % len(order)] for row in range(rows)], 1)
+                except _TooFewRows:
+                    if max(host.gather(len(order))) < 4:
+                        raise
+                    self._reasons = []
+                    verdict = self._compare([order[row % len(order)] for row in range(5)], 2)
+        except _Refuted as refuted:
+            verdict = Verdict(str(refuted))
+        verdict.used_logger, host.used_logger = any(host.gather(host.used_logger)), False
+        return verdict
+
+    def _agree(self, *, stop: bool) -> None:
+        self._reasons = list(dict.fromkeys(reason for each in self._host.gather(self._reasons) for reason in each))
+        if self._reasons and stop:
+            raise _Refuted(self._reasons[0])
+
+    def _compare(self, rows: list[int], least: int) -> Verdict:
+        host = self._host
+        with self._undone() as laboratory:
+            samples: dict[Address, Any] = {}
+            laboratory.samples = samples
+            batch = self._cutter.take(self._batch, rows)
+            survey, whole, expected = self._survey(batch, len(rows), laboratory, None)
+            edits = any(tensor._version for tensor, _ in self._cutter.leaves(batch, self._batch, self._batch))
+        found = host.gather((laboratory.half, edits))
+        half, rules = any(each[0] for each in found), Rules(None, self._insist, least_rows=least)
+        rules.edits_batch, rules.tolerance = any(each[1] for each in found), _VALUE_TOLERANCE[half]
+        rules.assigned = {c.identity: c.place.container for c in whole.changes if c.key is not MISSING}
+
+        notes: Notes = {}
+        if self._traced:
+            self._share(notes, laboratory.notes)
+            with self._undone() as laboratory:
+                probe = self._survey(self._cutter.take(self._batch, rows[:least]), least, laboratory, survey)[0]
+            if least == 1 and any(host.gather(drops_a_dimension(survey, probe))):
+                raise _TooFewRows("a tensor has fewer dimensions when there is one row, as after `squeeze()`")
+            rules.facts = find_facts(survey, probe, notes)
+
+        gradients = self._run_parts(rows, rules, whole, samples, notes, half)
+        if self._traced:
+            rules.facts = find_facts(survey, probe, notes)
+        if any(Note.PLAIN in each for each in notes.values()):  # The parts will not run as they just did.
+            gradients = self._run_parts(rows, rules, whole, samples, {}, half)
+
+        sums = host.gather(gradients.distance_from(expected))
+        distance, norm = (math.sqrt(math.fsum(each[index] for each in sums)) for index in (0, 1))
+        difference = distance / norm if norm else math.inf if distance else 0.0
+        self._agree(stop=False)
+        if not self._reasons and not difference <= _GRADIENT_TOLERANCE[half]:
+            self._reasons.append("the gradients of a few rows differ when they are cut")
+        rules.watched.update(*host.gather(list(rules.watched)))
+        self._take_over(rules)
+        reason = self._reasons[0] if self._reasons else None
+        return Verdict(reason, rules if self._insist or reason is None else None, difference)
+
+    def _run_parts(
+        self, rows: list[int], rules: Rules, whole: Observed, samples: comparison.Sampled, notes: Notes, half: bool
+    ) -> comparison.Sketch:
+        """Adds what it finds to the reasons, to `rules` and to `notes`."""
+        host, gradients = self._host, comparison.Sketch(self._host.parameters())
+        with self._undone() as laboratory:
+            batch = self._cutter.take(self._batch, rows)
+            cut = CutBatch(batch, self._cutter, 2, rules, self._weight, tolerant=True, laboratory=laboratory)
+            logged: list[dict[tuple[str, int], Any]] = [{} for _ in cut.parts]
+            parts: list[dict[Address, Any]] = [{} for _ in cut.parts]
+            outputs = []
+            with self._metrics.intercepted():
+                for index, tracer in enumerate(cut.tracers):
+                    laboratory.samples = parts[index]
+                    step = partial(cut.run, index, partial(host.step, logged[index]))
+                    outputs.append(self._pass(tracer, step, cut.weights[index], gradients, small=min(cut.sizes) == 1))
+            problems = [cut.gradient_problem()]
+            if self._traced:
+                differing = comparison.differing(cut.tracers, parts, samples, cut.weights, rules.tolerance)
+                self._share(notes, comparison.blame(cut.tracers, set().union(*host.gather(list(differing))), half))
+                losses = [(tracer, loss_of(output)) for tracer, output in zip(cut.tracers, outputs, strict=True)]
+                nodes = [tracer.label(loss) for tracer, loss in losses if isinstance(loss, Tensor)]
+                if self._insist:
+                    self._share(notes, comparison.half_rewritten(cut.tracers, filter(None, nodes)))
+                comparison.relabel(cut.tracers, notes, rules.watched)
+                problems += map(loss_problem, nodes)
+                self._metrics.take_back()
+                problems += [cut.repeat_metric_calls(whole), cut.merger.wrong_branch()]
+            problems.append(cut.merge_state(self._snapshot.changes(), whole, write=not self._insist))
+            cut.merge_reports(outputs, logged, whole)
+            cut.close()
+        self._reasons += filter(None, problems)
+        return gradients
+
+    def _share(self, notes: Notes, own: Notes) -> None:
+        """Add all ranks' `own` notes to `notes`."""
+        for found in self._host.gather([(address, int(note)) for address, each in own.items() for note in each]):
+            for address, note in found:
+                notes.setdefault(address, set()).add(Note(note))
+
+    def _take_over(self, rules: Rules) -> None:
+        """What earlier trials found about other paths through the step still holds."""
+        if (earlier := self._earlier) is not None:
+            if rules.facts is not None:
+                rules.facts = {**(earlier.facts or {}), **rules.facts}
+            rules.ways, rules.assigned = {**earlier.ways, **rules.ways}, {**earlier.assigned, **rules.assigned}
+            rules.watched |= earlier.watched
+            rules.edits_batch |= earlier.edits_batch
+            rules.least_rows = max(rules.least_rows, earlier.least_rows)
+
+    def _survey(
+        self, batch: Any, rows: int, laboratory: Laboratory, leader: Survey | None
+    ) -> tuple[Survey, Observed, comparison.Sketch]:
+        host = self._host
+        leaves = [leaf for leaf, whole in self._cutter.leaves(batch, self._batch, self._batch) if whole is not None]
+        survey, gradients = Survey(rows, leaves, laboratory, leader), comparison.Sketch(host.parameters())
+        survey.hidden = int(not self._traced)
+        logged: dict[tuple[str, int], Any] = {}
+        with self._metrics.intercepted():
+            step = partial(survey.run, partial(host.step, logged, batch))
+            output = self._pass(survey, step, 0.0 if leader else 1.0, gradients, small=rows == 1)
+        return survey, Observed(output, logged, survey.metric_calls, self._snapshot.changes()), gradients
+
+    def _pass(
+        self, watcher: Watcher, step: Callable[[], Any], weight: float, gradients: comparison.Sketch, *, small: bool
+    ) -> Any:
+        host, laboratory = self._host, watcher.laboratory
+        assert laboratory is not None
+        torch.default_generator.manual_seed(_SEED)
+        before = generators.host_state()
+        output, backward = host.forward(watcher, step)
+        if laboratory.written:
+            self._reasons.append(laboratory.written)
+        if generators.host_state() != before:
+            self._reasons.append(HOST_DRAWS)
+        if torch.initial_seed() != _SEED:
+            self._reasons.append("the step seeds torch's generator, so each part would get the same draws")
+        found = host.gather((watcher.failure, self._reasons))
+        self._reasons = list(dict.fromkeys(reason for _, reasons in found for reason in reasons))
+        failure = next((failure for failure, _ in found if failure), None)
+        if self._reasons and not self._insist:
+            raise _Refuted(self._reasons[0])
+        if failure:
+            raise (_TooFewRows if small else _Refuted)(f"on a few rows, {failure}" if "raises" in failure else failure)
+        if weight:
+            draws = any(Note.RANDOM in each for each in laboratory.notes.values())  # It may recompute them.
+            with gradients.taking(), laboratory if draws else contextlib.nullcontext():
+                backward(weight)
+        return output
+
+    @contextlib.contextmanager
+    def _undone(self) -> Iterator[Laboratory]:
+        host, snapshot = self._host, self._snapshot
+        laboratory = Laboratory(snapshot.tensors, strict=not self._insist)
+        self._metrics = MetricCalls(snapshot.metrics, host.current)
+        states = generators.host_state(), generators.torch_states(host.device)
+
+        def undo() -> None:
+            self._metrics.take_back()
+            laboratory.close()
+            snapshot.restore()
+            generators.set_host_state(states[0])
+            generators.set_torch_states(states[1], host.device)
+
+        try:
+            yield laboratory
+        except _Refuted:  # Any other exception ends the run, and what led to it is left to be looked at.
+            undo()
+            raise
+        undo()
+
+    @contextlib.contextmanager
+    def _quietly(self) -> Iterator[None]:
+        """The trial prints nothing, and calls no parameter's hooks."""
+        with contextlib.ExitStack() as stack:
+            for parameter in self._host.parameters():
+                for hooks in filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)):
+                    stack.callback(hooks.update, dict(hooks))
+                    hooks.clear()
+            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self._host.rehearsing())
+            yield
+
+
+def telling_rows(batch: Any, rows: int) -> list[int]:
+    """The rows, with the one that has most padding first, and the one that has least next."""
+    scores = torch.zeros(rows)
+    for tensor in batches.tensors(batch):
+        if tensor.ndim and len(tensor) == rows and tensor.numel() and tensor.layout is torch.strided:
+            lines = tensor.detach().reshape(rows, -1)
+            padding = lines == 0 if lines.is_floating_point() or lines.is_complex() else lines == lines.min()
+            scores += padding.float().mean(1).cpu()
+    order = scores.argsort(descending=True, stable=True).tolist()
+    return [order[0], *reversed(order[1:])]

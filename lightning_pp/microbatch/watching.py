@@ -1,0 +1,199 @@
+"""Following a step's torch calls, and telling a call from others by the lines of the user's code that led to it."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+import zlib
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from lightning_pp.microbatch.graph import tensors_in
+from lightning_pp.microbatch.operations import COMPARISONS, READS, STATISTICS, writes_in_place
+
+if TYPE_CHECKING:
+    from lightning_pp.microbatch.laboratory import Laboratory
+
+Proceed = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""Makes a torch call, given its name, function and arguments. Under a pipeline only one rank calls the function."""
+
+Address = tuple[int, str, int]
+"""A call's site, its name, and how many such calls came before it in the step. It is the same on every rank."""
+
+_FRAMEWORKS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_CASTS = frozenset({"bool", "int", "float"})
+_ROOT, _SKIP = -1, 0
+_codes: dict[int, tuple[int, CodeType]] = {}
+
+
+class Obstacle(Exception):
+    """Stops a step that does what must not be tried or repeated."""
+
+
+class Call:
+    """One torch call. `options` are the arguments that choose what it does, such as `reduction` or a sum's `dim`."""
+
+    __slots__ = ("address", "args", "code", "full_name", "in_place", "kwargs", "line", "name", "options", "tensors")
+    address: Address
+    code: CodeType | None
+    line: int
+
+    def __init__(self, full_name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        name = full_name.strip("_")
+        self.full_name, self.args, self.kwargs = full_name, args, kwargs
+        # Python mirrors a comparison whose right side is of a subclass, as stand-ins are on some ranks.
+        self.name = "compare" if name in COMPARISONS else name
+        self.in_place = writes_in_place(full_name, kwargs)
+        values = (*args, *kwargs.values()) if kwargs else args
+        self.tensors = tensors_in(values)
+        kinds = (bool, str, int, tuple) if name in STATISTICS else (bool, str)
+        self.options = tuple([value for value in values if type(value) in kinds])
+
+    def place(self) -> str:
+        where = "" if self.code is None else f" at {os.path.basename(self.code.co_filename)}:{self.line}"
+        return f"`{self.name}`{where}"
+
+    def key(self, dims: tuple[int | None, ...]) -> Any:
+        """With the dimensions of its tensors' rows, this decides which `Fact` holds."""
+        return self.address[:2], self.options, frozenset(dims) if self.name == "compare" else dims
+
+    def numbers(self) -> list[tuple[int | str, Any]]:
+        found: list[tuple[int | str, Any]] = [(at, value) for at, value in enumerate(self.args) if is_number(value)]
+        return found + [item for item in self.kwargs.items() if is_number(item[1])] if self.kwargs else found
+
+    def outputs(self, result: Any) -> list[Tensor]:
+        return self.tensors[:1] if result is None and self.in_place else tensors_in(result)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
+
+
+class Labels:
+    """A label for each tensor, which does not keep it alive."""
+
+    def __init__(self) -> None:
+        self._found: dict[int, tuple[weakref.ref[Tensor], Any]] = {}
+
+    def get(self, tensor: Tensor) -> Any:
+        found = self._found.get(id(tensor))
+        return found[1] if found is not None and found[0]() is tensor else None
+
+    def set(self, tensor: Tensor, label: Any) -> None:
+        self._found[id(tensor)] = weakref.ref(tensor), label
+
+
+class Watcher:
+    """Sees one step. Whoever runs the step brings each torch call, block and autograd function here.
+
+    Attributes:
+        tolerant: An exception ends the step quietly on all ranks, and leaves its message in `failure`.
+        forfeits: The step is not to have a backward pass.
+        hidden: How many calls are open whose inside is not followed.
+    """
+
+    def __init__(self, *, tolerant: bool, laboratory: Laboratory | None = None) -> None:
+        self.tolerant, self.laboratory = tolerant, laboratory
+        self.failure: str | None = None
+        self.forfeits = self.in_metric = False
+        self.hidden = 0
+        self._counts: dict[tuple[int, str], int] = {}
+
+    def run(self, step: Callable[[], Any]) -> Any:
+        """Call sites are counted from this frame."""
+        if self.laboratory is None:
+            return step()
+        with self.laboratory:
+            return step()
+
+    def fail(self, error: Exception) -> None:
+        line = (str(error).strip().splitlines() or [""])[0][:200]
+        self.failure = line if isinstance(error, Obstacle) else f"the step raises {type(error).__name__} ({line})"
+        self.forfeits = True
+
+    def call(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed) -> Any:
+        if self.tolerant and name.startswith("distributed."):
+            raise Obstacle(f"the step calls `{name}`")
+        if self.laboratory is not None:
+            self.laboratory.before(self, name, args, kwargs)
+        if self.hidden:
+            return proceed(name, function, args, kwargs)
+        call = self._address(Call(name, args, kwargs))
+        if call.name in READS and name not in _CASTS:
+            return self._read(call, proceed(name, function, args, kwargs))
+        return self._operate(call, function, proceed)
+
+    def function(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Callable[[], Any]) -> Any:
+        """An autograd function has a backward pass of its own, so nothing inside it may be changed."""
+        if self.hidden:
+            return proceed()
+        return self._enclosed(self._address(Call(name, args, kwargs)), proceed)
+
+    def block(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Callable[[], Any]) -> Any:
+        if self.hidden:
+            return proceed()
+        return self._block(self._address(Call(f"block {index}", args, kwargs)), index, proceed)
+
+    def unseen(self, work: Callable[[], Any]) -> Any:
+        self.hidden += 1
+        try:
+            return work()
+        finally:
+            self.hidden -= 1
+
+    def opens(self, block: int) -> bool:
+        """Whether the calls inside a block have to be seen."""
+        return True
+
+    def label(self, tensor: Tensor) -> Any:
+        raise NotImplementedError
+
+    def metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The outermost call of a metric's method."""
+        raise NotImplementedError
+
+    def _operate(self, call: Call, function: Callable[..., Any], proceed: Proceed) -> Any:
+        raise NotImplementedError
+
+    def _read(self, call: Call, result: Any) -> Any:
+        raise NotImplementedError
+
+    def _enclosed(self, call: Call, proceed: Callable[[], Any]) -> Any:
+        raise NotImplementedError
+
+    def _block(self, call: Call, index: int, proceed: Callable[[], Any]) -> Any:
+        raise NotImplementedError
+
+    def _address(self, call: Call) -> Call:
+        site, call.code, call.line = 0, None, 0
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None:
+            code = frame.f_code
+            number = (_codes.get(id(code)) or _number(code))[0]
+            if number == _ROOT:
+                break
+            if number != _SKIP:
+                line = frame.f_lineno
+                site = hash((site, number, line))
+                if call.code is None:
+                    call.code, call.line = code, line
+            frame = frame.f_back
+        count = self._counts[site, call.name] = self._counts.get((site, call.name), -1) + 1
+        call.address = site, call.name, count
+        return call
+
+
+def _number(code: CodeType) -> tuple[int, CodeType]:
+    if code is Watcher.run.__code__:
+        number = _ROOT
+    elif code.co_filename.startswith(_FRAMEWORKS):
+        number = _SKIP
+    else:
+        number = 1 + zlib.crc32(f"{os.path.basename(code.co_filename)} {code.co_name}".encode())
+    _codes[id(code)] = number, code
+    return number, code

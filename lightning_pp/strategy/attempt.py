@@ -1,0 +1,160 @@
+"""One run of some training batches, whole or in micro-batches."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_pp.microbatch.batch import CutBatch, Rules, loss_of
+from lightning_pp.microbatch.effects import Snapshot
+from lightning_pp.microbatch.metrics import MetricCalls
+from lightning_pp.microbatch.tracer import Tracer
+from lightning_pp.pipeline.runner import Job
+from lightning_pp.relay import batches
+from lightning_pp.strategy.host import StepHost
+from lightning_pp.strategy.logs import LogCall, logged_values, merge_logs
+from lightning_pp.strategy.steps import Passes
+
+
+@dataclass
+class Batch:
+    """One training batch and the step's other arguments, and in the end its output and log calls."""
+
+    value: Any
+    arguments: tuple[Any, ...]
+    parts: int = 1
+    output: Any = None
+    logs: list[LogCall] = field(default_factory=list)
+
+
+def _step(passes: Passes, calls: list[LogCall], arguments: tuple[Any, ...], batch: Any) -> Any:
+    model: Any = passes.steps.split.model
+    return passes.steps.logs.into(calls, model.training_step, batch, *arguments)
+
+
+def train_whole(work: Sequence[Batch], passes: Passes) -> None:
+    jobs = []
+    for batch in work:
+        batch.parts, batch.logs = 1, []
+        step = partial(_step, passes, batch.logs, batch.arguments, batch.value)
+        jobs.append(Job(step, batches.tensors(batch.value), 1.0))
+    for batch, output in zip(work, passes.run(jobs), strict=True):
+        batch.output = output
+
+
+class Attempt:
+    """With `guarded`, it may be taken back, and `snapshot` is the state before it.
+
+    Attributes:
+        cuts: Those of the batches. Empty if this replica's batches have too few rows, or cannot be cut, and run whole.
+    """
+
+    def __init__(
+        self,
+        work: Sequence[Batch],
+        count: int,
+        rules: Rules,
+        cutter: batches.Cutter,
+        host: StepHost,
+        snapshot: Snapshot | None,
+        passes: Passes,
+        *,
+        guarded: bool,
+    ) -> None:
+        self._work, self._rules, self._host, self._snapshot, self._guarded = work, rules, host, snapshot, guarded
+        self._passes, self._traced = passes, rules.facts is not None
+        options = passes.steps.split.options
+        self.cuts: list[CutBatch] = []
+        try:
+            for batch in work:
+                parts = max(min(count, cutter.rows(batch.value) // (1 if rules.lenient else rules.least_rows)), 1)
+                cut = CutBatch(batch.value, cutter, parts, rules, options.microbatch_weight, tolerant=not rules.lenient)
+                cut.forfeiting = guarded
+                self.cuts.append(cut)
+        except batches.UncuttableError:
+            if options.num_microbatches != "auto":
+                raise
+        if len(self.cuts) < len(work) or all(len(cut.parts) == 1 for cut in self.cuts):
+            self.cuts = []
+        self._logs: list[list[list[LogCall]]] = [[[] for _ in cut.parts] for cut in self.cuts]
+        self._outputs: list[Any] = []
+        self._metrics = MetricCalls(snapshot.metrics if snapshot and self._traced else [], host.current)
+
+    def run(self, sign: float = 1.0) -> None:
+        passes, jobs = self._passes.times(sign), []
+        for batch, cut, logs in zip(self._work, self.cuts, self._logs, strict=False):
+            for index, part in enumerate(cut.parts):
+                step = partial(cut.run, index, partial(_step, passes, logs[index], batch.arguments))
+                tracer = cut.tracers[index] if self._traced else None
+                jobs.append(Job(step, batches.tensors(part), cut.weights[index], tracer))
+        with self._metrics.intercepted():
+            if not jobs:
+                self._metrics.save_all()
+                return train_whole(self._work, passes)
+            with contextlib.nullcontext() if self._rules.lenient else self._host.watching_trainer(mute=True):
+                self._outputs = passes.run(jobs, metric_states=not self._traced)
+
+    def finish(self) -> str | None:
+        """Give the batches their outputs and logs. Returns why they are not the whole batches', if they may not be."""
+        if not self.cuts:
+            return None
+        problem = next(filter(None, (cut.gradient_problem() for cut in self.cuts)), None)
+        if problem and self._guarded and (not self._rules.lenient or self.has_forfeited()):
+            return problem
+        self._metrics.take_back()
+        problems, outputs = [problem], iter(self._outputs)
+        for batch, cut, logs in zip(self._work, self.cuts, self._logs, strict=True):
+            if self._traced:
+                with self._passes.context() if cut.tracers[0].metric_calls else contextlib.nullcontext():
+                    problems += [cut.repeat_metric_calls(), cut.merger.wrong_branch()]
+                for call in (call for calls in logs for call in calls if isinstance(call.value, Metric)):
+                    call.batch_value = call.value._forward_cache
+            batch.parts, parts = len(cut.parts), [next(outputs) for _ in cut.parts]
+            batch.output, merged = cut.merge_reports(parts, [logged_values(calls) for calls in logs])
+            batch.logs = merge_logs(logs, cut.weights, cut.sizes, merged)
+        if self._guarded and self._snapshot is not None:
+            problems.append(self.cuts[-1].merge_state(self._snapshot.changes(), write=not self._rules.lenient))
+        return next(filter(None, problems), None)
+
+    def undo(self) -> str | None:
+        """All but the gradients. Returns the name of a tensor that could not be restored."""
+        assert self._snapshot is not None
+        self._metrics.take_back()
+        for cut in reversed(self.cuts):
+            cut.undo()
+        return self._snapshot.restore()
+
+    def close(self) -> None:
+        for cut in self.cuts:
+            cut.close()
+
+    def _tracers(self) -> list[Tracer]:
+        return [tracer for cut in self.cuts for tracer in cut.tracers]
+
+    def has_forfeited(self) -> bool:
+        return any(tracer.forfeits for tracer in self._tracers())
+
+    def had_backward(self) -> bool:
+        return not self.cuts or not all(tracer.forfeits for tracer in self._tracers())
+
+    def is_novel(self) -> bool:
+        return any(cut.novelty for cut in self.cuts)
+
+    def losses(self) -> list[str]:
+        losses = (loss_of(output) for output in self._outputs)
+        return [f"{float(loss.detach()):.4g}" for loss in losses if isinstance(loss, Tensor)]
+
+    def odd_rows(self) -> list[int]:
+        """Those of a micro-batch that went another way than the others."""
+        for cut in self.cuts[:1]:
+            odd = [index for index, tracer in enumerate(cut.tracers) if tracer.forfeits]
+            index = odd[0] if 0 < len(odd) < len(cut.parts) else cut.merger.telling
+            if index is not None:
+                return list(range(sum(cut.sizes[:index]), sum(cut.sizes[: index + 1])))
+        return []

@@ -1,0 +1,250 @@
+"""Whether training batches are cut, and keeping that decision true from batch to batch.
+
+A trial decides. Each batch that is cut is then checked against what the trial saw. One that went another way is taken
+back on all ranks, and after a new trial it runs again, cut or whole.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_pp.errors import UnsupportedError
+from lightning_pp.grad_hooks import is_hooked
+from lightning_pp.microbatch.batch import Rules, report_name
+from lightning_pp.microbatch.effects import Change, Snapshot
+from lightning_pp.microbatch.reports import Way
+from lightning_pp.microbatch.trial import GRADIENT_HOOK, HOST_DRAWS, Trial, Verdict, telling_rows
+from lightning_pp.partition.blocks import is_compiled
+from lightning_pp.relay import batches, generators
+from lightning_pp.sharding.collectives import any_rank
+from lightning_pp.strategy import report
+from lightning_pp.strategy.attempt import Attempt, Batch, train_whole
+from lightning_pp.strategy.host import StepHost
+from lightning_pp.strategy.steps import Bookmark, Context, Passes, Steps
+
+# A batch that is taken back costs a few steps. That may happen this often, and once more in every so many batches.
+_FREE_SETBACKS, _BATCHES_PER_SETBACK = 8, 50
+_LOGGER = "the step uses a logger itself"
+_MOST_MISSES = 2  # Batches in a row that end up whole.
+
+
+class _Setback(NamedTuple):
+    reason: str
+    rows: list[int]  # Those that a new trial should have.
+    needs_trial: bool
+
+
+class Cutting:
+    """
+    Attributes:
+        verdict: The last trial's. None until a batch has had two rows.
+        whole: Why batches stay whole from here on.
+        inexact: Why the cut that the options ask for may change the result.
+        most_parts: That a batch has had.
+    """
+
+    def __init__(self, trainer: Any, steps: Steps) -> None:
+        self.verdict: Verdict | None = None
+        self.whole: str | None = None
+        self.inexact: str | None = None
+        self.most_parts = 1
+        self.host = StepHost(trainer, steps)
+        self._steps, self._split, self._options = steps, steps.split, steps.split.options
+        self.asked_for = self._options.num_microbatches != "auto" or self._options.microbatch_weight is not None
+        self._cutter = batches.Cutter()
+        self._snapshot: Snapshot | None = None
+        self._inner = {id(vars(m)) for _, block in self._split.anatomy.blocks for m in block.modules()}
+        self._batches = self._setbacks = self._misses = 0
+        self._warned: set[Any] = set()
+
+    @property
+    def undecided(self) -> bool:
+        """The last batch was whole, and the next one may be cut."""
+        return self._misses > 0 and self.whole is None
+
+    @property
+    def exact(self) -> bool:
+        return self.inexact is None
+
+    def train(self, work: Sequence[Batch], count: int, passes: Passes, if_whole: Context) -> None:
+        """Run `work`, with each batch in up to `count` parts. `if_whole` surrounds it if batches are not being cut."""
+        relayed = self._split.runner is not None
+        if (count > 1 or relayed) and any(t.grad_fn is not None for b in work for t in batches.tensors(b.value)):
+            raise UnsupportedError(
+                "The batch was computed from trainable weights before the step, so its gradient would be lost. "
+                "Move that computation into `training_step`."
+            )
+        self._steps.synchronize(ties=False)
+        self._batches += 1
+        if count == 1 or self.whole or (self.verdict is None and not self._try(work[0], count, [])):
+            with if_whole():
+                return train_whole(work, passes)
+        setback = None
+        for last_chance in (False, True):
+            assert self.verdict is not None
+            if self.whole or (self.verdict.used_logger and not self.asked_for):
+                break
+            if (setback := self._train_cut(work, count, passes, last_chance)) is None:
+                self._misses, self.most_parts = 0, max(self.most_parts, *(batch.parts for batch in work))
+                return None
+            self._setbacks += not last_chance
+            if last_chance or not setback.needs_trial:
+                break
+            self._try(work[0], count, setback.rows)
+        assert self.verdict is not None
+        self.verdict.used_logger = False
+        self._misses += 1
+        if not self.whole and (self._misses >= _MOST_MISSES or not self._can_afford_setbacks()):
+            self._stay_whole(setback.reason if setback else _LOGGER)
+        with if_whole() if self.whole else contextlib.nullcontext():
+            return train_whole(work, passes)
+
+    def _can_afford_setbacks(self) -> bool:
+        return self._setbacks < _FREE_SETBACKS + self._batches // _BATCHES_PER_SETBACK
+
+    def _stay_whole(self, reason: str) -> None:
+        self.whole, self._snapshot = reason, None
+        if self._steps.watched:
+            self._steps.watched, self._steps.plan = frozenset(), None
+
+    def _try(self, batch: Batch, count: int, first_rows: list[int]) -> bool:
+        """Hold a trial on all ranks. Returns False if no replica's batch has two rows."""
+        problem = None
+        try:
+            sizes = self._cutter.cut(batch.value, count)[1]
+        except batches.UncuttableError as error:
+            if self._options.num_microbatches != "auto":
+                raise
+            sizes, problem = [2], f"the batch cannot be cut: {error.reason}"
+        found = self.host.gather((problem, sum(sizes), max(sizes)))
+        if problem := next((each[0] for each in found if each[0]), None):
+            self.verdict = Verdict(problem)
+            self._stay_whole(problem)
+            return True
+        if max(each[1] for each in found) < 2:
+            return False
+
+        self.host.arguments, options = batch.arguments, self._options
+        compiled = self._split.runner is None and any(is_compiled(m) for _, m in self._split.anatomy.shells)
+        earlier = self.verdict.rules if self.verdict else None
+        traced = options.microbatch_weight is None and not compiled
+        trial = Trial(
+            self.host,
+            batch.value,
+            self._cutter,
+            earlier,
+            options.microbatch_weight,
+            insist=self.asked_for,
+            traced=traced,
+        )
+        # The trial must not hold more activations than a real step, which has at least two micro-batches under way.
+        size = 2 if max(each[2] for each in found) == 1 else 3
+        order = list(dict.fromkeys([*first_rows[: size - 1], *telling_rows(batch.value, sum(sizes))]))
+        self.verdict = verdict = trial.decide(order, size)
+        self._snapshot = None
+        if verdict.reason and not self.asked_for:
+            self._stay_whole(verdict.reason)
+            return True
+        if verdict.reason:
+            self._note_difference(verdict.reason, verdict.difference)
+        self._steps.watched, self._steps.plan = frozenset(verdict.rules.watched if verdict.rules else ()), None
+        return True
+
+    def _note_difference(self, reason: str, difference: float | None) -> None:
+        self.inexact = self.inexact or reason
+        self._warn_once("difference", report.cutting_warning(self._options, reason, difference))
+
+    def _warn_once(self, key: Any, message: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            rank_zero_warn(message)
+
+    def _train_cut(self, work: Sequence[Batch], count: int, passes: Passes, last_chance: bool) -> _Setback | None:
+        """If this returns a setback, nothing of the batches is left."""
+        assert self.verdict is not None
+        rules = self.verdict.rules or Rules(None, lenient=True)
+        traced = rules.facts is not None
+        guarded = traced and self.exact and not (self.asked_for and (last_chance or not self._can_afford_setbacks()))
+        switched = self._refresh(guarded) if traced else None
+        before = self._steps.bookmark()
+        start = partial(Attempt, work, count, rules, self._cutter, self.host, self._snapshot, passes, guarded=guarded)
+        with contextlib.closing(start()) as attempt:
+            attempt.run()
+            problem = attempt.finish() or switched
+            if attempt.cuts and guarded and generators.host_state() != before.host_state:
+                problem = HOST_DRAWS
+            used_logger, self.host.used_logger = self.host.used_logger, False
+            problem = _LOGGER if used_logger else problem
+            surprises = [path for cut in attempt.cuts for path in cut.merger.surprises]
+            surprised = bool(surprises) and guarded and not last_chance and self._can_afford_setbacks()
+            problem = problem or (f"{report_name(surprises[0])} was not seen in the trial" if surprised else None)
+
+            if traced and any_rank([problem is not None], self._split.mesh.world_host)[0]:
+                # What the user has asked to cut is only run again to weigh it properly.
+                unweighed = attempt.is_novel() or attempt.has_forfeited() or surprised or bool(switched)
+                found = self.host.gather((problem, attempt.odd_rows(), attempt.had_backward(), used_logger, unweighed))
+                reason = next(each[0] for each in found if each[0])
+                rows: list[int] = next((found[r][1] for r in self._split.mesh.pipeline_ranks if found[r][1]), [])
+                backward, used_logger, unweighed = (any(each[at] for each in found) for at in (2, 3, 4))
+                if guarded and (unweighed or not self.asked_for):
+                    self._take_back(attempt, start if backward else None, passes, before, reason)
+                    return _Setback(reason, rows, not used_logger)
+                if self.exact:
+                    self._note_difference(reason, None)
+                elif unweighed and self._can_afford_setbacks():
+                    self._setbacks += 1
+                    self._try(work[0], count, rows)
+            for path in (path for cut in attempt.cuts for path in cut.merger.failures):
+                rules.ways[path] = Way.NONE
+                if self.exact:
+                    self._warn_once(path[:2], report.report_warning(report_name(path)))
+        return None
+
+    def _refresh(self, guarded: bool) -> str | None:
+        """Note the state before a batch. Returns what has changed inside the blocks, where the tracer does not look."""
+        if self._snapshot is None:
+            self._snapshot = self.host.snapshot(thorough=False)
+            return None
+        if not guarded:
+            return None
+        for change in self._snapshot.refresh():
+            if id(change.place.container) in self._inner and _is_switch(change):
+                return f"{change.name} is switched between batches"
+        with torch._C.DisableTorchFunctionSubclass():  # Or it would wait for weights that are still being gathered.
+            hooked = any(map(is_hooked, self.host.parameters()))
+        return GRADIENT_HOOK if hooked else None
+
+    def _take_back(
+        self, attempt: Attempt, again: Callable[[], Attempt] | None, passes: Passes, before: Bookmark, reason: str
+    ) -> None:
+        """`again` repeats the attempt. It is None if no rank has made a backward pass."""
+        lost = attempt.undo()
+        self._steps.rewind(before)
+        if passes.fresh:
+            passes.discard()
+        elif again is not None:  # The gradients of earlier batches are in the same sums, so these are subtracted.
+            with contextlib.closing(again()) as negative:
+                negative.run(-1.0)
+                lost = lost if negative.losses() == attempt.losses() else "the gradient"
+                negative.undo()
+            self.host.used_logger = False
+            self._steps.rewind(before)
+        if lost := next(filter(None, self.host.gather(lost)), None):
+            rank_zero_warn(
+                f"One batch was cut although {reason}, and what it did to {lost} could not be taken back. To train "
+                "exactly as on whole batches, start again with `num_microbatches=1`."
+            )
+
+
+def _is_switch(change: Change) -> bool:
+    """Whether a block may take another path for it."""
+    old, new = change.old, change.new
+    if isinstance(old, (int, float)) and isinstance(new, (int, float)):
+        return bool(old) != bool(new)
+    return not change.grown and (isinstance(new, str) or callable(new) or type(old) is not type(new))
