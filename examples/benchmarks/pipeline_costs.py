@@ -56,7 +56,7 @@ class EachBatch(pl.Callback):
 
 def fit(module: pl.LightningModule, data: Any, options: dict[str, Any], **flags: Any) -> None:
     strategy, devices = PipelineShardingStrategy(**options), torch.distributed.get_world_size()
-    flags = {**QUIET, "max_epochs": 1, "use_distributed_sampler": False, **flags}
+    flags = {**QUIET, "max_epochs": 1, **flags}
     pl.Trainer(strategy=strategy, accelerator="cpu", devices=devices, **flags).fit(module, data)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import io
 import itertools
@@ -292,7 +293,7 @@ class Snapshot:
         scope = function.__globals__
         if id(scope) not in self._copies:
             self._hold(Place(scope, "", False, 0))
-        for name in _names_in(function.__code__) & scope.keys():
+        for name in _globals_in(function.__code__) & scope.keys():
             self._visit(scope[name], f"`{name}`", False, depth - 1)
 
 
@@ -315,8 +316,10 @@ def _is_users(function: Any) -> bool:
     return not function.__code__.co_filename.startswith((*_INSTALLED, "<frozen"))
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if type(inner) is types.CodeType))
+@functools.cache
+def _globals_in(code: types.CodeType) -> set[str]:
+    names = {item.argval for item in dis.get_instructions(code) if item.opname.endswith("_GLOBAL")}
+    return names.union(*(_globals_in(inner) for inner in code.co_consts if type(inner) is types.CodeType))
 
 
 def _child(name: str, key: Any) -> str:

@@ -109,7 +109,7 @@ class Tracer(Watcher):
     def adopt(self, leaf: Tensor, whole: Tensor | None) -> None:
         """Label a tensor of the micro-batch. Without `whole`, it is one row's own."""
         node = Node(self, Kind.ROWS, 0, 0, whole) if whole is not None else Node(self, Kind.OPAQUE, None, 0)
-        node.why = "the batch has a list with a tensor for each row"
+        node.why = "the batch has a list with a tensor for each row" if whole is None else None
         self.shared.labels.set(leaf, node)
 
     def label(self, tensor: Tensor) -> Node | None:
@@ -340,32 +340,53 @@ class Tracer(Watcher):
         self._label(call, fact, inputs, call.outputs(result), outcome, [])
         return result
 
+    def block(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Callable[[], Any]) -> Any:
+        """Most calls of a step are of blocks that treat rows separately, on every rank. So this has to be quick."""
+        if self.hidden or self.opens(index):
+            return super().block(index, args, kwargs, proceed)
+        dims, options, signature, why = [], [], [index], None
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if (kind := type(value)) is bool or kind is str:
+                options.append(value)
+            elif kind is float:
+                signature.append(value)
+            elif value is not None:
+                for tensor in tensors_in(value):
+                    node = self._input(tensor)
+                    dims.append(node.dim)
+                    signature.append(node.signature)
+                    if node.kind not in _PLAIN:
+                        why = why or node.why or f"block {index} takes a statistic of the batch"
+        site = 0, f"block {index}"
+        count = self._counts[site] = self._counts.get(site, -1) + 1
+        each = self.shared.facts.get((site, tuple(options), tuple(dims)), {})
+        fact = each.get(ALWAYS) or each.get(count)
+        outputs = tensors_in(result := self.unseen(proceed))
+        if fact is None or len(fact.dims) != len(outputs):
+            why = self.novelty = self.novelty or "a block is called in a way that only some batches take"
+        number = hash(tuple(signature))
+        for at, tensor in enumerate(outputs):
+            dim = fact.dims[at] if fact is not None and at < len(fact.dims) else None
+            opaque = why is not None and not (self.shared.lenient and dim is not None)
+            node = Node(self, Kind.OPAQUE if opaque else Kind.SHARED if dim is None else Kind.ROWS, dim, number + at)
+            node.why, node.suspect = why, self.suspect or why
+            self.shared.labels.set(tensor, node)
+        return result
+
     def _block(self, call: Call, index: int, proceed: Callable[[], Any]) -> Any:
         inputs = [self._input(tensor) for tensor in call.tensors]
         fact = self._fact(call, inputs)
-        if not self.opens(index):
-            result = self.unseen(proceed)
-        else:
-            self._blocks += 1
-            self._inside, self._eventful = (index, self._blocks), False
-            try:
-                result = proceed()
-                inner = [self._input(tensor) for tensor in call.outputs(result)]
-            finally:
-                self._inside = None
-            if self._eventful or fact is None or fact.obstacle:
-                self.shared.watched.add(index)
-            if index in self.shared.watched:
-                return result
-            inputs = inputs + inner
-        if fact is None:
-            self.novelty = self.novelty or f"{call.place()} is reached on some batches only"
-            why: str | None = self.novelty
-        else:
-            why = next((node.why or self.novelty or call.place() for node in inputs if node.kind not in _PLAIN), None)
-        constants = [number for _, number in call.numbers() if isinstance(number, float)]
-        outcome = _Outcome(Kind.ROWS if why is None else Kind.OPAQUE, why=why)
-        self._label(call, fact, inputs, call.outputs(result), outcome, constants)
+        self._blocks += 1
+        self._inside, self._eventful = (index, self._blocks), False
+        try:
+            outputs = call.outputs(result := proceed())
+            inputs += [self._input(tensor) for tensor in outputs]
+        finally:
+            self._inside = None
+        if self._eventful or fact is None or fact.obstacle or any(node.kind not in _PLAIN for node in inputs):
+            self.shared.watched.add(index)
+        if index not in self.shared.watched:  # Only in a trial. From here on it is as if the inside had not been seen.
+            self._label(call, fact, inputs, outputs, _Outcome(Kind.ROWS), [])
         return result
 
     def metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

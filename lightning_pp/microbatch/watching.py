@@ -137,7 +137,7 @@ class Watcher:
     def block(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Callable[[], Any]) -> Any:
         if self.hidden:
             return proceed()
-        return self._block(self._address(Call(f"block {index}", args, kwargs)), index, proceed)
+        return self._block(self._address(Call(f"block {index}", args, kwargs), sited=False), index, proceed)
 
     def unseen(self, work: Callable[[], Any]) -> Any:
         self.hidden += 1
@@ -169,9 +169,9 @@ class Watcher:
     def _block(self, call: Call, index: int, proceed: Callable[[], Any]) -> Any:
         raise NotImplementedError
 
-    def _address(self, call: Call) -> Call:
+    def _address(self, call: Call, *, sited: bool = True) -> Call:
         site, call.code, call.line = 0, None, 0
-        frame: FrameType | None = sys._getframe(2)
+        frame: FrameType | None = sys._getframe(2) if sited else None
         while frame is not None:
             code = frame.f_code
             number = (_codes.get(id(code)) or _number(code))[0]

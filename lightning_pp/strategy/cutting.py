@@ -185,7 +185,7 @@ class Cutting:
             surprised = bool(surprises) and guarded and not last_chance and self._can_afford_setbacks()
             problem = problem or (f"{report_name(surprises[0])} was not seen in the trial" if surprised else None)
 
-            if traced and any_rank([problem is not None], self._split.mesh.world_host)[0]:
+            if traced and self._any_rank(problem is not None):
                 # What the user has asked to cut is only run again to weigh it properly.
                 unweighed = attempt.is_novel() or attempt.has_forfeited() or surprised or bool(switched)
                 found = self.host.gather((problem, attempt.odd_rows(), attempt.had_backward(), used_logger, unweighed))
@@ -205,6 +205,10 @@ class Cutting:
                 if self.exact:
                     self._warn_once(path[:2], report.report_warning(report_name(path)))
         return None
+
+    def _any_rank(self, flag: bool) -> bool:
+        runner = self._split.runner
+        return any_rank([flag if runner is None else runner.any_rank(flag)], self._split.mesh.replicas_host)[0]
 
     def _refresh(self, guarded: bool) -> str | None:
         """Note the state before a batch. Returns what has changed inside the blocks, where the tracer does not look."""

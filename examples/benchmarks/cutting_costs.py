@@ -1,0 +1,97 @@
+"""What it costs to cut batches exactly, with default options on two ranks.
+
+    python examples/benchmarks/cutting_costs.py
+
+The trial's time is given in steady steps. A steady step is timed in turn with and without its tracer and guards.
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import transformers as hf
+from gauges import Resident, return_freed_memory
+from pipeline_costs import Language, fit
+from ranks import print_table, run_ranks
+from torch.utils.data import DataLoader
+from workloads import WORK, Module
+
+from lightning_pp.strategy.cutting import Cutting
+
+PAIRS = {"8-block GPT": 40, "transformers' Llama": 40, "Tiny layers": 300}
+
+
+def workload(name: str, steps: int) -> tuple[pl.LightningModule, Any]:
+    if name != "transformers' Llama":
+        work = WORK["transformer-8" if name == "8-block GPT" else "overhead-16"]
+        return Module(work), work.loader(steps)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4, "vocab_size": 1024}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_hidden_layers=8))
+    return Language(model), DataLoader([torch.randint(1024, (16, 64))] * steps, batch_size=None)
+
+
+class Alternate(pl.Callback):
+    """Takes the trial's rules away in every other step, which leaves plain accumulation by rows."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+        self.rules: Any = None
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
+        if (verdict := trainer.strategy._state.fitting.cutting.verdict) is not None:
+            self.rules = self.rules or verdict.rules
+            verdict.rules = None if batch_idx % 2 else self.rules
+        self.start = time.perf_counter()
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.times.append(time.perf_counter() - self.start)
+
+
+def times(name: str) -> tuple[float, float, float]:
+    """The trial's seconds, a step's, and the median ratio of a guarded step to the plain one after it."""
+    spent, hold_trial = [], Cutting._try
+
+    def timed(*args: Any) -> bool:
+        torch.distributed.barrier()
+        start = time.perf_counter()
+        held = hold_trial(*args)
+        spent.append(time.perf_counter() - start)
+        return held
+
+    Cutting._try = timed
+    clock = Alternate()
+    fit(*workload(name, 4 + 2 * PAIRS[name]), {}, callbacks=[clock])
+    guarded, plain = clock.times[4::2], clock.times[5::2]
+    return sum(spent), statistics.median(guarded), statistics.median(a / b for a, b in zip(guarded, plain, strict=True))
+
+
+def peaks(name: str) -> tuple[float, float]:
+    """Peak resident memory until the end of the trial, and in the steps after it."""
+    return_freed_memory()
+    memory, found, hold_trial = Resident(), [], Cutting._try
+
+    def measured(*args: Any) -> bool:
+        held = hold_trial(*args)
+        found.append(memory.take_peak())
+        return held
+
+    Cutting._try = measured
+    fit(*workload(name, 4), {})
+    return found[0], memory.take_peak()
+
+
+def row(name: str) -> list[str]:
+    runs = [run_ranks(times, 2, name)[0] for _ in range(3)]
+    step, ratio = (statistics.median(run[index] for run in runs) for index in (1, 2))
+    trial = statistics.median(run[0] / run[1] for run in runs)
+    during, after = (max(each) / 2**20 for each in zip(*run_ranks(peaks, 2, name), strict=True))
+    return [name, f"{step * 1e3:.0f}", f"{trial:.1f}", f"{ratio - 1:+.1%}", f"{during:.0f} / {after:.0f}"]
+
+
+if __name__ == "__main__":
+    print_table(["Work", "Step, ms", "Trial, in steps", "Guards", "Peak MiB: trial / steps"], map(row, PAIRS))
