@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 on Python's documentation, in a pipeline and with stock Lightning, and draw both loss curves.
+"""Teach distilgpt2 to answer questions, in a pipeline and with stock Lightning, and draw both loss curves.
 
 scripts/setup examples && .venv/bin/python examples/finetune/compare.py
 """
@@ -6,22 +6,21 @@ scripts/setup examples && .venv/bin/python examples/finetune/compare.py
 import argparse
 import warnings
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import lightning.pytorch as pl
-import torch
 import transformers
+from data import Answers
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from model import FineTuner
-from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import lightning_pp  # noqa: F401 (registers "pp_sharding")
 
 NAME = "distilbert/distilgpt2"
-BATCH_SIZE, LENGTH = 8, 32
+BATCH_SIZE = 8
+ROWS_SEEN: list[int] = []  # By each call of the language model.
 
 
 class Losses(pl.Callback):
@@ -32,31 +31,13 @@ class Losses(pl.Callback):
         self.values.append(float(trainer.callback_metrics["train_loss"]))
 
 
-def shuffled_rows() -> Tensor:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
-    tokens = torch.tensor(tokenizer(" ".join(" ".join(topics.values()).split()), verbose=False).input_ids)
-    rows = tokens.unfold(0, LENGTH, LENGTH)
-    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-
-
-def fine_tune(rows: Tensor, steps: int, accelerator: str, strategy: str, devices: int) -> list[float] | None:
+def fine_tune(data: Answers, sampler: DistributedSampler | None, **flags: Any) -> list[float] | None:
     """Each step's loss, on rank 0."""
     pl.seed_everything(0, verbose=False)
-    losses = Losses()
-    trainer = pl.Trainer(
-        accelerator=accelerator,
-        strategy=strategy,
-        devices=devices,
-        max_epochs=1,
-        limit_train_batches=steps,
-        gradient_clip_val=1.0,
-        callbacks=[losses],
-        logger=False,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        use_distributed_sampler=False,  # There is one replica, and Lightning's sampler would shuffle its rows again.
-    )
-    trainer.fit(FineTuner(NAME), DataLoader(rows, BATCH_SIZE))
+    model, losses = FineTuner(NAME), Losses()
+    model.model.register_forward_hook(lambda module, args, output: ROWS_SEEN.append(len(output.logits)))
+    trainer = pl.Trainer(callbacks=[losses], **flags)
+    trainer.fit(model, DataLoader(data, BATCH_SIZE, sampler=sampler, collate_fn=data.collate))
     return losses.values if trainer.is_global_zero else None
 
 
@@ -67,7 +48,9 @@ def draw(stock: list[float], pipelined: list[float], difference: float, path: Pa
     axes.plot(steps, stock, color="tab:blue", label="stock Lightning, 1 device")
     axes.plot(steps, pipelined, "o", color="tab:orange", markersize=5, label='strategy="pp_sharding", 2 ranks')
     axes.set(
-        xlabel="step", ylabel="training loss", title=f"Fine-tuning distilgpt2: largest difference {difference:.1e}"
+        xlabel="step",
+        ylabel="training loss",
+        title=f"Fine-tuning distilgpt2 on padded answers: largest difference {difference:.1e}",
     )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
@@ -88,18 +71,24 @@ def main() -> None:
     # Lightning gives these two under any strategy, and neither applies here.
     warnings.filterwarnings("ignore", ".*(LeafSpec|does not have many workers)")
 
-    rows = shuffled_rows()
+    data = Answers(NAME)
+    flags = {"accelerator": args.accelerator, "max_steps": args.steps, "default_root_dir": args.output.parent}
     # The pipeline goes first, because Lightning starts the second rank by running this script again.
-    pipelined = fine_tune(rows, args.steps, args.accelerator, strategy="pp_sharding", devices=2)
+    pipelined = fine_tune(data, None, strategy="pp_sharding", devices=2, **flags)
     if pipelined is None:
         return
-    stock = fine_tune(rows, args.steps, args.accelerator, strategy="auto", devices=1)
+    calls, rows = len(ROWS_SEEN), max(ROWS_SEEN)
+    # Under any distributed strategy Lightning adds this sampler, which shuffles. One device has to be given it.
+    stock = fine_tune(data, DistributedSampler(data, num_replicas=1, rank=0), devices=1, **flags)
     assert stock is not None
 
     difference = max(abs(ours - theirs) for ours, theirs in zip(pipelined, stock, strict=True))
     draw(stock, pipelined, difference, args.output)
     print(f"Loss with stock Lightning: {stock[0]:.6f} -> {stock[-1]:.6f}")
     print(f"Loss with pp_sharding:     {pipelined[0]:.6f} -> {pipelined[-1]:.6f}")
+    print(
+        f"The pipeline ran {len(pipelined)} batches of {BATCH_SIZE} as {calls} micro-batches of at most {rows} row(s)."
+    )
     print(f"Largest difference in {len(stock)} steps: {difference:.1e}. Picture: {args.output}")
 
 

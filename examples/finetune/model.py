@@ -13,8 +13,8 @@ class FineTuner(pl.LightningModule):
         # Without dropout, two runs on the same batches can be compared step by step.
         self.model = AutoModelForCausalLM.from_pretrained(name, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0).train()
 
-    def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
-        loss = self.model(input_ids=batch, labels=batch).loss
+    def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
+        loss = self.model(**batch).loss
         self.log("train_loss", loss, prog_bar=True)
         return loss
 

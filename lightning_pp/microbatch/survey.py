@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lightning_pp.microbatch.graph import Fact, substitute
@@ -38,19 +39,25 @@ class _Record:
     inputs: list[_Source]
     shapes: list[Shape] = field(default_factory=list)
     floating: bool = False
+    result: Any = None  # With one element in place of each tensor.
+    kind: Callable[[Any], Any] = tuple
 
 
 class Survey(Watcher):
     """Records a step and changes nothing. With a `leader`, it reads the leader's numbers, so as to take its path."""
+
+    UNKNOWN = object()
 
     def __init__(self, rows: int, leaves: list[Tensor], laboratory: Laboratory, leader: Survey | None = None) -> None:
         super().__init__(tolerant=True, laboratory=laboratory)
         self.rows = rows
         self.records: dict[Address, _Record] = {}
         self.metric_calls: list[tuple[Any, ...]] = []
+        self.metric_results: list[Any] = []
         self._leader = leader
-        self._reads: dict[Address, Any] = {}
+        self.reads: dict[Address, Any] = {}
         self._labels = Labels()
+        self._elements: dict[Any, Tensor] = {}
         for leaf in leaves:
             self._labels.set(leaf, _Source(tuple(leaf.shape), rows=True))
 
@@ -60,13 +67,15 @@ class Survey(Watcher):
     def metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kept = self.unseen(lambda: substitute((args, kwargs), Tensor, lambda tensor: tensor.detach().clone()))
         self.metric_calls.append((method, *kept))
-        return self.unseen(partial(method, *args, **kwargs))
+        self.metric_results.append(self.unseen(partial(method, *args, **kwargs)))
+        return self.metric_results[-1]
 
-    def _read(self, call: Call, result: Any) -> Any:
+    def _read(self, call: Call, read: Callable[[], Any]) -> Any:
+        result = read()
         if self._leader is not None:
-            return self._leader._reads.get(call.address, result)
+            return self._leader.reads.get(call.address, result)
         if isinstance(result, (int, float)):
-            self._reads[call.address] = result
+            self.reads[call.address] = result
         return result
 
     def _operate(self, call: Call, function: Callable[..., Any], proceed: Proceed) -> Any:
@@ -86,21 +95,37 @@ class Survey(Watcher):
         outputs = call.outputs(result)
         record.shapes = [tuple(tensor.shape) for tensor in outputs]
         record.floating = all(tensor.is_floating_point() for tensor in outputs)
+        if self._leader is None:
+            record.result = self._example(result)
+            record.kind = type(result) if hasattr(result, "n_fields") else tuple
         for index, tensor in enumerate(outputs):
             if self.label(tensor) is not None or not any(tensor is given for given in call.tensors):
                 self._labels.set(tensor, _Source(record.shapes[index], call.address, index))
-        call.args, call.kwargs = _plain(call.args), {key: _plain(value) for key, value in call.kwargs.items()}
+        call.args, call.kwargs = plain(call.args), {key: plain(value) for key, value in call.kwargs.items()}
         call.tensors = []
         self.records[call.address] = record
         return result
 
+    def _example(self, result: Any) -> Any:
+        if isinstance(result, Tensor):
+            key = result.dtype, result.device
+            if key not in self._elements:
+                with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                    self._elements[key] = torch.zeros((), dtype=result.dtype, device=result.device)
+            return self._elements[key]
+        if isinstance(result, (tuple, list)) and not hasattr(result, "_fields"):
+            items = [self._example(item) for item in result]
+            if not any(item is Survey.UNKNOWN for item in items):
+                return items if isinstance(result, list) else tuple(items)
+        return result if result is None or isinstance(result, (int, float, str, torch.dtype)) else Survey.UNKNOWN
 
-def _plain(value: Any) -> Any:
+
+def plain(value: Any) -> Any:
     """An argument without anything that could hold a tensor."""
     if isinstance(value, (tuple, list)):
-        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+        return (tuple if isinstance(value, tuple) else list)(map(plain, value))
     if isinstance(value, slice):
-        return slice(*_plain((value.start, value.stop, value.step)))
+        return slice(*plain((value.start, value.stop, value.step)))
     return value if value is None or value is ... or isinstance(value, (int, float)) else "other"
 
 

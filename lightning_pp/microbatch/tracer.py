@@ -320,11 +320,11 @@ class Tracer(Watcher):
             self.traced.append(Traced(call.address, place, inputs, nodes, floating, rounds, sampled, rewritten, mixes))
         return nodes
 
-    def _read(self, call: Call, result: Any) -> Any:
-        inputs = [self._input(tensor) for tensor in call.tensors]
+    def _read(self, call: Call, read: Callable[[], Any]) -> Any:
+        inputs, result = [self._input(tensor) for tensor in call.tensors], read()
+        self._eventful = True  # Whatever it reads may send a block down another path one day.
         if all(node.kind is Kind.SHARED for node in inputs):
             return result
-        self._eventful = True
         if len(inputs) == 1 and inputs[0].kind in (Kind.ESTIMATE, Kind.DERIVED) and isinstance(result, (int, float)):
             self.reads.append((result, inputs[0], call.place()))
         elif self.suspect is None:

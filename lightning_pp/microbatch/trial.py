@@ -23,6 +23,7 @@ from torch import Tensor
 from lightning_pp.grad_hooks import is_hooked
 from lightning_pp.microbatch import comparison
 from lightning_pp.microbatch.batch import CutBatch, Observed, Rules, loss_of, loss_problem
+from lightning_pp.microbatch.dry_run import DryRun
 from lightning_pp.microbatch.effects import Snapshot
 from lightning_pp.microbatch.laboratory import Laboratory, Note
 from lightning_pp.microbatch.metrics import MetricCalls
@@ -47,6 +48,8 @@ class Host(Protocol):
 
     device: torch.device
     used_logger: bool
+    relayed: bool
+    leads: bool  # It is the first rank of its pipeline.
 
     def snapshot(self, *, thorough: bool) -> Snapshot: ...
     def parameters(self) -> list[Tensor]: ...
@@ -167,10 +170,12 @@ class Trial:
         distance, norm = (math.sqrt(math.fsum(each[index] for each in sums)) for index in (0, 1))
         difference = distance / norm if norm else math.inf if distance else 0.0
         self._agree(stop=False)
+        if self._traced and host.relayed and not self._reasons:
+            self._try_size(survey, probe, rows)
         if not self._reasons and not difference <= _GRADIENT_TOLERANCE[half]:
             self._reasons.append("the gradients of a few rows differ when they are cut")
-        rules.watched.update(*host.gather(list(rules.watched)))
         self._take_over(rules)
+        rules.watched.update(*host.gather(list(rules.watched)))
         reason = self._reasons[0] if self._reasons else None
         return Verdict(reason, rules if self._insist or reason is None else None, difference)
 
@@ -207,6 +212,22 @@ class Trial:
             cut.close()
         self._reasons += filter(None, problems)
         return gradients
+
+    def _try_size(self, survey: Survey, probe: Survey, rows: list[int]) -> None:
+        def deviation(chosen: list[int]) -> str | None:
+            dry = DryRun(survey, probe, len(chosen))
+            with self._undone(), self._metrics.intercepted():
+                step = partial(self._host.step, {}, self._cutter.take(self._batch, chosen))
+                self._host.forward(dry, partial(dry.run, step) if self._host.leads else lambda: None)
+            return dry.deviation
+
+        # The trial's own rows are repeated, so that nothing but their number differs.
+        size = self._cutter.rows(self._batch)
+        found = deviation([rows[row % len(rows)] for row in range(size)])
+        if any(self._host.gather(found)):  # It may as well be the stand-ins that the step does not take.
+            if not deviation(rows) and found:
+                self._reasons.append(f"with {size} rows, unlike with {len(rows)}, {found}")
+            self._agree(stop=False)
 
     def _share(self, notes: Notes, own: Notes) -> None:
         """Add all ranks' `own` notes to `notes`."""

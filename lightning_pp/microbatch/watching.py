@@ -7,6 +7,7 @@ import sys
 import weakref
 import zlib
 from collections.abc import Callable
+from functools import partial
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -97,6 +98,8 @@ class Watcher:
         hidden: How many calls are open whose inside is not followed.
     """
 
+    computes = True  # If not, it answers all calls itself.
+
     def __init__(self, *, tolerant: bool, laboratory: Laboratory | None = None) -> None:
         self.tolerant, self.laboratory = tolerant, laboratory
         self.failure: str | None = None
@@ -125,7 +128,7 @@ class Watcher:
             return proceed(name, function, args, kwargs)
         call = self._address(Call(name, args, kwargs))
         if call.name in READS and name not in _CASTS:
-            return self._read(call, proceed(name, function, args, kwargs))
+            return self._read(call, partial(proceed, name, function, args, kwargs))
         return self._operate(call, function, proceed)
 
     def function(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Callable[[], Any]) -> Any:
@@ -160,7 +163,7 @@ class Watcher:
     def _operate(self, call: Call, function: Callable[..., Any], proceed: Proceed) -> Any:
         raise NotImplementedError
 
-    def _read(self, call: Call, result: Any) -> Any:
+    def _read(self, call: Call, read: Callable[[], Any]) -> Any:
         raise NotImplementedError
 
     def _enclosed(self, call: Call, proceed: Callable[[], Any]) -> Any:

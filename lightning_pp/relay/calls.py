@@ -24,6 +24,8 @@ def call_block(run: Run, block: int, forward: Callable[..., Any], args: Argument
     """Make one entry of a block's call, with the attributes that it set, or tape inside it if it leaks."""
     if run.watcher is None:
         return _call_block(run, block, forward, args, kwargs)
+    if not run.watcher.computes:
+        return run.watcher.block(block, args, kwargs, partial(run.relay.taped, run, forward, args, kwargs))
     return run.watcher.block(block, args, kwargs, partial(_call_block, run, block, forward, args, kwargs))
 
 

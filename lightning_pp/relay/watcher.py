@@ -8,6 +8,7 @@ from typing import Any, Protocol
 class Watcher(Protocol):
     """Sees each call of a step before the relay does, and may give it another function of the same arguments."""
 
+    computes: bool
     tolerant: bool
     forfeits: bool
 

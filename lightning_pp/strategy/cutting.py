@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
 
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.grad_hooks import is_hooked
 from lightning_pp.microbatch.batch import Rules, report_name
-from lightning_pp.microbatch.effects import Change, Snapshot
+from lightning_pp.microbatch.effects import Snapshot
 from lightning_pp.microbatch.reports import Way
 from lightning_pp.microbatch.trial import GRADIENT_HOOK, HOST_DRAWS, Trial, Verdict, telling_rows
-from lightning_pp.partition.blocks import is_compiled
+from lightning_pp.partition.blocks import Anatomy, is_compiled
 from lightning_pp.relay import batches, generators
 from lightning_pp.sharding.collectives import any_rank
 from lightning_pp.strategy import report
@@ -59,7 +60,7 @@ class Cutting:
         self.asked_for = self._options.num_microbatches != "auto" or self._options.microbatch_weight is not None
         self._cutter = batches.Cutter()
         self._snapshot: Snapshot | None = None
-        self._inner = {id(vars(m)) for _, block in self._split.anatomy.blocks for m in block.modules()}
+        self._settings = _settings_of_blocks(self._split.anatomy)
         self._batches = self._setbacks = self._misses = 0
         self._warned: set[Any] = set()
 
@@ -217,9 +218,18 @@ class Cutting:
             return None
         if not guarded:
             return None
+        assert self.verdict is not None and self.verdict.rules is not None
+        watched, switched = self.verdict.rules.watched, None
         for change in self._snapshot.refresh():
-            if id(change.place.container) in self._inner and _is_switch(change):
-                return f"{change.name} is switched between batches"
+            blocks = self._settings.get(id(change.place.container), set()) - watched
+            if isinstance(change.new, Tensor) and isinstance(change.old, Tensor):
+                continue
+            if blocks and type(change.new) in (int, float):  # A branch on it could come at any value.
+                watched |= blocks
+            if (blocks and not change.grown) or (not change.place.owned and type(change.new) in (bool, str)):
+                switched = f"{change.name} is changed between batches"
+        if switched:
+            return switched
         with torch._C.DisableTorchFunctionSubclass():  # Or it would wait for weights that are still being gathered.
             hooked = any(map(is_hooked, self.host.parameters()))
         return GRADIENT_HOOK if hooked else None
@@ -246,9 +256,12 @@ class Cutting:
             )
 
 
-def _is_switch(change: Change) -> bool:
-    """Whether a block may take another path for it."""
-    old, new = change.old, change.new
-    if isinstance(old, (int, float)) and isinstance(new, (int, float)):
-        return bool(old) != bool(new)
-    return not change.grown and (isinstance(new, str) or callable(new) or type(old) is not type(new))
+def _settings_of_blocks(anatomy: Anatomy) -> dict[int, set[int]]:
+    """By `id`, the attributes of the modules in blocks and of the objects that these hold, with the blocks."""
+    found: dict[int, set[int]] = {}
+    for index, (_, block) in enumerate(anatomy.blocks):
+        for fields in map(vars, block.modules()):
+            held = (getattr(value, "__dict__", value) for name, value in fields.items() if not name.endswith("hooks"))
+            for settings in (fields, *(value for value in held if type(value) is dict)):
+                found.setdefault(id(settings), set()).add(index)
+    return found

@@ -37,6 +37,7 @@ class StepHost:
         self.arguments: tuple[Any, ...] = ()
         self.asked: set[str] = set()
         self.used_logger = False
+        self.relayed, self.leads = steps.split.runner is not None, steps.split.mesh.pipeline_rank == 0
         self._trainer, self._steps, self._split = trainer, steps, steps.split
         self._package = lightning_private.package_of(steps.split.model)
 

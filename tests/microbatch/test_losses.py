@@ -145,6 +145,12 @@ COUPLED = {
         None,
         "to Python",
     ),
+    "large batches only": (
+        lambda m, s, b: mean_error(m, s, b) + (contrastive(m, s, b) if len(s) >= 6 else 0),
+        None,
+        "with 8 rows, unlike with 2",
+    ),
+    "at most four rows": (lambda m, s, b: errors(s, b).sum() / min(len(s), 4) / 9, None, "with 8 rows"),
     "fixed size": (lambda m, s, b: errors(s, b).view(8, 5).mean(), None, "raises RuntimeError"),
     "time-major": (lambda m, s, b: mean_error(m, m.rnn(s)[0], b), recurrent, "`gru`"),
     "BatchNorm": (mean_error, normalised, "BatchNorm1d"),

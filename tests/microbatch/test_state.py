@@ -154,6 +154,32 @@ def test_batch_norm_that_is_switched_on_later(accumulation):
     launch(2, thawed, accumulation)
 
 
+class Mixing(Residual):
+    step = 0
+
+    def forward(self, x):
+        return super().forward(x + x.mean(0) if self.step > 2 else x)
+
+
+class Count(Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        module.layers[1].step = batch_idx
+
+
+def branching_inside():
+    def with_mixing(self):
+        self.layers[1] = Mixing()
+
+    outcome = same_as_stock(
+        partial(Tokens, lambda m, s, b: error(s, b), with_mixing), examples(40), callbacks=[Count()]
+    )
+    assert outcome.largest == [1, 1, 1, 8, 8]
+
+
+def test_a_block_that_branches_on_a_setting_is_followed_inside():
+    launch(2, branching_inside)
+
+
 def harmless():
     def step(self, scores, batch):
         if not hasattr(self, "table"):
