@@ -29,6 +29,7 @@ class Rules:
         lenient: The user has asked for the cut, so rows count as rows even after something has mixed them.
         assigned: The attributes and entries that a step may set, by `Change.identity`, with their containers.
         least_rows: In a micro-batch.
+        straight: Nothing in the step is rewritten or reads a value, so parts of one size all take the same path.
     """
 
     facts: Facts | None
@@ -37,6 +38,7 @@ class Rules:
     ways: dict[Path, Way] = field(default_factory=dict)
     assigned: dict[tuple[int, Any], Any] = field(default_factory=dict)
     edits_batch: bool = False
+    straight: bool = False
     least_rows: int = 1
     tolerance: float = 1e-4
 
@@ -77,27 +79,39 @@ class CutBatch:
         self._assigned: list[dict[Any, Any]] = [{} for _ in self.parts]
         self._problems: list[str | None] = [None for _ in self.parts]
         self._signatures: list[int | None] = [None for _ in self.parts]
-        self.shared = Shared(rules.facts or {}, rules.watched, self.sizes, Totals(sum(self.sizes)), rules.lenient)
+        totals, loose = Totals(sum(self.sizes)), _has_python_rows(self.parts[0], batch)
+        self.shared = Shared(rules.facts or {}, rules.watched, self.sizes, totals, rules.lenient, loose)
         self.tracers = [
             Tracer(self.shared, index, tolerant=tolerant, laboratory=laboratory) for index in range(len(self.parts))
         ]
-        for tracer, part in zip(self.tracers, self.parts, strict=True):
-            tracer.hidden = int(rules.facts is None)
-            for leaf, whole in cutter.leaves(part, batch, self._original):
-                tracer.adopt(leaf, whole)
-        traced = [] if rules.facts is None else self.tracers
-        self.merger = Merger(rules.ways, traced, self.sizes, self.weights, rules.tolerance)
+        self._followed: list[int] = [] if rules.facts is None else list(range(len(self.parts)))
+        if rules.straight and not loose:
+            self._followed = [self.sizes.index(size) for size in dict.fromkeys(self.sizes)]
+        for tracer in self.tracers:
+            tracer.hidden = 1
+        for index in self._followed:
+            self.tracers[index].hidden = 0
+            for leaf, whole in cutter.leaves(self.parts[index], batch, self._original):
+                self.tracers[index].adopt(leaf, whole)
+        followed = {index: self.tracers[index] for index in self._followed}
+        self.merger = Merger(rules.ways, followed, self.sizes, self.weights, rules.tolerance)
 
     def run(self, index: int, step: Callable[[Any], Any]) -> Any:
         """The step of one micro-batch."""
         tracer = self.tracers[index]
         output = tracer.run(lambda: step(self.parts[index]))
         self._assigned[index] = {at: container.get(at[1], MISSING) for at, container in self.rules.assigned.items()}
-        if self.rules.facts is not None and isinstance(loss := loss_of(output), Tensor):
-            node = tracer.label(loss)
-            self._signatures[index] = 0 if node is None else node.signature
-            self._problems[index] = tracer.novelty or loss_problem(node)
-        tracer.forfeits |= self.forfeiting and bool(tracer.novelty or self._problems[index])
+        if index in self._followed:
+            if not tracer.straight and len(self._followed) < len(self.parts):
+                tracer.novelty = tracer.novelty or "the step reads or reduces a tensor on some batches only"
+                self.rules.straight = False
+            if isinstance(loss := loss_of(output), Tensor):
+                node = tracer.label(loss)
+                self._signatures[index] = 0 if node is None else node.signature
+                self._problems[index] = tracer.novelty or loss_problem(node)
+            tracer.forfeits |= self.forfeiting and bool(tracer.novelty or self._problems[index])
+        else:  # The first part has ended by now on the rank that begins the backward passes.
+            tracer.forfeits |= self.forfeiting and self.tracers[0].forfeits
         return output
 
     def close(self) -> None:
@@ -123,7 +137,7 @@ class CutBatch:
         """Why the micro-batches' gradients may not add up to the whole batch's."""
         if problem := self.failure or self.novelty or next(filter(None, self._problems), None):
             return problem
-        if len(set(self._signatures)) > 1:
+        if len({self._signatures[index] for index in self._followed}) > 1:
             return "the loss takes a branch or a Python number that differs from one micro-batch to the next"
         if checks := self.shared.totals.checks:
             flags = torch.stack([flag.to(checks[0][0].device) for flag, _ in checks]).tolist()
@@ -160,7 +174,7 @@ class CutBatch:
                 fits = not write or self._merge_items(change, theirs)
             elif fits := change.identity in self.rules.assigned:
                 values = [assigned[change.identity] for assigned in self._assigned]
-                value = self.merger.merge(values, ("state", change.name), MISSING if theirs is None else theirs.new)
+                value = self.merger.merge(values, ("attribute", change.name), MISSING if theirs is None else theirs.new)
                 if write:
                     put(change.place.container, change.key, value)
             if self._drop_failures(failures) or not fits:
@@ -205,6 +219,15 @@ class CutBatch:
             if len(merger.failures) == failures:
                 merged[key] = value
         return output, merged
+
+
+def _has_python_rows(part: Any, batch: Any) -> bool:
+    if part is batch or isinstance(part, Tensor):
+        return False
+    ours, all_rows = batches.children(part), batches.children(batch)
+    if ours is None or all_rows is None or len(ours) != len(all_rows):
+        return True
+    return any(_has_python_rows(item, whole) for (_, item), (_, whole) in zip(ours, all_rows, strict=True))
 
 
 def loss_problem(node: Any) -> str | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_pp.grad_hooks import OwnHook
 from lightning_pp.microbatch.graph import Kind, Node, inherited
 from lightning_pp.microbatch.laboratory import Note, Samples
-from lightning_pp.microbatch.operations import RESHAPES, is_linear
+from lightning_pp.microbatch.operations import REARRANGING, is_linear
 from lightning_pp.microbatch.tracer import Traced, Tracer
 from lightning_pp.microbatch.watching import Address
 
@@ -94,24 +94,28 @@ def differing(
 def blame(tracers: Sequence[Tracer], differ: set[Address], half: bool) -> dict[Address, set[Note]]:
     """The calls at which a difference begins."""
     notes: dict[Address, set[Note]] = {}
+    rearranged: set[Node] = set()  # Their rows are there, but not one after another.
     excused: set[Node] = set()
     made = {node for traced in tracers[0].traced for node in traced.outputs}
     blank: set[Node] = set()  # Nothing of the batch is in them.
     for traced in tracers[0].traced:
         if all(node in blank or (node not in made and node.kind is Kind.SHARED) for node in traced.inputs):
             blank.update(traced.outputs)
-        follows = any(node in excused for node in traced.inputs)
-        if traced.address not in differ:
-            if follows and not traced.sampled:
-                excused.update(traced.outputs)
+        differs, has_rows = traced.address in differ, all(node.dim is not None for node in traced.outputs)
+        if not differs and traced.sampled:
             continue
-        if all(node in blank and node.dim is not None for node in traced.outputs):
+        if any(node in excused for node in traced.inputs):
+            excused.update(traced.outputs)
+        elif differs and has_rows and all(node in blank for node in traced.outputs):
             notes[traced.address] = {Note.POSITIONAL}
-            continue
-        # A reshape may interleave the rows, and in half precision a maximum may fall on another index.
-        if not (follows or traced.address[1] in RESHAPES or (half and not traced.floating and traced.rounds)):
-            notes[traced.address] = {Note.COUPLED}
-        excused.update(traced.outputs)
+        elif has_rows and (
+            any(n in rearranged for n in traced.inputs) or (differs and traced.address[1] in REARRANGING)
+        ):
+            rearranged.update(traced.outputs)
+        elif differs:
+            if not (half and traced.rounds and not traced.floating):  # There a maximum may fall on another index.
+                notes[traced.address] = {Note.COUPLED}
+            excused.update(traced.outputs)
     return notes
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_pp.microbatch.graph import substitute
 from lightning_pp.microbatch.survey import Survey, plain
-from lightning_pp.microbatch.watching import Call, Obstacle, Proceed, Watcher, is_number
+from lightning_pp.microbatch.watching import Call, Obstacle, Proceed, Watcher, numbers_in
 
 
 class _Inconclusive(Exception):
@@ -76,7 +76,7 @@ class DryRun(Watcher):
         if other is None or record.result is Survey.UNKNOWN or len(other.shapes) != len(record.shapes):
             raise _Inconclusive
         calls = (plain((each.args, tuple(each.kwargs.values()))) for each in (call, record.call, other.call))
-        for ours, large, small in zip(*map(_numbers, calls), strict=False):
+        for ours, large, small in zip(*map(numbers_in, calls), strict=False):
             if not any(math.isclose(ours, value) or ours != ours for value in self._extrapolate(large, small)):
                 self._deviate(f"{call.place()} takes a number that does not follow from that of the rows")
         if call.in_place:
@@ -101,13 +101,3 @@ class DryRun(Watcher):
     def _deviate(self, how: str) -> None:
         self.deviation = self.deviation or how
         raise Obstacle(how)
-
-
-def _numbers(value: Any) -> Iterator[Any]:
-    if isinstance(value, slice):
-        value = value.start, value.stop, value.step
-    if isinstance(value, (tuple, list)):
-        for item in value:
-            yield from _numbers(item)
-    elif is_number(value):
-        yield value

@@ -9,6 +9,7 @@ import io
 import itertools
 import operator
 import random
+import sys
 import sysconfig
 import types
 from collections import deque
@@ -127,6 +128,8 @@ class Snapshot:
         self._saved: list[Any] = []
         self._values: list[tuple[Tensor, int, Tensor | None, str]] = []
         self._inside_metric = False
+        roots = list(roots)
+        self._seen.update({id(root): root for _, root in roots})
         for name, root in roots:
             self._inside_metric = _is_metric(root)
             self._enter(root, name, True, _DEPTH if isinstance(root, nn.Module) else 2)
@@ -239,8 +242,9 @@ class Snapshot:
                 self._visit(part, name, owned, depth)
         elif isinstance(value, type):
             self._enter_class(value)
-        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-            self.iterator = name
+        elif isinstance(value, Iterator):
+            harmless = isinstance(value, io.IOBase) and (value.closed or value in (sys.stdout, sys.stderr) or not owned)
+            self.iterator = self.iterator if harmless else name
         elif not isinstance(value, types.ModuleType) and not str(type(value).__module__).startswith(_FOREIGN):
             self._visit(type(value), name, False, 1)
             if type(fields := getattr(value, "__dict__", None)) is dict:

@@ -48,7 +48,7 @@ class Laboratory(TorchDispatchMode):
         self.notes: dict[Address, set[Note]] = {}
         self.samples: dict[Address, list[Samples]] | None = None
         self.written: str | None = None
-        self.half = self.excused = False
+        self.half = self.excused = self.drew = False
         self._strict, self._names = strict, names
         self._older: dict[int, tuple[Any, str]] = {}
         self._address: Address | None = None
@@ -111,6 +111,7 @@ class Laboratory(TorchDispatchMode):
                 self._note(Note.DYNAMIC)
             if torch.Tag.nondeterministic_seeded in operator.tags:
                 self._note(Note.RANDOM)
+                self.drew = True
                 return fixed_draw(operator, args, kwargs)
             result = operator(*args, **kwargs)
             return result.zero_() if self._address is not None and "empty" in name else result

@@ -43,6 +43,9 @@ EXTREMES: dict[str, Callable[[Tensor, int], Tensor]] = {
 STATISTICS = SUMS | set(EXTREMES) | _names("mean nanmean std var std_mean var_mean norm linalg_vector_norm median")
 
 RESHAPES = _names("view reshape flatten view_as reshape_as unflatten")
+REARRANGING = RESHAPES | _names("cat concat concatenate repeat tile")
+"""They may leave the rows in another order than one after another."""
+
 INDEXING = _names("getitem setitem gather index_select index_put take_along_dim")
 COMPARISONS = _names("eq ne lt gt le ge")
 SCALINGS = _names("mul multiply div divide true_divide truediv rdiv rtruediv")

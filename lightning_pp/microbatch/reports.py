@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
+import math
 import numbers
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,14 @@ import torch
 from torch import Tensor
 
 from lightning_pp.microbatch.graph import Kind, Node, derive
+from lightning_pp.microbatch.survey import DYNAMIC
 from lightning_pp.microbatch.tracer import Tracer
 from lightning_pp.relay.attributes import MISSING
 from lightning_pp.relay.batches import children, rebuild
 from lightning_pp.relay.merging import mean, merge
 
 Path = tuple[Any, ...]
+_FUNCTIONS: list[Callable[[float], float]] = [math.exp, math.sqrt, math.log, math.log10, lambda bits: 2**bits]
 _NUMERIC = (Tensor, np.ndarray, numbers.Number, np.bool_)
 
 
@@ -25,6 +29,7 @@ class Way(enum.Enum):
     """How a value combines. Where there is a graph, it tells. Otherwise the trial takes the first that fits."""
 
     GRAPH = enum.auto()
+    ZERO = enum.auto()  # Which fits any way, and so holds only for as long as it is zero.
     SAME = enum.auto()
     JOINED = enum.auto()
     BY_ROWS = enum.auto()  # A constant times the number of rows.
@@ -39,26 +44,25 @@ class _Unfit(Exception):
 
 
 class Merger:
-    """Without `tracers`, there is only the trial's evidence to go by.
+    """`tracers` are those of the parts that were followed. Without any, there is only the trial's evidence to go by.
 
     Attributes:
         failures: The paths of the values that do not combine. They were given a mean, or joined.
         surprises: Those that the trial said would combine, or did not see.
-        telling: A micro-batch whose rows would show the trial more.
     """
 
     def __init__(
         self,
         ways: dict[Path, Way],
-        tracers: Sequence[Tracer],
+        tracers: Mapping[int, Tracer],
         sizes: Sequence[int],
         weights: Sequence[float],
         tolerance: float,
     ) -> None:
         self.failures: list[Path] = []
         self.surprises: list[Path] = []
-        self.telling: int | None = None
-        self._ways, self._tracers, self._sizes, self._weights = ways, tracers, sizes, weights
+        self._ways, self._sizes, self._weights = ways, sizes, weights
+        self._followed, self._tracers = list(tracers), list(tracers.values())
         self._tolerance = tolerance
         self._derived: dict[Node, Tensor] = {}
 
@@ -88,7 +92,9 @@ class Merger:
     def _merge_leaves(self, values: Sequence[Any], path: Path, whole: Any) -> Any:
         known = self._ways.get(path)
         if whole is not MISSING:
-            ways = [way for way in Way if way is not Way.NONE]
+            # An attribute that the step sets may be a running sum, which only a first batch would start from zero.
+            guessed = (Way.MEAN, Way.SUM, Way.MEAN_PER_ROW) if path[0] == "attribute" else ()
+            ways = [way for way in Way if way is not Way.NONE and way not in guessed]
         elif known is Way.NONE:
             ways = []
         else:
@@ -107,7 +113,7 @@ class Merger:
             if (trusted and self._tolerance > 1e-2) or _close(merged, whole, self._tolerance, values):
                 self._ways[path] = way
                 return merged
-            if way is Way.GRAPH:
+            if way is Way.GRAPH and isinstance(whole, Tensor):
                 break
         return self._give_up(values, path, whole)
 
@@ -116,8 +122,6 @@ class Merger:
             self._ways[path] = Way.NONE
         elif self._ways.get(path) is not Way.NONE:
             self.surprises.append(path)
-            if all(isinstance(value, (int, float)) for value in values):
-                self.telling = max(range(len(values)), key=lambda index: abs(values[index]))
         self.failures.append(path)
         return merge(values, self._weights, self._sizes)
 
@@ -125,6 +129,14 @@ class Merger:
         first, sizes = values[0], self._sizes
         if way is Way.GRAPH:
             return self._by_graph(values)
+        if way is Way.ZERO:
+            if not all(isinstance(value, numbers.Number) and value == 0 for value in values):
+                raise _Unfit
+            return first
+        if self._tracers and isinstance(first, Tensor) and (node := self._tracers[0].label(first)) is not None:
+            selected = way is Way.JOINED and str(node.why).endswith(DYNAMIC)
+            if node.kind is Kind.OPAQUE and not selected:  # The trial's few rows may fit where more would not.
+                raise _Unfit
         if way is Way.SAME:
             if not all(value is first or _close(value, first, 0.0) for value in values):
                 raise _Unfit
@@ -137,7 +149,7 @@ class Merger:
         if way is Way.BY_ROWS:
             if not all(_close(v * sizes[0], first * size, 1e-6) for v, size in zip(values, sizes, strict=True)):
                 raise _Unfit
-        elif self._tracers and (isinstance(first, Tensor) or any(tracer.suspect for tracer in self._tracers)):
+        elif self._tracers and (isinstance(first, Tensor) or any(t.suspect or t.selects for t in self._tracers)):
             raise _Unfit  # It may be a ratio of counts that the trial's rows happened to have alike.
         if way in (Way.BY_ROWS, Way.SUM):
             return sum(values[1:], first)
@@ -148,11 +160,11 @@ class Merger:
     def _by_graph(self, values: Sequence[Any]) -> Any:
         if not self._tracers:
             raise _Unfit
-        if type(values[0]) in (int, float):
+        if type(values[0]) is int or isinstance(values[0], float):
             return self._as_read(values)
         if not all(isinstance(value, Tensor) for value in values):
             raise _Unfit
-        nodes: list[Any] = [tracer.label(value) for tracer, value in zip(self._tracers, values, strict=True)]
+        nodes: list[Any] = [t.label(values[index]) for index, t in zip(self._followed, self._tracers, strict=True)]
         if any(node is None or node.signature != nodes[0].signature for node in nodes):
             raise _Unfit
         first = nodes[0]
@@ -171,22 +183,31 @@ class Merger:
         return self.derive(nodes)
 
     def _as_read(self, values: Sequence[Any]) -> Any:
-        """A number that the step took from a tensor, and has not changed since."""
+        """A number that the step took from a tensor, as it is or through one of a few functions."""
+        floats = isinstance(values[0], float)
         # Equal small integers are one object, so that only a pattern of them tells.
-        distinct = type(values[0]) is float or (len(set(values)) > 1 and list(values) != list(self._sizes))
-        for reads in zip(*(tracer.reads for tracer in self._tracers), strict=False) if distinct else ():
-            same: Callable[[Any, Any], bool] = (lambda a, b: a is b) if type(values[0]) is float else int.__eq__
-            if all(type(read[0]) is type(v) and same(read[0], v) for read, v in zip(reads, values, strict=True)):
-                nodes = [node for _, node, _ in reads]
-                derived = nodes[0].kind is Kind.DERIVED
-                return type(values[0])(self.derive(nodes).item() if derived else mean(values, self._weights))
+        if not floats and (len(set(values)) == 1 or list(values) == list(self._sizes)):
+            raise _Unfit
+        for reads in zip(*(tracer.reads for tracer in self._tracers), strict=False):
+            taken, nodes = [read.value for read in reads], [read.node for read in reads]
+            if type(taken[0]) is not (float if floats else int):
+                continue
+            same = all(map(operator.is_ if floats else operator.eq, taken, values))
+            varied = floats and len(set(taken)) > 1
+            fitting = (function for function in _FUNCTIONS if varied and _maps(function, taken, values))
+            if function := (lambda number: number) if same else next(fitting, None):
+                whole = self.derive(nodes).item() if nodes[0].kind is Kind.DERIVED else mean(taken, self._weights)
+                return type(values[0])(function(whole))
         raise _Unfit
 
     def derive(self, nodes: Sequence[Node]) -> Tensor:
         if any(node.kind is not Kind.DERIVED or node.signature != nodes[0].signature for node in nodes):
             raise _Unfit
-        with torch.no_grad():
-            return derive(nodes, self._derived)
+        try:
+            with torch.no_grad():
+                return derive(nodes, self._derived)
+        except (RuntimeError, IndexError) as error:  # Such as a part's size in a `view` of all rows.
+            raise _Unfit from error
 
     def agrees(self, actual: Any, expected: Any) -> bool:
         return _close(actual, expected, self._tolerance)
@@ -194,7 +215,7 @@ class Merger:
     def wrong_branch(self) -> str | None:
         """Where a micro-batch may have taken another branch than the whole batch would."""
         for reads in zip(*(tracer.reads for tracer in self._tracers), strict=False):
-            answers, nodes, places = zip(*reads, strict=True)
+            answers, nodes, places, _ = zip(*reads, strict=True)
             if type(answers[0]) is bool:
                 try:
                     expected = bool(self.derive(nodes)) if nodes[0].kind is Kind.DERIVED else answers[0]
@@ -203,6 +224,15 @@ class Merger:
                 if any(answer is not expected for answer in answers):
                     return f"{places[0]} branches on a value of the batch"
         return None
+
+
+def _maps(function: Callable[[float], float], arguments: Sequence[float], results: Sequence[float]) -> bool:
+    try:
+        return all(
+            math.isclose(function(a), result, rel_tol=1e-12) for a, result in zip(arguments, results, strict=True)
+        )
+    except (ValueError, OverflowError):
+        return False
 
 
 def _join(values: Sequence[Any]) -> Any:

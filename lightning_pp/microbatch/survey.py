@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,6 +21,8 @@ Facts = dict[Any, dict[int, Fact]]
 """By `Call.key`, then by the count in its address. Where the count makes no difference there is one, under `ALWAYS`."""
 
 ALWAYS = -1
+NUDGE = 101
+DYNAMIC = "gives a shape that depends on the data"
 Shape = tuple[int, ...]
 
 
@@ -54,6 +56,7 @@ class Survey(Watcher):
         self.records: dict[Address, _Record] = {}
         self.metric_calls: list[tuple[Any, ...]] = []
         self.metric_results: list[Any] = []
+        self.nudged: Collection[Address] = ()
         self._leader = leader
         self.reads: dict[Address, Any] = {}
         self._labels = Labels()
@@ -65,8 +68,7 @@ class Survey(Watcher):
         return self._labels.get(tensor)
 
     def metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        kept = self.unseen(lambda: substitute((args, kwargs), Tensor, lambda tensor: tensor.detach().clone()))
-        self.metric_calls.append((method, *kept))
+        self.metric_calls.append((method, *substitute((args, kwargs), Tensor, self.copy)))
         self.metric_results.append(self.unseen(partial(method, *args, **kwargs)))
         return self.metric_results[-1]
 
@@ -75,7 +77,7 @@ class Survey(Watcher):
         if self._leader is not None:
             return self._leader.reads.get(call.address, result)
         if isinstance(result, (int, float)):
-            self.reads[call.address] = result
+            result = self.reads[call.address] = result + NUDGE if call.address in self.nudged else result
         return result
 
     def _operate(self, call: Call, function: Callable[..., Any], proceed: Proceed) -> Any:
@@ -169,7 +171,7 @@ def _compare(record: _Record, other: _Record, inputs: tuple[int | None, ...], ra
     has_rows, gives_rows = (any(dim is not None for dim in each) for each in (inputs, dims))
 
     if Note.DYNAMIC in notes and (has_rows or gives_rows):
-        problems.insert(0, "gives a shape that depends on the data")
+        problems.insert(0, DYNAMIC)
     if Note.COUPLED in notes:
         problems.append("gives another result when a row is without the others")
     if any(a.address is None and not a.rows and a != b for a, b in zip(record.inputs, other.inputs, strict=False)):

@@ -11,7 +11,7 @@ A loss that is affine in these has the whole batch's gradient, if each micro-bat
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,8 +34,8 @@ from lightning_pp.microbatch.graph import (
 from lightning_pp.microbatch.journal import Journal
 from lightning_pp.microbatch.laboratory import Laboratory
 from lightning_pp.microbatch.reductions import Reductions
-from lightning_pp.microbatch.survey import ALWAYS, Facts
-from lightning_pp.microbatch.watching import Address, Call, Labels, Proceed, Watcher
+from lightning_pp.microbatch.survey import ALWAYS, DYNAMIC, NUDGE, Facts
+from lightning_pp.microbatch.watching import Address, Call, Labels, Proceed, Watcher, numbers_in
 from lightning_pp.relay.merging import mean
 
 _KEPT_ELEMENTS = 1 << 16  # Of rows that are copied for the sake of a report.
@@ -49,6 +49,8 @@ class Shared:
 
     Attributes:
         watched: The blocks whose inside is followed. The others are known to treat rows separately.
+        loose: The batch has Python values for each row, so shapes and indices may follow from a part's own.
+        nudged: In a trial, the reads of totals to which the first row adds `NUDGE`, so that they differ between parts.
         journal: What was changed in place by calls that the trial did not see.
     """
 
@@ -57,6 +59,8 @@ class Shared:
     sizes: list[int]
     totals: Totals
     lenient: bool
+    loose: bool
+    nudged: Collection[Address] = ()
     labels: Labels = field(default_factory=Labels)
     journal: Journal = field(default_factory=Journal)
     metric_results: list[Any] = field(default_factory=list)
@@ -76,6 +80,21 @@ class Traced(NamedTuple):
     mixes: bool  # Its rows are only taken for rows because the user has asked for the cut.
 
 
+class Read(NamedTuple):
+    value: Any
+    node: Node
+    place: str
+    address: Address
+
+
+def _add(values: list[Tensor]) -> Tensor:
+    return torch.stack(values).sum(0)
+
+
+def is_additive(node: Node) -> bool:
+    return node.kind is Kind.ESTIMATE or (isinstance(node.recipe, Kept) and node.recipe.combine is _add)
+
+
 class _Outcome(NamedTuple):
     kind: Kind
     function: Callable[..., Any] | None = None  # In place of the call's own.
@@ -90,6 +109,8 @@ class Tracer(Watcher):
     Attributes:
         novelty: The first call about which the trial says nothing.
         reads: The numbers that the step took from tensors, with their nodes.
+        straight: So far it has been as `Rules.straight` says.
+        selects: It has made a tensor whose size depends on the data.
         suspect: The first place at which rows went to Python, where nothing can be followed.
     """
 
@@ -98,12 +119,13 @@ class Tracer(Watcher):
         self.shared, self.rows = shared, shared.sizes[index]
         self.novelty: str | None = None
         self.suspect: str | None = None
-        self.reads: list[tuple[Any, Node, str]] = []
+        self.straight, self.selects = True, False
+        self.reads: list[Read] = []
         self.metric_calls: list[tuple[Any, ...]] = []
         self.traced: list[Traced] = []
         self._reductions = Reductions(shared.totals, sum(shared.sizes[:index]), self.rows)
         self._inside: tuple[int, int] | None = None
-        self._blocks = 0
+        self._first, self._blocks = index == 0, 0
         self._eventful = False  # The block that is running does more than treat rows separately.
 
     def adopt(self, leaf: Tensor, whole: Tensor | None) -> None:
@@ -165,6 +187,9 @@ class Tracer(Watcher):
         result = proceed(call.full_name, function, call.args, call.kwargs)
         if not (outputs := call.outputs(result)):
             return result
+        if self.shared.loose and fact is not None and any(dim is not None for dim in fact.dims):
+            constants += [tensor.numel() // self.rows for tensor in outputs]
+            constants += numbers_in(call.args[1:]) if call.name == "getitem" else []
         nodes = self._label(call, fact, inputs, outputs, outcome, constants, rewritten)
         if outcome.combine is not None:
             nodes[0].recipe = Kept(proceed("keep", _copy, (result,), {}), outcome.combine)
@@ -199,7 +224,19 @@ class Tracer(Watcher):
     def _classify(
         self, call: Call, fact: Fact, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None
     ) -> _Outcome:
-        if (why := inherited(call.name, inputs, call.place) or fact.obstacle) is not None:
+        why = inherited(call.name, inputs, call.place)
+        selects = fact.obstacle is not None and fact.obstacle.endswith(DYNAMIC)
+        self.selects |= selects
+        # Rows that a mask has picked can be picked again from all rows, and the same goes for what follows from them.
+        follows = self.selects and {node.kind for node in inputs} - {Kind.SHARED} == {Kind.DERIVED}
+        if (
+            why is None
+            and (selects or follows)
+            and self._inside is None
+            and all(power != 0 for _, power in fact.powers)
+        ):
+            return self._derived(call, inputs, function, proceed, DYNAMIC)
+        if (why := why or fact.obstacle) is not None:
             return _Outcome(Kind.OPAQUE, why=why)
         if call.kwargs.get("generator") is not None:
             return _Outcome(Kind.OPAQUE, why=f"{call.place()} draws from a generator of its own")
@@ -207,7 +244,8 @@ class Tracer(Watcher):
         gives_rows = any(dim is not None for dim in fact.dims)
         if Kind.ESTIMATE in kinds or Kind.DERIVED in kinds:
             if gives_rows:
-                return _Outcome(Kind.OPAQUE, why=f"{call.place()} applies a statistic of the batch to its rows")
+                why = next((node.why for node in inputs if str(node.why).endswith(DYNAMIC)), None)
+                return _Outcome(Kind.OPAQUE, why=why or f"{call.place()} applies a statistic of the batch to its rows")
             varying = [node.kind is not Kind.SHARED for node in inputs]
             linear = kinds <= {Kind.SHARED, Kind.ESTIMATE} and operations.is_linear(call.name, varying, call.kwargs)
             if linear and fact.floating:
@@ -252,8 +290,9 @@ class Tracer(Watcher):
             return _Outcome(Kind.ESTIMATE, partial(self._reductions.scaled, function))
         why = f"{call.place()} is no sum or mean over rows"
         if (name in operations.SUMS or name in operations.EXTREMES) and len(fact.dims) == len(inputs) == 1:
-            combine = operations.EXTREMES.get(name, torch.sum)
-            return _Outcome(Kind.DERIVED, why=why, combine=lambda values: combine(torch.stack(values), 0))
+            if (pick := operations.EXTREMES.get(name)) is None:
+                return _Outcome(Kind.DERIVED, why=why, combine=_add)
+            return _Outcome(Kind.DERIVED, why=why, combine=lambda values: pick(torch.stack(values), 0))
         return self._derived(call, inputs, function, proceed, "is no sum or mean over rows")
 
     def _derived(
@@ -262,7 +301,8 @@ class Tracer(Watcher):
         why = next((node.why for node in inputs if node.kind is Kind.DERIVED), None) or f"{call.place()} {problem}"
         pairs = list(zip(inputs, call.tensors, strict=True))
         large = any(node.kind is not Kind.DERIVED and tensor.numel() > _KEPT_ELEMENTS for node, tensor in pairs)
-        if proceed is None or large or any(node.depth > recipes.LONGEST_RECIPE for node in inputs):
+        long = any(node.kind is Kind.DERIVED and node.depth > recipes.LONGEST_RECIPE for node in inputs)
+        if proceed is None or large or long:
             return _Outcome(Kind.OPAQUE, why=why)
         operands = [
             node if node.kind is Kind.DERIVED else Kept(proceed("keep", _copy, (tensor,), {}), self._combiner(node))
@@ -291,11 +331,13 @@ class Tracer(Watcher):
         signature = hash(
             (call.address[:2], *constants, *(sorted(signatures) if call.name == "compare" else signatures))
         )
-        depth = 1 + max([node.depth for node in inputs], default=0)
+        operands = outcome.recipe.operands if outcome.recipe is not None else ()
+        depth = 1 + max([operand.depth for operand in operands if type(operand) is Node], default=0)
         suspect = self.suspect
         if self.shared.lenient:
             suspect = next((node.suspect for node in inputs if node.suspect), suspect)
         self._eventful |= outcome.kind not in _PLAIN
+        self.straight &= not rewritten and outcome.kind is not Kind.DERIVED and outcome.kind is not Kind.OPAQUE
         nodes = []
         for index, tensor in enumerate(outputs):
             dim = fact.dims[index] if fact is not None and index < len(fact.dims) else None
@@ -322,11 +364,13 @@ class Tracer(Watcher):
 
     def _read(self, call: Call, read: Callable[[], Any]) -> Any:
         inputs, result = [self._input(tensor) for tensor in call.tensors], read()
-        self._eventful = True  # Whatever it reads may send a block down another path one day.
+        self.straight, self._eventful = False, True  # Whatever it reads may one day change its path.
         if all(node.kind is Kind.SHARED for node in inputs):
             return result
         if len(inputs) == 1 and inputs[0].kind in (Kind.ESTIMATE, Kind.DERIVED) and isinstance(result, (int, float)):
-            self.reads.append((result, inputs[0], call.place()))
+            if call.address in self.shared.nudged and self._first:
+                result += NUDGE if inputs[0].kind is Kind.DERIVED else NUDGE * self._reductions.scale
+            self.reads.append(Read(result, inputs[0], call.place(), call.address))
         elif self.suspect is None:
             opaque = next((node.why for node in inputs if node.kind is Kind.OPAQUE), None)
             self.suspect = opaque or f"{call.place()} hands values of the rows to Python"
@@ -386,22 +430,25 @@ class Tracer(Watcher):
         if self._eventful or fact is None or fact.obstacle or any(node.kind not in _PLAIN for node in inputs):
             self.shared.watched.add(index)
         if index not in self.shared.watched:  # Only in a trial. From here on it is as if the inside had not been seen.
-            self._label(call, fact, inputs, outputs, _Outcome(Kind.ROWS), [])
+            nodes = self._label(call, fact, inputs, outputs, _Outcome(Kind.ROWS), [])
+            for node, inner in zip(nodes, inputs[len(inputs) - len(outputs) :], strict=True):
+                node.signature = inner.signature  # The next part may know by then that the block is watched.
         return result
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        copy = super().copy(tensor)
+        if self.label(tensor) is not None:
+            self.shared.labels.set(copy, self._input(tensor))
+        return copy
 
     def metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call is made again with the whole batch's arguments, so what it returns here is only for show."""
-
-        def keep(tensor: Tensor) -> Tensor:
-            self.shared.labels.set(copy := tensor.detach().clone(), self._input(tensor))
-            return copy
-
         if self.hidden:
             if self.shared.facts:
-                self.novelty = self.novelty or "a metric is called inside a block on some batches only"
+                self.novelty = self.novelty or "a metric is called on some batches only"
             return method(*args, **kwargs)
-        number, self._eventful = len(self.metric_calls), True
-        self.metric_calls.append((method, *self.unseen(lambda: substitute((args, kwargs), Tensor, keep))))
+        number, self.straight, self._eventful = len(self.metric_calls), False, True
+        self.metric_calls.append((method, *substitute((args, kwargs), Tensor, self.copy)))
         result = self.unseen(partial(method, *args, **kwargs))
         for index, tensor in enumerate(tensors_in(result)):
             whole = Kept(None, lambda _, at=index: tensors_in(self.shared.metric_results[number])[at])  # type: ignore[misc]

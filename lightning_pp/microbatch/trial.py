@@ -12,8 +12,8 @@ import copy
 import io
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
@@ -73,12 +73,16 @@ class Verdict:
         reason: Why cutting changes the result, or may. None if it does not.
         rules: None if the step could not be tried.
         difference: By how much cutting changed the gradient of the trial's rows, relative to its norm.
+        sets_up: The step made a list that was not there, which later steps may only add to.
+        growing: The lists outside the module and its callbacks to which the step adds.
     """
 
     reason: str | None
     rules: Rules | None = None
     difference: float | None = None
     used_logger: bool = False
+    sets_up: bool = False
+    growing: list[str] = field(default_factory=list)
 
 
 class _Refuted(Exception):
@@ -107,15 +111,17 @@ class Trial:
         self._earlier, self._weight, self._insist, self._traced = earlier, weight, insist, traced
         self._reasons: list[str] = []
 
-    def decide(self, order: Sequence[int], rows: int) -> Verdict:
-        """Try the first `rows` of the batch's rows in this `order`."""
-        host = self._host
+    def decide(self, order: Sequence[int], rows: int, nudged: Collection[Address]) -> Verdict:
+        """Try the first `rows` of the batch's rows in this `order`. `nudged` is as in `Shared`."""
+        host, self._nudged = self._host, nudged
         host.prepare()
         self._snapshot = host.snapshot(thorough=True)
         host.used_logger = False
         try:
             if name := self._snapshot.iterator:
-                self._reasons.append(f"{name} is an iterator, which a trial of the step might use up")
+                self._reasons.append(
+                    f"{name} is an iterator or an open file, whose state a trial of the step could not restore"
+                )
             self._agree(stop=True)
             if any(map(is_hooked, host.parameters())):
                 self._reasons.append(GRADIENT_HOOK)
@@ -175,18 +181,27 @@ class Trial:
         if not self._reasons and not difference <= _GRADIENT_TOLERANCE[half]:
             self._reasons.append("the gradients of a few rows differ when they are cut")
         self._take_over(rules)
+        rules.straight = all(host.gather(rules.straight))
         rules.watched.update(*host.gather(list(rules.watched)))
         reason = self._reasons[0] if self._reasons else None
-        return Verdict(reason, rules if self._insist or reason is None else None, difference)
+        verdict = Verdict(reason, rules if self._insist or reason is None else None, difference)
+        verdict.growing = [change.name for change in whole.changes if change.grown and not change.place.owned]
+        made = any(
+            (c.old is MISSING or c.old is None) and isinstance(c.new, list) for c in whole.changes if not c.grown
+        )
+        verdict.sets_up = any(host.gather(made))
+        return verdict
 
     def _run_parts(
         self, rows: list[int], rules: Rules, whole: Observed, samples: comparison.Sampled, notes: Notes, half: bool
     ) -> comparison.Sketch:
         """Adds what it finds to the reasons, to `rules` and to `notes`."""
         host, gradients = self._host, comparison.Sketch(self._host.parameters())
+        rules.straight = False
         with self._undone() as laboratory:
             batch = self._cutter.take(self._batch, rows)
             cut = CutBatch(batch, self._cutter, 2, rules, self._weight, tolerant=True, laboratory=laboratory)
+            cut.shared.nudged = self._nudged
             logged: list[dict[tuple[str, int], Any]] = [{} for _ in cut.parts]
             parts: list[dict[Address, Any]] = [{} for _ in cut.parts]
             outputs = []
@@ -209,6 +224,8 @@ class Trial:
                 problems += [cut.repeat_metric_calls(whole), cut.merger.wrong_branch()]
             problems.append(cut.merge_state(self._snapshot.changes(), whole, write=not self._insist))
             cut.merge_reports(outputs, logged, whole)
+            plain = all(tracer.straight for tracer in cut.tracers) and not any(c.place.owned for c in whole.changes)
+            rules.straight = self._traced and plain
             cut.close()
         self._reasons += filter(None, problems)
         return gradients
@@ -243,6 +260,7 @@ class Trial:
             rules.ways, rules.assigned = {**earlier.ways, **rules.ways}, {**earlier.assigned, **rules.assigned}
             rules.watched |= earlier.watched
             rules.edits_batch |= earlier.edits_batch
+            rules.straight &= earlier.straight
             rules.least_rows = max(rules.least_rows, earlier.least_rows)
 
     def _survey(
@@ -251,7 +269,7 @@ class Trial:
         host = self._host
         leaves = [leaf for leaf, whole in self._cutter.leaves(batch, self._batch, self._batch) if whole is not None]
         survey, gradients = Survey(rows, leaves, laboratory, leader), comparison.Sketch(host.parameters())
-        survey.hidden = int(not self._traced)
+        survey.hidden, survey.nudged = int(not self._traced), self._nudged
         logged: dict[tuple[str, int], Any] = {}
         with self._metrics.intercepted():
             step = partial(survey.run, partial(host.step, logged, batch))
@@ -280,8 +298,8 @@ class Trial:
         if failure:
             raise (_TooFewRows if small else _Refuted)(f"on a few rows, {failure}" if "raises" in failure else failure)
         if weight:
-            draws = any(Note.RANDOM in each for each in laboratory.notes.values())  # It may recompute them.
-            with gradients.taking(), laboratory if draws else contextlib.nullcontext():
+            # A checkpoint draws again in the backward pass.
+            with gradients.taking(), laboratory if laboratory.drew else contextlib.nullcontext():
                 backward(weight)
         return output
 

@@ -75,6 +75,14 @@ def is_number(value: Any) -> bool:
     return isinstance(value, (int, float)) and not isinstance(value, bool)
 
 
+def numbers_in(value: Any) -> list[Any]:
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    if isinstance(value, (tuple, list)):
+        return [number for item in value for number in numbers_in(item)]
+    return [value] if is_number(value) else []
+
+
 class Labels:
     """A label for each tensor, which does not keep it alive."""
 
@@ -121,7 +129,9 @@ class Watcher:
 
     def call(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed) -> Any:
         if self.tolerant and name.startswith("distributed."):
-            raise Obstacle(f"the step calls `{name}`")
+            group = kwargs.get("group")
+            if not self.in_metric or group is None or group.size() > 1:  # Another replica may have been stopped.
+                raise Obstacle(f"the step calls `{name}`")
         if self.laboratory is not None:
             self.laboratory.before(self, name, args, kwargs)
         if self.hidden:
@@ -148,6 +158,10 @@ class Watcher:
             return work()
         finally:
             self.hidden -= 1
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """For a report, which later changes to `tensor` must leave alone."""
+        return self.unseen(tensor.clone) if self.computes else tensor
 
     def opens(self, block: int) -> bool:
         """Whether the calls inside a block have to be seen."""

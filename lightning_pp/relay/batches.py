@@ -121,12 +121,18 @@ class Cutter:
             ):
                 yield from self.leaves(item, whole, other, (*path, key))
 
-    @staticmethod
-    def rows(batch: Any) -> int:
+    def rows(self, batch: Any) -> int:
         # A tensor in an inner list may be one row's own, so only the others can tell.
         if lengths := [array.shape[0] for array in _unlisted(batch, top=True) if array.ndim]:
             return next((length for length in lengths if length != 1), 1)
         counts = {len(value) for value in _lists(batch)}
+        # The batches of several loaders, such as `{"a": [x, y], "b": [x, y]}`.
+        lists = list(batch.values()) if isinstance(batch, Mapping) else []
+        if lists and all(isinstance(value, (list, tuple)) and len(tensors(value)) == len(value) for value in lists):
+            sizes = {tensor.shape[0] if tensor.ndim else 0 for tensor in tensors(batch)}
+            known = all(self._per_row.get((key,)) is False for key in batch)
+            if len(sizes) == 1 and (known or min(sizes) > max(counts, default=0)):
+                return sizes.pop()
         if len(counts) != 1 or any(True for _ in arrays(batch)):
             raise UncuttableError("it has no tensor outside lists whose first dimension is its rows")
         return counts.pop()

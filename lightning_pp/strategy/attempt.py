@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_pp.microbatch.batch import CutBatch, Rules, loss_of
 from lightning_pp.microbatch.effects import Snapshot
 from lightning_pp.microbatch.metrics import MetricCalls
-from lightning_pp.microbatch.tracer import Tracer
+from lightning_pp.microbatch.tracer import Tracer, is_additive
+from lightning_pp.microbatch.watching import Address, Watcher
 from lightning_pp.pipeline.runner import Job
 from lightning_pp.relay import batches
 from lightning_pp.strategy.host import StepHost
 from lightning_pp.strategy.logs import LogCall, logged_values, merge_logs
-from lightning_pp.strategy.steps import Passes
+from lightning_pp.strategy.steps import Bookmark, Passes
 
 
 @dataclass
@@ -38,14 +41,48 @@ def _step(passes: Passes, calls: list[LogCall], arguments: tuple[Any, ...], batc
     return passes.steps.logs.into(calls, model.training_step, batch, *arguments)
 
 
-def train_whole(work: Sequence[Batch], passes: Passes) -> None:
+def train_whole(work: Sequence[Batch], passes: Passes, watchers: Sequence[Watcher] = ()) -> None:
     jobs = []
-    for batch in work:
+    for batch, watcher in itertools.zip_longest(work, watchers):
         batch.parts, batch.logs = 1, []
         step = partial(_step, passes, batch.logs, batch.arguments, batch.value)
-        jobs.append(Job(step, batches.tensors(batch.value), 1.0))
+        jobs.append(Job(step, batches.tensors(batch.value), 1.0, watcher))
     for batch, output in zip(work, passes.run(jobs), strict=True):
         batch.output = output
+
+
+class Undoable(Protocol):
+    def run(self, sign: float = 1.0) -> None: ...
+    def undo(self) -> str | None: ...
+    def losses(self) -> list[str]: ...
+    def close(self) -> None: ...
+
+
+def take_back(
+    done: Undoable, again: Callable[[], Undoable] | None, passes: Passes, host: StepHost, before: Bookmark, reason: str
+) -> None:
+    """On all ranks together. `again` repeats what was `done`, and is None if no rank has made a backward pass."""
+    lost = done.undo()
+    passes.steps.rewind(before)
+    if passes.fresh:
+        passes.discard()
+    elif again is not None:  # The gradients of earlier batches are in the same sums, so these are subtracted.
+        with contextlib.closing(again()) as negative:
+            negative.run(-1.0)
+            lost = lost if negative.losses() == done.losses() else "the gradient"
+            negative.undo()
+        host.used_logger = False
+        passes.steps.rewind(before)
+    if lost := next(filter(None, host.gather(lost)), None):
+        rank_zero_warn(
+            f"One batch was cut, or ran beside others, although {reason}, and what that did to {lost} could not be "
+            "taken back. For stock Lightning's result, start again with `num_microbatches=1` and "
+            "`overlap_accumulation=False`."
+        )
+
+
+def losses_of(outputs: Sequence[Any]) -> list[str]:
+    return [f"{float(loss.detach()):.4g}" for loss in map(loss_of, outputs) if isinstance(loss, Tensor)]
 
 
 class Attempt:
@@ -147,14 +184,22 @@ class Attempt:
         return any(cut.novelty for cut in self.cuts)
 
     def losses(self) -> list[str]:
-        losses = (loss_of(output) for output in self._outputs)
-        return [f"{float(loss.detach()):.4g}" for loss in losses if isinstance(loss, Tensor)]
+        return losses_of(self._outputs)
 
     def odd_rows(self) -> list[int]:
         """Those of a micro-batch that went another way than the others."""
         for cut in self.cuts[:1]:
             odd = [index for index, tracer in enumerate(cut.tracers) if tracer.forfeits]
-            index = odd[0] if 0 < len(odd) < len(cut.parts) else cut.merger.telling
-            if index is not None:
-                return list(range(sum(cut.sizes[:index]), sum(cut.sizes[: index + 1])))
+            if 0 < len(odd) < len(cut.parts):
+                return list(range(sum(cut.sizes[: odd[0]]), sum(cut.sizes[: odd[0] + 1])))
         return []
+
+    def totals_read(self) -> set[Address]:
+        """Where sums over rows went to Python, if a number that may have come from them did not combine."""
+        surprised = [cut for cut in self.cuts if cut.merger.surprises]
+        return {
+            read.address
+            for cut in surprised
+            for read in cut.tracers[0].reads
+            if is_additive(read.node) and type(read.value) is not bool
+        }

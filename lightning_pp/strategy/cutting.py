@@ -7,7 +7,7 @@ back on all ranks, and after a new trial it runs again, cut or whole.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,24 +15,23 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_pp.errors import UnsupportedError
 from lightning_pp.grad_hooks import is_hooked
 from lightning_pp.microbatch.batch import Rules, report_name
 from lightning_pp.microbatch.effects import Snapshot
 from lightning_pp.microbatch.reports import Way
 from lightning_pp.microbatch.trial import GRADIENT_HOOK, HOST_DRAWS, Trial, Verdict, telling_rows
+from lightning_pp.microbatch.watching import Address
 from lightning_pp.partition.blocks import Anatomy, is_compiled
 from lightning_pp.relay import batches, generators
-from lightning_pp.sharding.collectives import any_rank
 from lightning_pp.strategy import report
-from lightning_pp.strategy.attempt import Attempt, Batch, train_whole
+from lightning_pp.strategy.attempt import Attempt, Batch, take_back
 from lightning_pp.strategy.host import StepHost
-from lightning_pp.strategy.steps import Bookmark, Context, Passes, Steps
+from lightning_pp.strategy.steps import Passes, Steps
 
 # A batch that is taken back costs a few steps. That may happen this often, and once more in every so many batches.
 _FREE_SETBACKS, _BATCHES_PER_SETBACK = 8, 50
-_LOGGER = "the step uses a logger itself"
-_MOST_MISSES = 2  # Batches in a row that end up whole.
+_LOGGER = "the step itself writes to a logger or a file"
+_MOST_MISSES = 1  # Batches in a row that may end up whole.
 
 
 class _Setback(NamedTuple):
@@ -62,7 +61,13 @@ class Cutting:
         self._snapshot: Snapshot | None = None
         self._settings = _settings_of_blocks(self._split.anatomy)
         self._batches = self._setbacks = self._misses = 0
+        self._nudged: set[Address] = set()
         self._warned: set[Any] = set()
+
+    @property
+    def growing(self) -> list[str]:
+        """The names of global lists that get an item from each micro-batch."""
+        return self.verdict.growing if self.verdict is not None and self.whole is None else []
 
     @property
     def undecided(self) -> bool:
@@ -73,38 +78,30 @@ class Cutting:
     def exact(self) -> bool:
         return self.inexact is None
 
-    def train(self, work: Sequence[Batch], count: int, passes: Passes, if_whole: Context) -> None:
-        """Run `work`, with each batch in up to `count` parts. `if_whole` surrounds it if batches are not being cut."""
-        relayed = self._split.runner is not None
-        if (count > 1 or relayed) and any(t.grad_fn is not None for b in work for t in batches.tensors(b.value)):
-            raise UnsupportedError(
-                "The batch was computed from trainable weights before the step, so its gradient would be lost. "
-                "Move that computation into `training_step`."
-            )
-        self._steps.synchronize(ties=False)
+    def train(self, work: Sequence[Batch], count: int, passes: Passes) -> bool:
+        """Run `work`, with each batch in up to `count` parts. Returns False, with nothing done, if it stays whole."""
+        if count == 1 or self.whole:
+            return False
         self._batches += 1
-        if count == 1 or self.whole or (self.verdict is None and not self._try(work[0], count, [])):
-            with if_whole():
-                return train_whole(work, passes)
+        if self.verdict is None and not self._try(work[0], count):
+            return False
         setback = None
         for last_chance in (False, True):
-            assert self.verdict is not None
-            if self.whole or (self.verdict.used_logger and not self.asked_for):
+            if self.whole or self.verdict is None or (self.verdict.used_logger and not self.asked_for):
                 break
             if (setback := self._train_cut(work, count, passes, last_chance)) is None:
                 self._misses, self.most_parts = 0, max(self.most_parts, *(batch.parts for batch in work))
-                return None
+                return True
             self._setbacks += not last_chance
             if last_chance or not setback.needs_trial:
                 break
             self._try(work[0], count, setback.rows)
-        assert self.verdict is not None
-        self.verdict.used_logger = False
+        if self.verdict is not None:
+            self.verdict.used_logger = False
         self._misses += 1
-        if not self.whole and (self._misses >= _MOST_MISSES or not self._can_afford_setbacks()):
+        if not self.whole and (self._misses > _MOST_MISSES or not self._can_afford_setbacks()):
             self._stay_whole(setback.reason if setback else _LOGGER)
-        with if_whole() if self.whole else contextlib.nullcontext():
-            return train_whole(work, passes)
+        return False
 
     def _can_afford_setbacks(self) -> bool:
         return self._setbacks < _FREE_SETBACKS + self._batches // _BATCHES_PER_SETBACK
@@ -114,7 +111,7 @@ class Cutting:
         if self._steps.watched:
             self._steps.watched, self._steps.plan = frozenset(), None
 
-    def _try(self, batch: Batch, count: int, first_rows: list[int]) -> bool:
+    def _try(self, batch: Batch, count: int, first_rows: Sequence[int] = ()) -> bool:
         """Hold a trial on all ranks. Returns False if no replica's batch has two rows."""
         problem = None
         try:
@@ -147,10 +144,13 @@ class Cutting:
         # The trial must not hold more activations than a real step, which has at least two micro-batches under way.
         size = 2 if max(each[2] for each in found) == 1 else 3
         order = list(dict.fromkeys([*first_rows[: size - 1], *telling_rows(batch.value, sum(sizes))]))
-        self.verdict = verdict = trial.decide(order, size)
+        self.verdict = verdict = trial.decide(order, size, self._nudged)
         self._snapshot = None
         if verdict.reason and not self.asked_for:
-            self._stay_whole(verdict.reason)
+            if verdict.sets_up and not self._misses:
+                self.verdict = None  # The next batch will find it done.
+            else:
+                self._stay_whole(verdict.reason)
             return True
         if verdict.reason:
             self._note_difference(verdict.reason, verdict.difference)
@@ -186,7 +186,7 @@ class Cutting:
             surprised = bool(surprises) and guarded and not last_chance and self._can_afford_setbacks()
             problem = problem or (f"{report_name(surprises[0])} was not seen in the trial" if surprised else None)
 
-            if traced and self._any_rank(problem is not None):
+            if traced and self._steps.any_rank(problem is not None):
                 # What the user has asked to cut is only run again to weigh it properly.
                 unweighed = attempt.is_novel() or attempt.has_forfeited() or surprised or bool(switched)
                 found = self.host.gather((problem, attempt.odd_rows(), attempt.had_backward(), used_logger, unweighed))
@@ -194,7 +194,8 @@ class Cutting:
                 rows: list[int] = next((found[r][1] for r in self._split.mesh.pipeline_ranks if found[r][1]), [])
                 backward, used_logger, unweighed = (any(each[at] for each in found) for at in (2, 3, 4))
                 if guarded and (unweighed or not self.asked_for):
-                    self._take_back(attempt, start if backward else None, passes, before, reason)
+                    take_back(attempt, start if backward else None, passes, self.host, before, reason)
+                    self._nudged |= attempt.totals_read()
                     return _Setback(reason, rows, not used_logger)
                 if self.exact:
                     self._note_difference(reason, None)
@@ -206,10 +207,6 @@ class Cutting:
                 if self.exact:
                     self._warn_once(path[:2], report.report_warning(report_name(path)))
         return None
-
-    def _any_rank(self, flag: bool) -> bool:
-        runner = self._split.runner
-        return any_rank([flag if runner is None else runner.any_rank(flag)], self._split.mesh.replicas_host)[0]
 
     def _refresh(self, guarded: bool) -> str | None:
         """Note the state before a batch. Returns what has changed inside the blocks, where the tracer does not look."""
@@ -233,27 +230,6 @@ class Cutting:
         with torch._C.DisableTorchFunctionSubclass():  # Or it would wait for weights that are still being gathered.
             hooked = any(map(is_hooked, self.host.parameters()))
         return GRADIENT_HOOK if hooked else None
-
-    def _take_back(
-        self, attempt: Attempt, again: Callable[[], Attempt] | None, passes: Passes, before: Bookmark, reason: str
-    ) -> None:
-        """`again` repeats the attempt. It is None if no rank has made a backward pass."""
-        lost = attempt.undo()
-        self._steps.rewind(before)
-        if passes.fresh:
-            passes.discard()
-        elif again is not None:  # The gradients of earlier batches are in the same sums, so these are subtracted.
-            with contextlib.closing(again()) as negative:
-                negative.run(-1.0)
-                lost = lost if negative.losses() == attempt.losses() else "the gradient"
-                negative.undo()
-            self.host.used_logger = False
-            self._steps.rewind(before)
-        if lost := next(filter(None, self.host.gather(lost)), None):
-            rank_zero_warn(
-                f"One batch was cut although {reason}, and what it did to {lost} could not be taken back. To train "
-                "exactly as on whole batches, start again with `num_microbatches=1`."
-            )
 
 
 def _settings_of_blocks(anatomy: Anatomy) -> dict[int, set[int]]:

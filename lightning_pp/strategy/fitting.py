@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from lightning_pp.errors import UnsupportedError
 from lightning_pp.mesh import exchange
 from lightning_pp.pipeline import timeline
-from lightning_pp.relay.batches import Cutter, UncuttableError
+from lightning_pp.relay.batches import Cutter, UncuttableError, tensors
 from lightning_pp.strategy import checks, lightning_private, readahead, report
 from lightning_pp.strategy.attempt import Batch
 from lightning_pp.strategy.cutting import Cutting
@@ -77,7 +79,16 @@ class Fitting:
         self._position = trainer.current_epoch, index + 1
         context = trainer.precision_plugin.train_step_context
         passes = Passes(steps, optimizer, context, scale / accumulation, last, self.updates.fresh)
-        cutting.train(work, count, passes, self.overlap.observing)
+        relayed = count > 1 or self._split.runner is not None
+        if relayed and any(tensor.grad_fn is not None for batch in work for tensor in tensors(batch.value)):
+            raise UnsupportedError(
+                "The batch was computed from trainable weights before the step, so its gradient would be lost. "
+                "Move that computation into `training_step`."
+            )
+        steps.synchronize(ties=False)
+        if not cutting.train(work, count, passes) and not self.overlap.train(work, passes):
+            self._ahead.clear()
+            self.overlap.train(work[:1], replace(passes, last=not lightning_private.accumulating(trainer)))
         if not cutting.undecided:
             self._report(work[0])
         return work[0]
@@ -91,7 +102,7 @@ class Fitting:
         self._told_whole = whole is not None
         trainer, rows = self._trainer, None
         with contextlib.suppress(UncuttableError):
-            rows = Cutter.rows(batch.value)
+            rows = Cutter().rows(batch.value)
         run = report.Run(
             rows=rows,
             parts=batch.parts,
@@ -100,6 +111,7 @@ class Fitting:
             exact=self.cutting.exact,
             overlap=self.overlap.on,
             overlap_obstacle=self.overlap.obstacle,
+            growing=self.cutting.growing,
             shuffled=lightning_private.has_own_sampler(trainer),
         )
         if first:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
+import io
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +13,7 @@ from torch import Tensor
 
 from lightning_pp.mesh import exchange
 from lightning_pp.microbatch.effects import Fields, Snapshot
-from lightning_pp.microbatch.watching import Watcher
+from lightning_pp.microbatch.watching import Obstacle, Watcher
 from lightning_pp.partition.placeholder import is_placeholder
 from lightning_pp.pipeline.executor import loss_seeds
 from lightning_pp.pipeline.lockstep import Lockstep
@@ -19,6 +22,8 @@ from lightning_pp.relay.values import run_backward
 from lightning_pp.strategy import lightning_private
 from lightning_pp.strategy.logs import LogCall, logged_values
 from lightning_pp.strategy.steps import Steps
+
+RESULTS = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
 
 # Large enough to keep float16 gradients from underflowing, and small enough not to overflow.
 _TRIAL_LOSS_SCALE = 128.0
@@ -43,13 +48,11 @@ class StepHost:
 
     def snapshot(self, *, thorough: bool) -> Snapshot:
         trainer, package = self._trainer, self._package
-        roots = [("self", self._split.model), ("trainer", Fields(trainer, ["should_stop"]))]
-        roots += [("the optimizer", group) for group in trainer.optimizers[0].param_groups]
+        others = (other for other in (trainer.datamodule, *trainer.callbacks) if other is not None)
+        roots = [(type(other).__name__, other) for other in others if not lightning_private.is_lightnings(type(other))]
+        roots += [("self", self._split.model), ("trainer", Fields(trainer, ["should_stop"]))]
+        roots += [("optimizer", group) for group in trainer.optimizers[0].param_groups]
         roots += [("scheduler", Fields(config.scheduler, ["last_epoch"])) for config in trainer.lr_scheduler_configs]
-        others = [trainer.datamodule, *trainer.callbacks]
-        roots += [
-            (type(o).__name__, o) for o in others if o is not None and not lightning_private.is_lightnings(type(o))
-        ]
         return Snapshot(roots, (package.Trainer, package.loggers.Logger), thorough=thorough)
 
     def parameters(self) -> list[Tensor]:
@@ -57,29 +60,46 @@ class StepHost:
         return [weight for weight in weights if not is_placeholder(weight) and weight.requires_grad]
 
     def current(self) -> Any:
-        if self._split.runner is None:
-            return self._steps.solo.watcher
-        run = self._split.runner.relay.current
-        return None if run is None else run.watcher
+        return self._steps.watcher()
 
     def gather(self, value: Any) -> list[Any]:
         return exchange(value, self._split.mesh.world_host)
 
     @contextlib.contextmanager
-    def watching_trainer(self, *, mute: bool) -> Iterator[None]:
-        """With `mute`, a step that asks for a logger gets one that writes nothing."""
-        trainer = self._trainer
+    def watching_trainer(self, *, mute: bool, logs_at_once: bool = False) -> Iterator[None]:
+        """With `mute`, a step that asks for a logger, or opens a file to write, gets one that keeps nothing.
+
+        A step that reads back what it has logged is stopped if it is muted, and with `logs_at_once` gets it.
+        """
+        trainer, logs, plain_open = self._trainer, self._steps.logs, builtins.open
 
         def look_up(name: str) -> Any:
             self.asked.add(name)
+            if name in RESULTS and logs.pending():
+                if mute:
+                    raise Obstacle(f"the step reads `trainer.{name}` after it has logged")
+                if logs_at_once:
+                    logs.issue_pending()
             if not (mute and name in ("logger", "loggers") and trainer.loggers):
                 return getattr(trainer, name)
             self.used_logger = True
             mute_logger = self._package.loggers.logger.DummyLogger()
             return mute_logger if name == "logger" else [mute_logger]
 
-        with lightning_private.trainer_replaced(self._steps.logs.modules, _TrainerView(trainer, look_up)):
-            yield
+        def mute_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+            if logs.pending() is None or isinstance(file, int) or not set(mode) & set("wax"):
+                return plain_open(file, mode, *args, **kwargs)
+            self.used_logger = True
+            return plain_open(os.devnull, mode.replace("x", "w"), *args, **kwargs)
+
+        with lightning_private.trainer_replaced(logs.modules, _TrainerView(trainer, look_up)):
+            if mute:
+                builtins.open = io.open = mute_open  # type: ignore[assignment]
+            try:
+                yield
+            finally:
+                if mute:
+                    builtins.open = io.open = plain_open
 
     def prepare(self) -> None:
         self._steps.prepare()

@@ -43,12 +43,13 @@ class LogCall:
 class LogCollector:
     """Keeps the `self.log` calls of each micro-batch, in place of making them."""
 
-    def __init__(self, model: nn.Module, relay: Relay | None) -> None:
-        self._relay = relay
+    def __init__(self, model: nn.Module, relay: Relay | None, watcher: Callable[[], Any]) -> None:
+        self._relay, self._watcher = relay, watcher
         self.modules = [module for module in model.modules() if hasattr(module, "_current_fx_name")]
         self._metrics = [module for module in model.modules() if isinstance(module, Metric)]
         self._positional = list(inspect.signature(type(model).log).parameters)[3:]  # type: ignore[attr-defined]
         self._local = threading.local()
+        self._at_once = False
 
     def into(self, calls: list[LogCall], step: Callable[..., Any], *args: Any) -> Any:
         self._local.calls, self._local.states = calls, {}
@@ -57,9 +58,28 @@ class LogCollector:
         finally:
             self._local.calls = self._local.states = None
 
+    def pending(self) -> list[LogCall] | None:
+        """The calls so far of the step that this thread is running. None if it is running none."""
+        return getattr(self._local, "calls", None)
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        """A whole batch without a pipeline has no need to wait."""
+        self._at_once = True
+        try:
+            yield
+        finally:
+            self._at_once = False
+
+    def issue_pending(self) -> None:
+        calls = self._local.calls
+        while calls:
+            call = calls.pop(0)
+            type(call.module).log(call.module, call.name, call.value, **call.options)
+
     @contextlib.contextmanager
     def collecting(self, *, states: bool) -> Iterator[None]:
-        replaced = [(vars(module), "log", partial(self._log, module)) for module in self.modules]
+        replaced = [(vars(module), "log", partial(self._log, module)) for module in self.modules if not self._at_once]
         if states:
             replaced += [(vars(m), "compute", partial(self._compute, m, m.compute)) for m in self._metrics]
         originals = [fields.get(name) for fields, name, _ in replaced]
@@ -80,7 +100,7 @@ class LogCollector:
             else:
                 self._relay.enter(run, agree_on_log, name, value)
         if isinstance(value, Tensor):  # The step may go on to change it in place.
-            value = value.clone()
+            value = value.clone() if (watcher := self._watcher()) is None else watcher.copy(value)
         call = LogCall(module, name, value, {**dict(zip(self._positional, args, strict=False)), **options})
         if isinstance(value, Metric):
             call.batch_value, call.batch_state = value._forward_cache, self._local.states.get(id(value))
@@ -149,7 +169,8 @@ def _merge(calls: Sequence[LogCall], weights: Sequence[float], sizes: Sequence[i
             torch.stack([torch.as_tensor(v, device=device).detach().squeeze() for v in values])
         )
     else:
-        value = mean(values, weights)
+        known = [weight if value == value else 0 for value, weight in zip(values, weights, strict=True)]
+        value = mean(values, known if any(known) else weights)  # A part may have had nothing to take a mean of.
     return LogCall(last.module, last.name, value, options)
 
 

@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from lightning_pp.relay import generators
-from lightning_pp.relay.attributes import MISSING
-from lightning_pp.strategy import lightning_private
-from lightning_pp.strategy.host import StepHost
-from lightning_pp.strategy.steps import Steps
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
 
-# These move on from one batch of a window to the next.
-_PROGRESS = {"fit_loop", "is_last_batch", "callback_metrics", "logged_metrics", "progress_bar_metrics", "callbacks"}
+from lightning_pp.microbatch.bystander import Bystander
+from lightning_pp.microbatch.effects import Snapshot
+from lightning_pp.microbatch.metrics import MetricCalls
+from lightning_pp.relay import generators
+from lightning_pp.strategy import lightning_private
+from lightning_pp.strategy.attempt import Batch, losses_of, take_back, train_whole
+from lightning_pp.strategy.host import RESULTS, StepHost
+from lightning_pp.strategy.steps import Passes, Steps
+
+_PROGRESS = {
+    "fit_loop",
+    "is_last_batch",
+    "callbacks",
+    *RESULTS,
+}  # These move on from one batch of a window to the next.
 _OBSERVATIONS = 2  # A first step may fill a cache.
 
 
 class Overlap:
-    """With "auto", batches run alone until one has shown that nobody could tell.
+    """With "auto", batches run alone until one has shown that nobody could tell, and each window is checked for that.
 
     Attributes:
         on: Whether they do.
@@ -31,30 +42,99 @@ class Overlap:
         self.obstacle: str | None = None
         self._trainer, self._steps, self._host = trainer, steps, host
         self._observations = _OBSERVATIONS if option == "auto" else 0
+        self._snapshot: Snapshot | None = None
+        self._written: set[str] = set()  # In place, by the batch that was observed.
 
-    @contextlib.contextmanager
-    def observing(self) -> Iterator[None]:
-        """Around a whole batch."""
-        if not self._observations or self._trainer.accumulate_grad_batches == 1:
-            yield
-            return
+    def train(self, work: Sequence[Batch], passes: Passes) -> bool:
+        """Run whole batches. Returns False, with nothing done, if they cannot run together after all."""
+        if len(work) > 1 and self._snapshot is not None:
+            return self._train_guarded(work, passes, self._snapshot)
+        if self._observations and self._trainer.accumulate_grad_batches > 1:
+            self._observe(work, passes)
+        elif self._steps.split.runner is None:
+            with self._steps.logs.at_once():
+                train_whole(work, passes)
+        else:
+            with self._host.watching_trainer(mute=False, logs_at_once=len(work) == 1):
+                train_whole(work, passes)
+        return True
+
+    def _observe(self, work: Sequence[Batch], passes: Passes) -> None:
         host = self._host
-        snapshot, state = host.snapshot(thorough=False), generators.host_state()
-        host.asked.clear()
-        with host.watching_trainer(mute=False):
-            yield
-        plan, changes = self._steps.plan, snapshot.changes()
+        self._steps.prepare()
+        snapshot = host.snapshot(thorough=False)
+        window = _Window(work, passes, host, snapshot, None)
+        window.run()
+        plan = self._steps.plan
         assert plan is not None
         found = [f"`{hook}` runs between them" for hook in lightning_private.hooks_between_batches(self._trainer)]
-        found += [f"the step reads `trainer.{name}`" for name in sorted(host.asked & _PROGRESS)]
-        found += ["the step draws from Python's or NumPy's generator"] * (generators.host_state() != state)
         found += [plan.serial] if plan.serial else []
+        # Each stage takes the batches in order, so what happens at one place in the step keeps its order.
         chunks = [chunk for chunk in plan.route.chunks if chunk is not None]
-        for change in (change for change in changes if change.place.owned or not change.grown):
-            # Each stage takes the batches in order, so what happens at one place in the step keeps its order.
-            in_place = change.key is MISSING and hasattr(change.place.container, "shape")
-            if not (len(change.new) == 1 if change.grown else in_place and len(set(chunks)) == len(chunks)):
-                found.append(f"the step changes {change.name}")
-        self.obstacle = next((reason for each in host.gather(found) for reason in each), None)
+        if len(set(chunks)) == len(chunks):
+            self._written = {c.name for c in snapshot.changes() if isinstance(c.place.container, Tensor)}
+            self._written.update(*host.gather(list(self._written | window.watchers[0].written)))
+        self.obstacle = next(filter(None, host.gather(next(iter(found + window.obstacles(self._written)), None))), None)
         self.on = self.obstacle is None
-        self._observations = 0 if self.on else self._observations - 1
+        self._observations, self._snapshot = (0, snapshot) if self.on else (self._observations - 1, None)
+
+    def _train_guarded(self, work: Sequence[Batch], passes: Passes, snapshot: Snapshot) -> bool:
+        snapshot.refresh()
+        before, start = self._steps.bookmark(), partial(_Window, work, passes, self._host, snapshot, self._written)
+        (window := start()).run()
+        found = window.obstacles(self._written)
+        if not self._steps.any_rank(bool(found)):
+            return True
+        self.obstacle = next(reason for each in self._host.gather(found) for reason in each)
+        self.on, self._snapshot = False, None
+        take_back(window, start, passes, self._host, before, self.obstacle)
+        rank_zero_warn(
+            "From here on the batches of an `accumulate_grad_batches` window go through the pipeline one at a time, "
+            f"because {self.obstacle}. If that does not matter, `overlap_accumulation=True` fills it with them."
+        )
+        return False
+
+
+class _Window:
+    """One run of whole batches. With `allowed`, it can be taken back."""
+
+    def __init__(
+        self, work: Sequence[Batch], passes: Passes, host: StepHost, snapshot: Snapshot, allowed: set[str] | None
+    ) -> None:
+        replicas = passes.steps.split.mesh.replica_count
+        self.watchers = [Bystander(snapshot.tensors, allowed, replicas) for _ in work]
+        self._work, self._passes, self._host, self._snapshot = work, passes, host, snapshot
+        self._guarded, self._drew = allowed is not None, False
+        self._metrics = MetricCalls(snapshot.metrics, host.current)
+        self._outputs: list[Any] = []
+
+    def run(self, sign: float = 1.0) -> None:
+        state, guarded = generators.host_state(), self._guarded
+        self._host.asked.clear()
+        with (
+            self._metrics.intercepted() if guarded else contextlib.nullcontext(),
+            self._host.watching_trainer(mute=False, logs_at_once=not guarded),
+        ):
+            train_whole(self._work, self._passes.times(sign), self.watchers)
+        self._drew, self._outputs = generators.host_state() != state, [batch.output for batch in self._work]
+
+    def obstacles(self, written: set[str]) -> list[str]:
+        found = [reason for watcher in self.watchers if (reason := watcher.failure or watcher.collective)]
+        found += [f"the step reads `trainer.{name}`" for name in sorted(self._host.asked & _PROGRESS)]
+        found += ["the step draws from Python's or NumPy's generator"] * self._drew
+        found += [f"the step changes {name}" for watcher in self.watchers for name in sorted(watcher.written - written)]
+        for change in self._snapshot.changes():
+            in_order = not change.place.owned or len(change.new) <= len(self._work) if change.grown else False
+            if not in_order and not (change.name in written and isinstance(change.place.container, Tensor)):
+                found.append(f"the step changes {change.name}")
+        return found
+
+    def undo(self) -> str | None:
+        self._metrics.take_back()
+        return self._snapshot.restore()
+
+    def losses(self) -> list[str]:
+        return losses_of(self._outputs)
+
+    def close(self) -> None:
+        pass

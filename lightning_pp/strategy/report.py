@@ -41,6 +41,7 @@ class Run(NamedTuple):
     exact: bool
     overlap: bool
     overlap_obstacle: str | None
+    growing: list[str]
     shuffled: bool
 
 
@@ -57,6 +58,8 @@ def describe_plan(split: SplitModel, plan: Plan | None, run: Run) -> str:
     rows, total = (run.rows, run.rows * mesh.replica_count * run.accumulation) if run.rows else (None, None)
     factors = f"{mesh.replica_count} replica(s) x {run.accumulation} accumulated"
     lines[-2] += f"; global batch size {total} = {rows} rows x {factors}" if rows else f"; global batch size: {factors}"
+    if run.growing and run.parts > 1:
+        lines.append(f"  Unlike a list of the module's, {' and '.join(run.growing)} gets items from each micro-batch.")
     if run.overlap and run.accumulation > 1:
         lines.append(f"  The {run.accumulation} batches of an accumulation window go through the pipeline together.")
     if run.shuffled:

@@ -26,6 +26,7 @@ from lightning_pp.relay.learning import Lessons, has_inner_hooks
 from lightning_pp.relay.threads import Environment
 from lightning_pp.relay.values import run_backward
 from lightning_pp.sharding import Interim
+from lightning_pp.sharding.collectives import any_rank
 from lightning_pp.strategy.gradients import GradientSink
 from lightning_pp.strategy.logs import LogCall, LogCollector
 from lightning_pp.strategy.split import SplitModel, sharding_config
@@ -89,7 +90,7 @@ class Steps:
         self.watched: frozenset[int] = frozenset()
         self.solo = Solo(split.anatomy)
         self._mesh, self._options = split.mesh, split.options
-        self.logs = LogCollector(split.model, split.runner.relay if split.runner else None)
+        self.logs = LogCollector(split.model, split.runner.relay if split.runner else None, self.watcher)
         self._lessons: dict[Any, Lessons] = {}
         self._count = 0
         self._direct: DirectGrads | None = None
@@ -167,6 +168,18 @@ class Steps:
         else:
             self.split.wrap()
             self.split.runner.open()
+
+    def watcher(self) -> Any:
+        """That of the step that is running."""
+        if self.split.runner is None:
+            return self.solo.watcher
+        run = self.split.runner.relay.current
+        return None if run is None else run.watcher
+
+    def any_rank(self, flag: bool) -> bool:
+        """Whether it is set on any rank of the world."""
+        runner = self.split.runner
+        return any_rank([flag if runner is None else runner.any_rank(flag)], self._mesh.replicas_host)[0]
 
     def bookmark(self) -> Bookmark:
         plan = copy.copy(self.plan)

@@ -69,6 +69,7 @@ EXACT = {
         s.transpose(0, 1).flatten(0, 1), b["y"].argmax(-1).t().flatten()
     ),
     "with a penalty": lambda m, s, b: errors(s, b).mean() + 0.01 * m.head.weight.square().sum(),
+    "two views in one pass": lambda m, s, b: F.mse_loss(*m.head(torch.cat([s, b["y"]])).chunk(2)),
     "added in place": added_in_place,
     "edited batch": edits_its_labels,
     "trimmed": trimmed,
@@ -144,6 +145,12 @@ COUPLED = {
         lambda m, s, b: (errors(s, b) * b["mask"]).sum() / sum(map(sum, b["mask"].tolist())),
         None,
         "to Python",
+    ),
+    "skips small batches": (lambda m, s, b: None if len(s) < 8 else mean_error(m, s, b), None, "with 8 rows"),
+    "trimmed by a list": (
+        lambda m, s, b: errors(s, b)[:, : 2 + max(int(name[-1]) for name in b["name"]) // 7].mean(),
+        None,
+        "Python number",
     ),
     "large batches only": (
         lambda m, s, b: mean_error(m, s, b) + (contrastive(m, s, b) if len(s) >= 6 else 0),

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from tests.harness import launch
 from tests.microbatch.twins import Tokens, assert_close, assert_cut, assert_whole, examples, same_as_stock, twins
-from tests.models import Stack, llama, regression, text
+from tests.models import Stack, gpt2, llama, regression, text
 from tests.training import assert_same, make_trainer, reference, split, weights
 
 
@@ -89,6 +89,20 @@ def in_half_precision(precision):
 @pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed", "16-true"])
 def test_rounding_and_dropout_are_no_reason_to_keep_batches_whole(precision):
     launch(2, in_half_precision, precision)
+
+
+def reentrant():
+    def make():
+        model = gpt2(resid_pdrop=0.1)
+        model.model.gradient_checkpointing_enable({"use_reentrant": True})
+        return model
+
+    rows = [dict(zip(b, row, strict=True)) for b in text(2, 8, (6,)) for row in zip(*b.values(), strict=True)]
+    assert_cut(twins(make, rows)[0])
+
+
+def test_nor_are_draws_inside_a_reentrant_checkpoint():
+    launch(2, reentrant)
 
 
 def recomputed(schedule):
@@ -199,3 +213,27 @@ def accumulated(name):
 @pytest.mark.parametrize("name", OVERLAPS)
 def test_whole_batches_overlap_by_themselves_where_nobody_could_tell(name):
     launch(2, accumulated, name)
+
+
+def centred(form, self, scores, batch):
+    """The centre is read before the first block, and from the third step on is changed after the last."""
+    scores = self(batch["x"] - self.classes)
+    if self.global_step >= 2 and form == "in place":
+        self.classes.lerp_(scores.detach().mean((0, 1)), 0.5)
+    elif self.global_step >= 2 and form == "assigned":
+        self.classes = self.classes.lerp(scores.detach().mean((0, 1)), 0.5)
+    elif self.global_step >= 2:
+        self.first.bias.data.mul_(0.5)
+    return contrastive(self, scores, batch)
+
+
+def changed_later(form):
+    make = partial(Tokens, partial(centred, form))
+    outcome = same_as_stock(make, examples(96), outputs=False, accumulate_grad_batches=3)
+    if dist.get_rank() == 0:
+        assert outcome.most_ahead > 1 and "From here on the batches" in outcome.warnings[1]
+
+
+@pytest.mark.parametrize("form", ["in place", "assigned", "a weight"])
+def test_a_window_in_which_the_step_begins_to_change_state_is_taken_back(form):
+    launch(2, changed_later, form)

@@ -11,6 +11,7 @@ import torchmetrics
 
 from tests.harness import launch
 from tests.microbatch.twins import Tokens, assert_close, assert_cut, examples, same_as_stock, twins
+from tests.models import Residual
 
 
 def entropy(scores, batch):
@@ -44,6 +45,9 @@ def logs(self, scores, batch):
     self.log("hits", hits.float(), on_epoch=True, reduce_fx="sum")
     self.log("lowest", scores.min(), on_epoch=True, reduce_fx="max")
     self.log("read", loss.item())
+    self.log("perplexity in Python", math.exp(loss.item()))
+    picked = batch["labels"] >= 0
+    self.log("picked", (scores.argmax(-1)[picked] == batch["labels"][picked]).float().mean())
     self.log("read perplexity", loss.exp().item())
     self.log("ratio", scores.abs().sum() / scores.square().sum())
     self.log("rate", self.trainer.optimizers[0].param_groups[0]["lr"])
@@ -61,6 +65,11 @@ def rare_hits(self, scores, batch):
     hits = (scores[:, 0].argmax(-1) == batch["labels"][:, 0]).sum().item()
     self.log_dict({"accuracy": hits / len(scores), "of tokens": hits / batch["mask"].sum().item()})
     return {"loss": entropy(scores, batch), "hits": hits}
+
+
+def zero_at_first(self, scores, batch):
+    self.log("seen", float(self.global_step * len(scores)))
+    return entropy(scores, batch)
 
 
 def now_and_then(self, scores, batch):
@@ -109,6 +118,7 @@ CASES = {
     "logs": (logs, None, ()),
     "arithmetic in Python": (python_arithmetic, None, ()),
     "counts that are zero in the trial": (rare_hits, None, ()),
+    "zero at first": (zero_at_first, None, ()),
     "now and then": (now_and_then, None, ()),
     "metrics": (metrics, with_metrics, ()),
     "lists and attributes": (keeps, with_lists, ("losses", "predictions", "names", "last", "latest")),
@@ -117,11 +127,11 @@ CASES = {
 
 def reported(name, batch_size):
     step, prepare, kept = CASES[name]
-    data = examples(4 * batch_size - 2, empty=(1, 9))
+    data = examples(max(4 * batch_size - 2, 16), empty=(9,))
     assert_cut(same_as_stock(partial(Tokens, step, prepare), data, kept=kept, batch_size=batch_size), batch_size)
 
 
-@pytest.mark.parametrize("batch_size", [8, 11])
+@pytest.mark.parametrize("batch_size", [2, 11])
 @pytest.mark.parametrize("name", CASES)
 def test_reports_are_the_whole_batchs(name, batch_size):
     launch(2, reported, name, batch_size)
@@ -130,7 +140,7 @@ def test_reports_are_the_whole_batchs(name, batch_size):
 def uncombinable():
     def step(self, scores, batch):
         loss = entropy(scores, batch)
-        self.log_dict({"loss": loss, "perplexity": math.exp(loss.item())})
+        self.log_dict({"loss": loss, "perplexity": round(math.exp(loss.item()), 1)})
         return loss
 
     ours, stock = twins(partial(Tokens, step))
@@ -157,3 +167,22 @@ def finite():
         return loss
 
     assert_cut(same_as_stock(partial(Tokens, step), examples(empty=(0, 3, 12))))
+
+
+def deep():
+    def lengthen(self):
+        self.layers.extend(Residual() for _ in range(30))
+
+    def step(self, scores, batch):
+        return logs(self, scores, batch) + 0.1 * self.inner.square().mean()
+
+    def with_hook(self):
+        lengthen(self)
+        self.layers[3].up.register_forward_hook(lambda *args: setattr(self, "inner", args[2]))
+        self.configure_optimizers = lambda: torch.optim.SGD(self.parameters(), 0.01)
+
+    assert_cut(same_as_stock(partial(Tokens, step, with_hook)))
+
+
+def test_reports_and_a_loss_on_an_inner_tensor_of_a_deep_model():
+    launch(2, deep)

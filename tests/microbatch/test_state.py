@@ -4,6 +4,7 @@ import copy
 import itertools
 import random
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,7 +90,21 @@ def teacher(form, self, scores, batch):
     return error(scores, batch) + F.mse_loss(scores, self.teacher(batch["x"]))
 
 
+def running_sum(self, scores, batch):
+    loss = error(scores, batch)
+    self.count = loss.item() + (self.count if self.global_step else 0.0)
+    return loss
+
+
+def reads_its_log(self, scores, batch):
+    self.log("error", loss := error(scores, batch))
+    self.count = float(self.trainer.callback_metrics["error"])
+    return loss
+
+
 EFFECTS = {
+    "running sum": (running_sum, "`self.count`"),
+    "reads its log": (reads_its_log, "`trainer.callback_metrics`"),
     "buffer": (buffer_counter, "`self.ticks`"),
     "attribute": (counter, "`self.count`"),
     "global": (global_counter, "`CALLS`"),
@@ -210,6 +225,41 @@ def logging_itself():
 
 def test_a_batch_whose_step_writes_to_a_logger_is_whole():
     launch(2, logging_itself)
+
+
+def writing():
+    def step(self, scores, batch):
+        loss = error(scores, batch)
+        if self.trainer.is_global_zero and self.global_step % 2:
+            with open(f"{self.trainer.world_size}.txt", "a") as file:
+                file.write(f"{loss.item():.4f}\n")
+        return loss
+
+    assert same_as_stock(partial(Tokens, step), examples(32)).largest == [1, 8, 1, 8]
+    if dist.get_rank() == 0:
+        assert set(Path("2.txt").read_text().split()) == set(Path("1.txt").read_text().split())
+        assert len(Path("2.txt").read_text().split()) == 2
+
+
+def test_a_batch_whose_step_writes_a_file_is_whole():
+    launch(2, writing)
+
+
+class Activations(Callback):
+    def on_train_start(self, trainer, module):
+        self.found = []
+        module.layers[0].register_forward_hook(lambda *args: self.found.append(args[2].abs().mean().item()))
+
+    def on_train_batch_end(self, trainer, module, *_):
+        module.log_dict({"size": self.found[-1], "calls": float(len(self.found))})
+
+
+def watched():
+    assert_cut(same_as_stock(partial(Tokens, lambda m, s, b: error(s, b)), callbacks=[Activations()]))
+
+
+def test_a_callbacks_forward_hook_keeps_one_value_for_a_batch():
+    launch(2, watched)
 
 
 def iterating():

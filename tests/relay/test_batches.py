@@ -39,6 +39,13 @@ def test_a_list_of_tensors_with_one_for_each_row_is_cut_as_a_list():
     assert [len(b) for b in first["boxes"]] == [1, 5] and second["boxes"][0] is boxes[2]
 
 
+def test_the_batches_of_several_loaders_are_cut_together():
+    cutter = Cutter()
+    for rows in (6, 2):  # With two rows, only the earlier batch tells that the lists are not per row.
+        (first, _), sizes = cutter.cut({name: [torch.zeros(rows, 3), torch.zeros(rows)] for name in "ab"}, 2)
+        assert sizes == [rows // 2] * 2 and [tensor.shape for tensor in first["b"]] == [(rows // 2, 3), (rows // 2,)]
+
+
 @pytest.mark.parametrize(
     "batch",
     [
