@@ -14,6 +14,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from lightning_pp import wire
+
+_SMALL_MESSAGE = 1024
+
 
 class Mesh:
     """The groups of this rank. Every rank of the world must construct it at the same time.
@@ -104,6 +108,18 @@ def exchange(value: Any, group: ProcessGroup) -> list[Any]:
         torch.load(io.BytesIO(part[: int(size)].numpy().tobytes()), weights_only=True)
         for part, size in zip(parts, sizes, strict=True)
     ]
+
+
+def exchange_plain(value: Any, group: ProcessGroup) -> list[Any]:
+    """`exchange` for builtins only, in one collective if they are small."""
+    if group.size() == 1:
+        return [value]
+    data = wire.dumps(value)
+    padded = (data if len(data) <= _SMALL_MESSAGE else b"").ljust(_SMALL_MESSAGE, b"\0")
+    parts = [torch.empty(_SMALL_MESSAGE, dtype=torch.uint8, device="cpu") for _ in range(group.size())]
+    dist.all_gather(parts, torch.frombuffer(bytearray(padded), dtype=torch.uint8), group=group)
+    found = [part.numpy().tobytes() for part in parts]
+    return [wire.loads(part) for part in (found if all(part[0] for part in found) else exchange(data, group))]
 
 
 def largest(values: Sequence[float], group: ProcessGroup) -> list[float]:

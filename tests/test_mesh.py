@@ -1,7 +1,7 @@
 import torch
 import torch.distributed as dist
 
-from lightning_pp.mesh import Mesh
+from lightning_pp.mesh import Mesh, exchange_plain
 from tests.harness import launch
 
 
@@ -16,3 +16,12 @@ def test_pipelines_are_adjacent_ranks():
 
 def test_sharding_groups_divide_the_replicas():
     assert launch(4, members, 1, 2)[2] == [[2], [0, 1, 2, 3], [2, 3], [0, 2]]
+
+
+def plain_values():
+    rank = dist.get_rank()
+    return [exchange_plain(value, dist.group.WORLD) for value in (("small", rank), list(range(1000 * rank)))]
+
+
+def test_plain_values_of_any_size_reach_every_rank():
+    assert launch(2, plain_values) == [[[("small", 0), ("small", 1)], [[], list(range(1000))]]] * 2

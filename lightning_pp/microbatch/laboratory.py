@@ -55,6 +55,10 @@ class Laboratory(TorchDispatchMode):
         for tensor, name in names.values():
             self._register(tensor, name)
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # A trial compiles nothing, and torch's wrapper would double the cost of each call.
+
     def close(self) -> None:
         """Undo the writes, and let go of the storages, which the sharded optimizer is about to replace."""
         self.journal.undo()

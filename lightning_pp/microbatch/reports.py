@@ -149,7 +149,9 @@ class Merger:
         if way is Way.BY_ROWS:
             if not all(_close(v * sizes[0], first * size, 1e-6) for v, size in zip(values, sizes, strict=True)):
                 raise _Unfit
-        elif self._tracers and (isinstance(first, Tensor) or any(t.suspect or t.selects for t in self._tracers)):
+        elif self._tracers and (
+            isinstance(first, Tensor) or any(t.suspect or t.rewriter.selects for t in self._tracers)
+        ):
             raise _Unfit  # It may be a ratio of counts that the trial's rows happened to have alike.
         if way in (Way.BY_ROWS, Way.SUM):
             return sum(values[1:], first)

@@ -1,13 +1,4 @@
-"""Running a micro-batch so that its reductions over rows stand for the whole batch's.
-
-    a mean                          is left as it is
-    a sum                           is scaled up to the whole batch's rows
-    cross-entropy                   is summed, scaled up, and divided by the whole batch's count of targets
-    a statistic of the batch alone  (a mask's sum, whether anything is padded) is computed on all rows
-    `len(x)` in arithmetic          is the whole batch's
-
-A loss that is affine in these has the whole batch's gradient, if each micro-batch counts by its share of the rows.
-"""
+"""Following a micro-batch's step, and labelling each tensor with what it is to the whole batch's."""
 
 from __future__ import annotations
 
@@ -16,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from lightning_pp.microbatch import operations, recipes
@@ -25,7 +15,6 @@ from lightning_pp.microbatch.graph import (
     Kept,
     Kind,
     Node,
-    Recipe,
     Totals,
     inherited,
     substitute,
@@ -33,14 +22,11 @@ from lightning_pp.microbatch.graph import (
 )
 from lightning_pp.microbatch.journal import Journal
 from lightning_pp.microbatch.laboratory import Laboratory
-from lightning_pp.microbatch.reductions import Reductions
-from lightning_pp.microbatch.survey import ALWAYS, DYNAMIC, NUDGE, Facts
+from lightning_pp.microbatch.rewriting import Outcome, Rewriter
+from lightning_pp.microbatch.survey import ALWAYS, NUDGE, Facts
 from lightning_pp.microbatch.watching import Address, Call, Labels, Proceed, Watcher, numbers_in
-from lightning_pp.relay.merging import mean
 
-_KEPT_ELEMENTS = 1 << 16  # Of rows that are copied for the sake of a report.
 _PLAIN = (Kind.SHARED, Kind.ROWS, Kind.POSITIONS)
-_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 @dataclass
@@ -87,22 +73,6 @@ class Read(NamedTuple):
     address: Address
 
 
-def _add(values: list[Tensor]) -> Tensor:
-    return torch.stack(values).sum(0)
-
-
-def is_additive(node: Node) -> bool:
-    return node.kind is Kind.ESTIMATE or (isinstance(node.recipe, Kept) and node.recipe.combine is _add)
-
-
-class _Outcome(NamedTuple):
-    kind: Kind
-    function: Callable[..., Any] | None = None  # In place of the call's own.
-    recipe: Recipe | None = None
-    why: str | None = None
-    combine: Callable[[list[Any]], Tensor] | None = None  # Its result is kept, to be combined by this.
-
-
 class Tracer(Watcher):
     """Follows micro-batch `index`.
 
@@ -110,7 +80,6 @@ class Tracer(Watcher):
         novelty: The first call about which the trial says nothing.
         reads: The numbers that the step took from tensors, with their nodes.
         straight: So far it has been as `Rules.straight` says.
-        selects: It has made a tensor whose size depends on the data.
         suspect: The first place at which rows went to Python, where nothing can be followed.
     """
 
@@ -119,11 +88,11 @@ class Tracer(Watcher):
         self.shared, self.rows = shared, shared.sizes[index]
         self.novelty: str | None = None
         self.suspect: str | None = None
-        self.straight, self.selects = True, False
+        self.straight = True
         self.reads: list[Read] = []
         self.metric_calls: list[tuple[Any, ...]] = []
         self.traced: list[Traced] = []
-        self._reductions = Reductions(shared.totals, sum(shared.sizes[:index]), self.rows)
+        self.rewriter = Rewriter(shared.totals, shared.sizes, index)
         self._inside: tuple[int, int] | None = None
         self._first, self._blocks = index == 0, 0
         self._eventful = False  # The block that is running does more than treat rows separately.
@@ -157,13 +126,13 @@ class Tracer(Watcher):
         each = self.shared.facts.get(call.key(tuple([node.dim for node in inputs])))
         return None if each is None else each.get(ALWAYS) or each.get(call.address[2])
 
-    def _unknown(self, call: Call, inputs: list[Node]) -> _Outcome:
+    def _unknown(self, call: Call, inputs: list[Node]) -> Outcome:
         if (why := inherited(call.name, inputs, call.place)) is not None:
-            return _Outcome(Kind.OPAQUE, why=why)
+            return Outcome(Kind.OPAQUE, why=why)
         if not call.in_place and all(node.kind is Kind.SHARED for node in inputs):
-            return _Outcome(Kind.SHARED)
+            return Outcome(Kind.SHARED)
         self.novelty = self.novelty or f"{call.place()} is reached on some batches only"
-        return _Outcome(Kind.OPAQUE, why=self.novelty)
+        return Outcome(Kind.OPAQUE, why=self.novelty)
 
     def _operate(self, call: Call, function: Callable[..., Any], proceed: Proceed) -> Any:
         inputs = [self._input(tensor) for tensor in call.tensors]
@@ -173,13 +142,13 @@ class Tracer(Watcher):
         constants: list[Any] = []
         given = function
         if fact is not None:
-            function, fact = self._with_whole_numbers(call, fact, function, constants)
+            function, fact = self.rewriter.with_whole_numbers(call, fact, function, constants)
         if fact is None:
             outcome = self._unknown(call, inputs)
             for tensor in tensors_in(call.args[:1]) if call.in_place else ():
                 (self.shared.journal.save_binding if call.name == "data=" else self.shared.journal.save)(tensor)
         else:
-            outcome = self._classify(call, fact, inputs, function, proceed)
+            outcome = self.rewriter.classify(call, fact, inputs, function, proceed)
         rewritten = outcome.function is not None or function is not given
         function, self._eventful = outcome.function or function, self._eventful or rewritten
         if self.laboratory is not None and fact is not None:
@@ -195,135 +164,13 @@ class Tracer(Watcher):
             nodes[0].recipe = Kept(proceed("keep", _copy, (result,), {}), outcome.combine)
         return result
 
-    def _with_whole_numbers(
-        self, call: Call, fact: Fact, function: Callable[..., Any], constants: list[Any]
-    ) -> tuple[Callable[..., Any], Fact | None]:
-        """Give the call the whole batch's numbers, and add those that all micro-batches must share to `constants`."""
-        powers, replaced = dict(fact.powers), {}
-        sizes = call.name not in operations.SCALINGS and any(dim is not None for dim in fact.dims)
-        for position, number in call.numbers():
-            power = powers.get(position, 0)
-            if power is None and number:
-                return function, None
-            if power:
-                whole = number * self._reductions.scale**power
-                exact = isinstance(number, int) and abs(whole - round(whole)) < 1e-6
-                replaced[position] = round(whole) if exact else whole
-                constants.append(f"{whole:.6g}")
-            elif not sizes or isinstance(number, float):
-                constants.append(number if number == number else "nan")
-        if not replaced:
-            return function, fact
-
-        def with_whole_numbers(*args: Any, **kwargs: Any) -> Any:
-            args = tuple(replaced.get(at, value) for at, value in enumerate(args))
-            return function(*args, **{key: replaced.get(key, value) for key, value in kwargs.items()})
-
-        return with_whole_numbers, fact
-
-    def _classify(
-        self, call: Call, fact: Fact, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None
-    ) -> _Outcome:
-        why = inherited(call.name, inputs, call.place)
-        selects = fact.obstacle is not None and fact.obstacle.endswith(DYNAMIC)
-        self.selects |= selects
-        # Rows that a mask has picked can be picked again from all rows, and the same goes for what follows from them.
-        follows = self.selects and {node.kind for node in inputs} - {Kind.SHARED} == {Kind.DERIVED}
-        if (
-            why is None
-            and (selects or follows)
-            and self._inside is None
-            and all(power != 0 for _, power in fact.powers)
-        ):
-            return self._derived(call, inputs, function, proceed, DYNAMIC)
-        if (why := why or fact.obstacle) is not None:
-            return _Outcome(Kind.OPAQUE, why=why)
-        if call.kwargs.get("generator") is not None:
-            return _Outcome(Kind.OPAQUE, why=f"{call.place()} draws from a generator of its own")
-        kinds = {node.kind for node in inputs}
-        gives_rows = any(dim is not None for dim in fact.dims)
-        if Kind.ESTIMATE in kinds or Kind.DERIVED in kinds:
-            if gives_rows:
-                why = next((node.why for node in inputs if str(node.why).endswith(DYNAMIC)), None)
-                return _Outcome(Kind.OPAQUE, why=why or f"{call.place()} applies a statistic of the batch to its rows")
-            varying = [node.kind is not Kind.SHARED for node in inputs]
-            linear = kinds <= {Kind.SHARED, Kind.ESTIMATE} and operations.is_linear(call.name, varying, call.kwargs)
-            if linear and fact.floating:
-                return _Outcome(Kind.ESTIMATE)
-            return self._derived(call, inputs, function, proceed, "is not linear in a sum or mean over rows")
-        if not gives_rows and fact.dims and kinds - {Kind.SHARED}:
-            return self._reduction(call, fact, inputs, function, proceed)
-        if gives_rows:
-            positions = fact.positional or (Kind.POSITIONS in kinds and Kind.ROWS not in kinds)
-            recipe = None if fact.random or proceed is None else recipes.recipe_for(call, function, inputs)
-            return _Outcome(Kind.POSITIONS if positions else Kind.ROWS, recipe=recipe)
-        recipe = None if proceed is None else recipes.recipe_for(call, function, inputs)
-        if not fact.random:
-            return _Outcome(Kind.SHARED, recipe=recipe)
-        if recipe is None:
-            return _Outcome(Kind.OPAQUE, why=f"{call.place()} draws once for the whole batch")
-        return _Outcome(Kind.SHARED, partial(self._reductions.drawn_once, call, function))
-
-    def _reduction(
-        self, call: Call, fact: Fact, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None
-    ) -> _Outcome:
-        name, kwargs, first = call.name, call.kwargs, inputs[0]
-        # A function that is recomputed for the backward pass, or has one of its own, would not repeat a change.
-        fixed = proceed is None or not torch._C._is_fwd_grad_enabled() or _saving_hooks(True) is not None
-        if fixed or any(kwargs.get(key) is not None for key in ("out", "size_average", "reduce")):
-            return _Outcome(Kind.OPAQUE, why=f"{call.place()} reduces over rows in a way that cannot be followed")
-        if any(node.kind is Kind.POSITIONS for node in inputs):
-            return _Outcome(Kind.OPAQUE, why=f"{call.place()} depends on where a row stands in the batch")
-        if name in operations.STATISTICS and len(inputs) == 1 and first.recipe is not None:
-            total = partial(self._reductions.total, call.address, first, function, call.args[1:], kwargs)
-            return _Outcome(
-                Kind.SHARED, partial(self._reductions.checked, call, first, total), Recipe(total, (), {}, ())
-            )
-        averaged = kwargs.get("reduction") != "sum"
-        weighted = name in operations.DIVIDED_BY_WEIGHT and kwargs.get("weight") is not None
-        if name in operations.CLASS_LOSSES and averaged and not call.tensors[1].is_floating_point():
-            return _Outcome(Kind.ESTIMATE, partial(self._reductions.class_loss, call, inputs[1], function))
-        losses = name in operations.CLASS_LOSSES or name in operations.ELEMENTWISE_LOSSES
-        if name == "mean" or (losses and averaged and not weighted):
-            return _Outcome(Kind.ESTIMATE)
-        if (name in operations.SUMS and fact.floating) or (losses and not averaged):
-            return _Outcome(Kind.ESTIMATE, partial(self._reductions.scaled, function))
-        why = f"{call.place()} is no sum or mean over rows"
-        if (name in operations.SUMS or name in operations.EXTREMES) and len(fact.dims) == len(inputs) == 1:
-            if (pick := operations.EXTREMES.get(name)) is None:
-                return _Outcome(Kind.DERIVED, why=why, combine=_add)
-            return _Outcome(Kind.DERIVED, why=why, combine=lambda values: pick(torch.stack(values), 0))
-        return self._derived(call, inputs, function, proceed, "is no sum or mean over rows")
-
-    def _derived(
-        self, call: Call, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None, problem: str
-    ) -> _Outcome:
-        why = next((node.why for node in inputs if node.kind is Kind.DERIVED), None) or f"{call.place()} {problem}"
-        pairs = list(zip(inputs, call.tensors, strict=True))
-        large = any(node.kind is not Kind.DERIVED and tensor.numel() > _KEPT_ELEMENTS for node, tensor in pairs)
-        long = any(node.kind is Kind.DERIVED and node.depth > recipes.LONGEST_RECIPE for node in inputs)
-        if proceed is None or large or long:
-            return _Outcome(Kind.OPAQUE, why=why)
-        operands = [
-            node if node.kind is Kind.DERIVED else Kept(proceed("keep", _copy, (tensor,), {}), self._combiner(node))
-            for node, tensor in pairs
-        ]
-        return _Outcome(
-            Kind.DERIVED, recipe=Recipe(function, *recipes.template(call), operands, call.in_place), why=why
-        )
-
-    def _combiner(self, node: Node) -> Callable[[list[Any]], Tensor]:
-        if node.kind is Kind.ESTIMATE:
-            return partial(mean, weights=self.shared.sizes)
-        return (lambda values: values[-1]) if node.dim is None else partial(torch.cat, dim=node.dim)
-
     def _label(
         self,
         call: Call,
         fact: Fact | None,
         inputs: list[Node],
         outputs: list[Tensor],
-        outcome: _Outcome,
+        outcome: Outcome,
         constants: list[Any],
         rewritten: bool = False,
     ) -> list[Node]:
@@ -369,7 +216,7 @@ class Tracer(Watcher):
             return result
         if len(inputs) == 1 and inputs[0].kind in (Kind.ESTIMATE, Kind.DERIVED) and isinstance(result, (int, float)):
             if call.address in self.shared.nudged and self._first:
-                result += NUDGE if inputs[0].kind is Kind.DERIVED else NUDGE * self._reductions.scale
+                result += NUDGE if inputs[0].kind is Kind.DERIVED else NUDGE * self.rewriter.scale
             self.reads.append(Read(result, inputs[0], call.place(), call.address))
         elif self.suspect is None:
             opaque = next((node.why for node in inputs if node.kind is Kind.OPAQUE), None)
@@ -379,7 +226,9 @@ class Tracer(Watcher):
     def _enclosed(self, call: Call, proceed: Callable[[], Any]) -> Any:
         inputs = [self._input(tensor) for tensor in call.tensors]
         fact = self._fact(call, inputs)
-        outcome = self._unknown(call, inputs) if fact is None else self._classify(call, fact, inputs, proceed, None)
+        outcome = (
+            self._unknown(call, inputs) if fact is None else self.rewriter.classify(call, fact, inputs, proceed, None)
+        )
         result = self.unseen(proceed)
         self._label(call, fact, inputs, call.outputs(result), outcome, [])
         return result
@@ -421,16 +270,16 @@ class Tracer(Watcher):
         inputs = [self._input(tensor) for tensor in call.tensors]
         fact = self._fact(call, inputs)
         self._blocks += 1
-        self._inside, self._eventful = (index, self._blocks), False
+        self._inside, self._eventful, self.rewriter.in_block = (index, self._blocks), False, True
         try:
             outputs = call.outputs(result := proceed())
             inputs += [self._input(tensor) for tensor in outputs]
         finally:
-            self._inside = None
+            self._inside, self.rewriter.in_block = None, False
         if self._eventful or fact is None or fact.obstacle or any(node.kind not in _PLAIN for node in inputs):
             self.shared.watched.add(index)
         if index not in self.shared.watched:  # Only in a trial. From here on it is as if the inside had not been seen.
-            nodes = self._label(call, fact, inputs, outputs, _Outcome(Kind.ROWS), [])
+            nodes = self._label(call, fact, inputs, outputs, Outcome(Kind.ROWS), [])
             for node, inner in zip(nodes, inputs[len(inputs) - len(outputs) :], strict=True):
                 node.signature = inner.signature  # The next part may know by then that the block is watched.
         return result
@@ -456,7 +305,3 @@ class Tracer(Watcher):
             node.why = "the value of a metric is no sum or mean over rows"
             self.shared.labels.set(tensor, node)
         return result
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()

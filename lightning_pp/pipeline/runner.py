@@ -115,18 +115,17 @@ class Runner:
             codec.encode(value, id)  # This rank's own batch makes its types known.
             return codec.decode(data, tensors.__getitem__, self._mesh.device), note
 
-    def any_rank(self, flag: bool) -> bool:
-        """Whether it is set on any rank of the pipeline. Frames are quicker at this than an all-reduce."""
+    def gather(self, value: Any) -> list[Any]:
+        """Give every rank of the pipeline every rank's plain value. Frames are quicker at this than a collective."""
         transport, key = self.transport, ("vote", None, None)
         rank, last = transport.rank, transport.size - 1
-        if rank < last:
-            flag |= transport.receive(rank + 1, key)[0]
+        values = [value, *(transport.receive(rank + 1, key)[0] if rank < last else ())]
         if rank > 0:
-            transport.send(rank - 1, key, flag)
-            flag = transport.receive(rank - 1, key)[0]
+            transport.send(rank - 1, key, values)
+            values = transport.receive(rank - 1, key)[0]
         if rank < last:
-            transport.send(rank + 1, key, flag)
-        return flag
+            transport.send(rank + 1, key, values)
+        return values
 
     @contextlib.contextmanager
     def batch(self, environment: Environment) -> Iterator[None]:

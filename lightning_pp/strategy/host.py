@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_pp.mesh import exchange
+from lightning_pp.mesh import exchange_plain
 from lightning_pp.microbatch.effects import Fields, Snapshot
 from lightning_pp.microbatch.watching import Obstacle, Watcher
 from lightning_pp.partition.placeholder import is_placeholder
@@ -63,7 +63,10 @@ class StepHost:
         return self._steps.watcher()
 
     def gather(self, value: Any) -> list[Any]:
-        return exchange(value, self._split.mesh.world_host)
+        """Every rank's plain value, in the order of the ranks."""
+        runner = self._split.runner
+        pipelines = exchange_plain([value] if runner is None else runner.gather(value), self._split.mesh.replicas_host)
+        return [each for pipeline in pipelines for each in pipeline]
 
     @contextlib.contextmanager
     def watching_trainer(self, *, mute: bool, logs_at_once: bool = False) -> Iterator[None]:

@@ -179,7 +179,7 @@ class Steps:
     def any_rank(self, flag: bool) -> bool:
         """Whether it is set on any rank of the world."""
         runner = self.split.runner
-        return any_rank([flag if runner is None else runner.any_rank(flag)], self._mesh.replicas_host)[0]
+        return any_rank([flag if runner is None else any(runner.gather(flag))], self._mesh.replicas_host)[0]
 
     def bookmark(self) -> Bookmark:
         plan = copy.copy(self.plan)

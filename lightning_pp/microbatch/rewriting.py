@@ -1,0 +1,177 @@
+"""Changing a micro-batch's reductions over rows so that they stand for the whole batch's.
+
+    a mean                          is left as it is
+    a sum                           is scaled up to the whole batch's rows
+    cross-entropy                   is summed, scaled up, and divided by the whole batch's count of targets
+    a statistic of the batch alone  (a mask's sum, whether anything is padded) is computed on all rows
+    `len(x)` in arithmetic          is the whole batch's
+
+A loss that is affine in these has the whole batch's gradient, if each micro-batch counts by its share of the rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_pp.microbatch import operations, recipes
+from lightning_pp.microbatch.graph import Fact, Kept, Kind, Node, Recipe, Totals, inherited
+from lightning_pp.microbatch.reductions import Reductions
+from lightning_pp.microbatch.survey import DYNAMIC
+from lightning_pp.microbatch.watching import Call, Proceed
+from lightning_pp.relay.merging import mean
+
+_KEPT_ELEMENTS = 1 << 16  # Of rows that are copied for the sake of a report.
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+def _add(values: list[Tensor]) -> Tensor:
+    return torch.stack(values).sum(0)
+
+
+def is_additive(node: Node) -> bool:
+    return node.kind is Kind.ESTIMATE or (isinstance(node.recipe, Kept) and node.recipe.combine is _add)
+
+
+class Outcome(NamedTuple):
+    kind: Kind
+    function: Callable[..., Any] | None = None  # In place of the call's own.
+    recipe: Recipe | None = None
+    why: str | None = None
+    combine: Callable[[list[Any]], Tensor] | None = None  # Its result is kept, to be combined by this.
+
+
+class Rewriter:
+    """Tells, for each call of micro-batch `index`, the kind of its result and the function to call in its place.
+
+    Attributes:
+        selects: The step has made a tensor whose size depends on the data.
+    """
+
+    def __init__(self, totals: Totals, sizes: list[int], index: int) -> None:
+        self._reductions, self._sizes = Reductions(totals, sum(sizes[:index]), sizes[index]), sizes
+        self.scale = self._reductions.scale
+        self.selects = self.in_block = False
+
+    def with_whole_numbers(
+        self, call: Call, fact: Fact, function: Callable[..., Any], constants: list[Any]
+    ) -> tuple[Callable[..., Any], Fact | None]:
+        """Give the call the whole batch's numbers, and add those that all micro-batches must share to `constants`."""
+        powers, replaced = dict(fact.powers), {}
+        sizes = call.name not in operations.SCALINGS and any(dim is not None for dim in fact.dims)
+        for position, number in call.numbers():
+            power = powers.get(position, 0)
+            if power is None and number:
+                return function, None
+            if power:
+                whole = number * self._reductions.scale**power
+                exact = isinstance(number, int) and abs(whole - round(whole)) < 1e-6
+                replaced[position] = round(whole) if exact else whole
+                constants.append(f"{whole:.6g}")
+            elif not sizes or isinstance(number, float):
+                constants.append(number if number == number else "nan")
+        if not replaced:
+            return function, fact
+
+        def adjusted(*args: Any, **kwargs: Any) -> Any:
+            args = tuple(replaced.get(at, value) for at, value in enumerate(args))
+            return function(*args, **{key: replaced.get(key, value) for key, value in kwargs.items()})
+
+        return adjusted, fact
+
+    def classify(
+        self, call: Call, fact: Fact, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None
+    ) -> Outcome:
+        why = inherited(call.name, inputs, call.place)
+        selects = fact.obstacle is not None and fact.obstacle.endswith(DYNAMIC)
+        self.selects |= selects
+        # Rows that a mask has picked can be picked again from all rows, and the same goes for what follows from them.
+        follows = self.selects and {node.kind for node in inputs} - {Kind.SHARED} == {Kind.DERIVED}
+        if why is None and (selects or follows) and not self.in_block and all(power != 0 for _, power in fact.powers):
+            return self._derived(call, inputs, function, proceed, DYNAMIC)
+        if (why := why or fact.obstacle) is not None:
+            return Outcome(Kind.OPAQUE, why=why)
+        if call.kwargs.get("generator") is not None:
+            return Outcome(Kind.OPAQUE, why=f"{call.place()} draws from a generator of its own")
+        kinds = {node.kind for node in inputs}
+        gives_rows = any(dim is not None for dim in fact.dims)
+        if Kind.ESTIMATE in kinds or Kind.DERIVED in kinds:
+            if gives_rows:
+                why = next((node.why for node in inputs if str(node.why).endswith(DYNAMIC)), None)
+                return Outcome(Kind.OPAQUE, why=why or f"{call.place()} applies a statistic of the batch to its rows")
+            varying = [node.kind is not Kind.SHARED for node in inputs]
+            linear = kinds <= {Kind.SHARED, Kind.ESTIMATE} and operations.is_linear(call.name, varying, call.kwargs)
+            if linear and fact.floating:
+                return Outcome(Kind.ESTIMATE)
+            return self._derived(call, inputs, function, proceed, "is not linear in a sum or mean over rows")
+        if not gives_rows and fact.dims and kinds - {Kind.SHARED}:
+            return self._reduction(call, fact, inputs, function, proceed)
+        if gives_rows:
+            positions = fact.positional or (Kind.POSITIONS in kinds and Kind.ROWS not in kinds)
+            recipe = None if fact.random or proceed is None else recipes.recipe_for(call, function, inputs)
+            return Outcome(Kind.POSITIONS if positions else Kind.ROWS, recipe=recipe)
+        recipe = None if proceed is None else recipes.recipe_for(call, function, inputs)
+        if not fact.random:
+            return Outcome(Kind.SHARED, recipe=recipe)
+        if recipe is None:
+            return Outcome(Kind.OPAQUE, why=f"{call.place()} draws once for the whole batch")
+        return Outcome(Kind.SHARED, partial(self._reductions.drawn_once, call, function))
+
+    def _reduction(
+        self, call: Call, fact: Fact, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None
+    ) -> Outcome:
+        name, kwargs, first = call.name, call.kwargs, inputs[0]
+        # A function that is recomputed for the backward pass, or has one of its own, would not repeat a change.
+        fixed = proceed is None or not torch._C._is_fwd_grad_enabled() or _saving_hooks(True) is not None
+        if fixed or any(kwargs.get(key) is not None for key in ("out", "size_average", "reduce")):
+            return Outcome(Kind.OPAQUE, why=f"{call.place()} reduces over rows in a way that cannot be followed")
+        if any(node.kind is Kind.POSITIONS for node in inputs):
+            return Outcome(Kind.OPAQUE, why=f"{call.place()} depends on where a row stands in the batch")
+        if name in operations.STATISTICS and len(inputs) == 1 and first.recipe is not None:
+            total = partial(self._reductions.total, call.address, first, function, call.args[1:], kwargs)
+            return Outcome(
+                Kind.SHARED, partial(self._reductions.checked, call, first, total), Recipe(total, (), {}, ())
+            )
+        averaged = kwargs.get("reduction") != "sum"
+        weighted = name in operations.DIVIDED_BY_WEIGHT and kwargs.get("weight") is not None
+        if name in operations.CLASS_LOSSES and averaged and not call.tensors[1].is_floating_point():
+            return Outcome(Kind.ESTIMATE, partial(self._reductions.class_loss, call, inputs[1], function))
+        losses = name in operations.CLASS_LOSSES or name in operations.ELEMENTWISE_LOSSES
+        if name == "mean" or (losses and averaged and not weighted):
+            return Outcome(Kind.ESTIMATE)
+        if (name in operations.SUMS and fact.floating) or (losses and not averaged):
+            return Outcome(Kind.ESTIMATE, partial(self._reductions.scaled, function))
+        why = f"{call.place()} is no sum or mean over rows"
+        if (name in operations.SUMS or name in operations.EXTREMES) and len(fact.dims) == len(inputs) == 1:
+            if (pick := operations.EXTREMES.get(name)) is None:
+                return Outcome(Kind.DERIVED, why=why, combine=_add)
+            return Outcome(Kind.DERIVED, why=why, combine=lambda values: pick(torch.stack(values), 0))
+        return self._derived(call, inputs, function, proceed, "is no sum or mean over rows")
+
+    def _derived(
+        self, call: Call, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None, problem: str
+    ) -> Outcome:
+        why = next((node.why for node in inputs if node.kind is Kind.DERIVED), None) or f"{call.place()} {problem}"
+        pairs = list(zip(inputs, call.tensors, strict=True))
+        large = any(node.kind is not Kind.DERIVED and tensor.numel() > _KEPT_ELEMENTS for node, tensor in pairs)
+        long = any(node.kind is Kind.DERIVED and node.depth > recipes.LONGEST_RECIPE for node in inputs)
+        if proceed is None or large or long:
+            return Outcome(Kind.OPAQUE, why=why)
+        operands = [
+            node if node.kind is Kind.DERIVED else Kept(proceed("keep", _copy, (tensor,), {}), self._combiner(node))
+            for node, tensor in pairs
+        ]
+        return Outcome(Kind.DERIVED, recipe=Recipe(function, *recipes.template(call), operands, call.in_place), why=why)
+
+    def _combiner(self, node: Node) -> Callable[[list[Any]], Tensor]:
+        if node.kind is Kind.ESTIMATE:
+            return partial(mean, weights=self._sizes)
+        return (lambda values: values[-1]) if node.dim is None else partial(torch.cat, dim=node.dim)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
