@@ -2,7 +2,8 @@
 
     python examples/benchmarks/cutting_costs.py
 
-The trial's time is given in steady steps. A steady step is timed in turn with and without its tracer and guards.
+The trial's time is given in steady steps. Runs of three steady steps take turns, with and without tracer and guards.
+The first of each is not counted, since ranks may still be catching up with the step before.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from workloads import WORK, Module
 
 from lightning_pp.strategy.cutting import Cutting
 
-PAIRS = {"8-block GPT": 40, "transformers' Llama": 40, "Tiny layers": 300}
+PAIRS = {"8-block GPT": 10, "transformers' Llama": 10, "Tiny layers": 100}
 
 
 def workload(name: str, steps: int) -> tuple[pl.LightningModule, Any]:
@@ -36,7 +37,7 @@ def workload(name: str, steps: int) -> tuple[pl.LightningModule, Any]:
 
 
 class Alternate(pl.Callback):
-    """Takes the trial's rules away in every other step, which leaves plain accumulation by rows."""
+    """Takes the trial's rules away in every other run of three steps, which leaves plain accumulation by rows."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -45,7 +46,7 @@ class Alternate(pl.Callback):
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         if (verdict := trainer.strategy._state.fitting.cutting.verdict) is not None:
             self.rules = self.rules or verdict.rules
-            verdict.rules = None if batch_idx % 2 else self.rules
+            verdict.rules = None if batch_idx // 3 % 2 else self.rules
         self.start = time.perf_counter()
 
     def on_train_batch_end(self, *_: Any) -> None:
@@ -53,7 +54,7 @@ class Alternate(pl.Callback):
 
 
 def times(name: str) -> tuple[float, float, float]:
-    """The trial's seconds, a step's, and the median ratio of a guarded step to the plain one after it."""
+    """The trial's seconds, a step's, and the median ratio of a guarded run to the plain one after it."""
     spent, hold_trial = [], Cutting._try
 
     def timed(*args: Any) -> bool:
@@ -65,8 +66,9 @@ def times(name: str) -> tuple[float, float, float]:
 
     Cutting._try = timed
     clock = Alternate()
-    fit(*workload(name, 4 + 2 * PAIRS[name]), {}, callbacks=[clock])
-    guarded, plain = clock.times[4::2], clock.times[5::2]
+    fit(*workload(name, 6 + 6 * PAIRS[name]), {}, callbacks=[clock])
+    runs = [statistics.mean(clock.times[start + 1 : start + 3]) for start in range(6, len(clock.times), 3)]
+    guarded, plain = runs[::2], runs[1::2]
     return sum(spent), statistics.median(guarded), statistics.median(a / b for a, b in zip(guarded, plain, strict=True))
 
 

@@ -162,7 +162,7 @@ class Rewriter:
         if proceed is None or large or long:
             return Outcome(Kind.OPAQUE, why=why)
         operands = [
-            node if node.kind is Kind.DERIVED else Kept(proceed("keep", _copy, (tensor,), {}), self._combiner(node))
+            node if node.kind is Kind.DERIVED else Kept(keep(tensor, proceed), self._combiner(node))
             for node, tensor in pairs
         ]
         return Outcome(Kind.DERIVED, recipe=Recipe(function, *recipes.template(call), operands, call.in_place), why=why)
@@ -173,5 +173,6 @@ class Rewriter:
         return (lambda values: values[-1]) if node.dim is None else partial(torch.cat, dim=node.dim)
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()
+def keep(tensor: Tensor, proceed: Proceed) -> Tensor:
+    """A copy that every rank has once the step has ended."""
+    return proceed("keep", lambda tensor: tensor.detach().clone(), (tensor,), {})

@@ -22,7 +22,7 @@ from lightning_pp.microbatch.graph import (
 )
 from lightning_pp.microbatch.journal import Journal
 from lightning_pp.microbatch.laboratory import Laboratory
-from lightning_pp.microbatch.rewriting import Outcome, Rewriter
+from lightning_pp.microbatch.rewriting import Outcome, Rewriter, keep
 from lightning_pp.microbatch.survey import ALWAYS, NUDGE, Facts
 from lightning_pp.microbatch.watching import Address, Call, Labels, Proceed, Watcher, numbers_in
 
@@ -161,7 +161,7 @@ class Tracer(Watcher):
             constants += numbers_in(call.args[1:]) if call.name == "getitem" else []
         nodes = self._label(call, fact, inputs, outputs, outcome, constants, rewritten)
         if outcome.combine is not None:
-            nodes[0].recipe = Kept(proceed("keep", _copy, (result,), {}), outcome.combine)
+            nodes[0].recipe = Kept(keep(result, proceed), outcome.combine)
         return result
 
     def _label(
