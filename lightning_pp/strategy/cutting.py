@@ -218,8 +218,9 @@ class Cutting:
         assert self.verdict is not None and self.verdict.rules is not None
         watched, switched = self.verdict.rules.watched, None
         for change in self._snapshot.refresh():
-            blocks = self._settings.get(id(change.place.container), set()) - watched
-            if isinstance(change.new, Tensor) and isinstance(change.old, Tensor):
+            blocks = self._settings.get(id(change.place.container), (None, set()))[1] - watched
+            replaced = isinstance(change.new, Tensor) and isinstance(change.old, Tensor)
+            if replaced or change.identity in self.verdict.rules.assigned:  # The step itself sets those.
                 continue
             if blocks and type(change.new) in (int, float):  # A branch on it could come at any value.
                 watched |= blocks
@@ -232,12 +233,12 @@ class Cutting:
         return GRADIENT_HOOK if hooked else None
 
 
-def _settings_of_blocks(anatomy: Anatomy) -> dict[int, set[int]]:
+def _settings_of_blocks(anatomy: Anatomy) -> dict[int, tuple[dict[str, Any], set[int]]]:
     """By `id`, the attributes of the modules in blocks and of the objects that these hold, with the blocks."""
-    found: dict[int, set[int]] = {}
+    found: dict[int, tuple[dict[str, Any], set[int]]] = {}
     for index, (_, block) in enumerate(anatomy.blocks):
         for fields in map(vars, block.modules()):
-            held = (getattr(value, "__dict__", value) for name, value in fields.items() if not name.endswith("hooks"))
+            held = (getattr(value, "__dict__", value) for value in fields.values() if not callable(value))
             for settings in (fields, *(value for value in held if type(value) is dict)):
-                found.setdefault(id(settings), set()).add(index)
+                found.setdefault(id(settings), (settings, set()))[1].add(index)
     return found

@@ -5,6 +5,7 @@ import itertools
 import random
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from lightning.pytorch import Callback
 from torch import nn
 
+from lightning_pp.microbatch.trial import Trial
 from tests.harness import launch
 from tests.microbatch.twins import Tokens, assert_cut, assert_whole, examples, same_as_stock
 from tests.models import Residual
@@ -206,6 +208,26 @@ def harmless():
         return error(scores * self.table, batch)
 
     assert_cut(same_as_stock(partial(Tokens, step), kept=("table", "last_step")))
+
+
+class Caching(Residual):
+    def forward(self, x):
+        self.length, self.ready = x.shape[1], True
+        return super().forward(x)
+
+
+def tried_once():
+    def with_cache(self):
+        self.layers[1] = Caching()
+
+    make = partial(Tokens, lambda m, s, b: error(s, b), with_cache)
+    with patch.object(Trial, "decide", autospec=True, side_effect=Trial.decide) as decide:
+        assert_cut(same_as_stock(make, examples(44), max_epochs=2))
+    assert decide.call_count == 1
+
+
+def test_a_steady_run_has_one_trial():
+    launch(2, tried_once)
 
 
 def test_a_cache_a_setting_and_a_single_draw_cost_no_speed():
