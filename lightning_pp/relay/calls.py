@@ -22,7 +22,7 @@ Arguments = tuple[Any, ...]
 
 def call_block(run: Run, block: int, forward: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
     """Make one entry of a block's call, with the attributes that it set, or tape inside it if it leaks."""
-    if run.watcher is None:
+    if run.watcher is None or run.watcher.hidden:
         return _call_block(run, block, forward, args, kwargs)
     if not run.watcher.computes:
         return run.watcher.block(block, args, kwargs, partial(run.relay.taped, run, forward, args, kwargs))

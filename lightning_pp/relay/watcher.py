@@ -9,6 +9,7 @@ class Watcher(Protocol):
     """Sees each call of a step before the relay does, and may give it another function of the same arguments."""
 
     computes: bool
+    hidden: int
     tolerant: bool
     forfeits: bool
 
