@@ -23,13 +23,15 @@ def make_trainer(options=None, package=pl, **flags):
     return package.Trainer(**{**QUIET, **defaults, **flags})
 
 
-class InOrder(IterableDataset):
+class Stream(IterableDataset):
     def __init__(self, batches):
         self.batches = batches
 
     def __iter__(self):
         return iter(self.batches)
 
+
+class InOrder(Stream):
     def __len__(self):
         return len(self.batches)
 

@@ -23,6 +23,7 @@ from torch import Tensor
 
 from lightning_pp.commands import noise
 from lightning_pp.commands.project import DATA_MODULES, Project
+from lightning_pp.pipeline.executor import loss_of
 from lightning_pp.relay import batches
 from lightning_pp.relay.merging import merge
 from lightning_pp.sharding import check_optimizer
@@ -163,7 +164,7 @@ class Trial:
             outputs = [self._backward(seeded(part, *args), weight) for part, weight in zip(parts, weights, strict=True)]
             output = merge(outputs, weights, sizes) if len(parts) > 1 else outputs[0]
             # Lightning calls `backward` on what it gets, and `_hand_over_gradients` follows that.
-            loss = output.get("loss") if isinstance(output, Mapping) else output
+            loss = loss_of(output)
             loss = (torch.zeros(()) if loss is None else loss.detach()).requires_grad_()
             return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
@@ -172,7 +173,7 @@ class Trial:
     def _backward(self, output: Any, weight: float) -> Any:
         fresh = torch.Generator().manual_seed(0).get_state()
         self._found["unfixed_draws"] |= not torch.equal(torch.get_rng_state(), fresh)
-        loss = output.get("loss") if isinstance(output, Mapping) else output
+        loss = loss_of(output)
         if loss is not None and weight:
             self._model.zero_grad()
             with torch.autocast("cpu", enabled=False):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from lightning_pp.microbatch.laboratory import Laboratory
 from lightning_pp.microbatch.reports import Merger, Path, Way
 from lightning_pp.microbatch.survey import Facts
 from lightning_pp.microbatch.tracer import Shared, Tracer
+from lightning_pp.pipeline.executor import loss_of
 from lightning_pp.relay import batches
 from lightning_pp.relay.attributes import MISSING
 
@@ -50,10 +51,6 @@ class Observed(NamedTuple):
     logged: dict[tuple[str, int], Any]
     metric_calls: list[tuple[Any, ...]]
     changes: list[Change]
-
-
-def loss_of(output: Any) -> Any:
-    return output.get("loss") if isinstance(output, Mapping) else output
 
 
 class CutBatch:

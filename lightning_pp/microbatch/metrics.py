@@ -25,17 +25,13 @@ class MetricCalls:
 
     @contextlib.contextmanager
     def intercepted(self) -> Iterator[None]:
-        own = {(id(metric), name): (vars(metric), vars(metric).get(name, MISSING)) for metric, name in self._methods()}
-        for metric, name in {(id(metric), name): (metric, name) for metric, name in self._methods()}.values():
-            vars(metric)[name] = Interception(self._call, metric, getattr(metric, name))
-        try:
+        with contextlib.ExitStack() as stack:
+            for metric in {id(metric): metric for metric in self._metrics}.values():
+                fields = vars(metric)
+                for name in _METHODS:
+                    stack.callback(put, fields, name, fields.get(name, MISSING))
+                    fields[name] = Interception(self._call, metric, getattr(metric, name))
             yield
-        finally:
-            for (_, name), (fields, original) in own.items():
-                put(fields, name, original)
-
-    def _methods(self) -> Iterator[tuple[nn.Module, str]]:
-        return ((metric, name) for metric in self._metrics for name in _METHODS)
 
     def _call(self, metric: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         watcher = self._current()

@@ -3,6 +3,7 @@
 1. The whole rows and then some of them are surveyed. Their shapes show where the rows are in each tensor.
 2. The parts are traced, as real micro-batches will be.
 3. Each call's results, the gradients, the reports and the state left behind are compared with the whole rows'.
+4. A dry run with as many rows as the batch has must take the same path.
 """
 
 from __future__ import annotations
@@ -22,13 +23,14 @@ from torch import Tensor
 
 from lightning_pp.grad_hooks import is_hooked
 from lightning_pp.microbatch import comparison
-from lightning_pp.microbatch.batch import CutBatch, Observed, Rules, loss_of, loss_problem
+from lightning_pp.microbatch.batch import CutBatch, Observed, Rules, loss_problem
 from lightning_pp.microbatch.dry_run import DryRun
 from lightning_pp.microbatch.effects import Snapshot
 from lightning_pp.microbatch.laboratory import Laboratory, Note
 from lightning_pp.microbatch.metrics import MetricCalls
 from lightning_pp.microbatch.survey import Survey, drops_a_dimension, find_facts
 from lightning_pp.microbatch.watching import Address, Watcher
+from lightning_pp.pipeline.executor import loss_of
 from lightning_pp.relay import batches, generators
 from lightning_pp.relay.attributes import MISSING
 

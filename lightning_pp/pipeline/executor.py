@@ -71,9 +71,13 @@ class Recorder:
         return time.time()
 
 
+def loss_of(output: Any) -> Any:
+    return output.get("loss") if isinstance(output, Mapping) else output
+
+
 def loss_seeds(output: Any, factor: float) -> list[tuple[Tensor, Tensor]]:
     """The loss in a training step's output, with the gradient to start from."""
-    loss = output.get("loss") if isinstance(output, Mapping) else output
+    loss = loss_of(output)
     if not isinstance(loss, Tensor) or factor == 0:
         return []  # Lightning reports a wrong output, and a micro-batch without weight may well have a NaN loss.
     if not loss.requires_grad or loss.numel() != 1:

@@ -13,12 +13,13 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_pp.microbatch.batch import CutBatch, Rules, loss_of
+from lightning_pp.microbatch.batch import CutBatch, Rules
 from lightning_pp.microbatch.effects import Snapshot
 from lightning_pp.microbatch.metrics import MetricCalls
 from lightning_pp.microbatch.rewriting import is_additive
 from lightning_pp.microbatch.tracer import Tracer
 from lightning_pp.microbatch.watching import Address, Watcher
+from lightning_pp.pipeline.executor import loss_of
 from lightning_pp.pipeline.runner import Job
 from lightning_pp.relay import batches
 from lightning_pp.strategy.host import StepHost

@@ -112,7 +112,7 @@ class Fitting:
             overlap=self.overlap.on,
             overlap_obstacle=self.overlap.obstacle,
             growing=self.cutting.growing,
-            shuffled=lightning_private.has_own_sampler(trainer),
+            shuffled=lightning_private.sampler_shuffles(trainer),
         )
         if first:
             rank_zero_info("\n" + report.describe_plan(self._split, self._steps.plan, run))

@@ -121,7 +121,7 @@ def fetcher(trainer: Any) -> Any:
     return trainer._active_loop._data_fetcher
 
 
-def has_own_sampler(trainer: Any) -> bool:
+def sampler_shuffles(trainer: Any) -> bool:
     """Whether Lightning may have put its distributed sampler, which shuffles, into a training loader."""
     samplers = [getattr(loader, "sampler", None) for loader in trainer.fit_loop._combined_loader.flattened]
     shuffles = any(isinstance(sampler, DistributedSampler) and sampler.shuffle for sampler in samplers)

@@ -19,12 +19,8 @@ from lightning_pp.strategy.attempt import Batch, losses_of, take_back, train_who
 from lightning_pp.strategy.host import RESULTS, StepHost
 from lightning_pp.strategy.steps import Passes, Steps
 
-_PROGRESS = {
-    "fit_loop",
-    "is_last_batch",
-    "callbacks",
-    *RESULTS,
-}  # These move on from one batch of a window to the next.
+# These move on from one batch of a window to the next.
+_PROGRESS = {"fit_loop", "is_last_batch", "callbacks", *RESULTS}
 _OBSERVATIONS = 2  # A first step may fill a cache.
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.mesh import exchange
+from lightning_pp.pipeline.executor import loss_of
 from lightning_pp.sharding import LossScale
 from lightning_pp.strategy import lightning_private
 from lightning_pp.strategy.split import SplitModel
@@ -56,7 +57,7 @@ class Updates:
         return self.scale.value
 
     def note(self, output: Any) -> None:
-        self._loss = output.get("loss") if isinstance(output, Mapping) else output
+        self._loss = loss_of(output)
 
     def after_backward(self, loss: Tensor, *, last: bool) -> Tensor:
         """Lightning's backward hooks. The passes themselves were part of the step."""

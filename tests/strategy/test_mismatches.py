@@ -6,21 +6,13 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from tests.harness import Failure, launch
 from tests.models import Stack, regression
-from tests.training import assert_same, loader, make_trainer, reference, weights
+from tests.training import Stream, assert_same, loader, make_trainer, reference, weights
 
 pytestmark = pytest.mark.timeout(150)
-
-
-class Stream(IterableDataset):
-    def __init__(self, batches):
-        self.batches = batches
-
-    def __iter__(self):
-        return iter(self.batches)
 
 
 class Validated(Stack):
