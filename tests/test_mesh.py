@@ -1,7 +1,7 @@
 import torch
 import torch.distributed as dist
 
-from lightning_pp.mesh import Mesh, exchange_plain
+from lightning_pp.distributed.mesh import Mesh, exchange_plain
 from tests.harness import launch
 
 

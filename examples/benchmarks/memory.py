@@ -20,7 +20,7 @@ from gauges import Resident, bytes_sent, return_freed_memory, use_huge_pages
 from ranks import QUIET, print_table, run_ranks
 
 from lightning_pp import PipelineShardingStrategy
-from lightning_pp.partition.placeholder import is_placeholder
+from lightning_pp.tensors.placeholder import is_placeholder
 
 MICROBATCHES = 2
 WIDTH = 1024

@@ -26,9 +26,9 @@ from torch.utils.data import DataLoader
 from workloads import WORK, Module, Work, torch_step
 
 from lightning_pp import PipelineShardingStrategy
-from lightning_pp.relay import values
-from lightning_pp.strategy.split import SplitModel
-from lightning_pp.strategy.updates import Updates
+from lightning_pp.engine.model import SplitModel
+from lightning_pp.replay import activations
+from lightning_pp.strategy.precision import Updates
 
 
 class Language(pl.LightningModule):
@@ -78,7 +78,7 @@ def time_outside_layers(depth: int) -> float:
     module = Language(hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_hidden_layers=depth)))
     layer = type(module.model.model.layers[0])
     layer.forward = counted(layer.forward)
-    values._engine_run_backward = counted(values._engine_run_backward)
+    activations._engine_run_backward = counted(activations._engine_run_backward)
     Updates._update = counted(Updates._update)
     clock = EachBatch(lambda: time.process_time() - useful)
     data = DataLoader([torch.zeros(8, 4, dtype=torch.long)] * 5, batch_size=None)

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch.distributed import ProcessGroup
 
+from lightning_pp.distributed.mesh import exchange
 from lightning_pp.errors import CheckpointError
-from lightning_pp.mesh import exchange
 
 T = TypeVar("T")
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size, torch.Tensor)

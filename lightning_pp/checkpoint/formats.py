@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from lightning_pp.checkpoint import drafts, trees
+from lightning_pp.checkpoint import atomic_write
 from lightning_pp.checkpoint.agreement import describe
-from lightning_pp.checkpoint.places import INDEX, Place
-from lightning_pp.checkpoint.shards import DAMAGED, Chunk, ShardReader
-from lightning_pp.checkpoint.spread import Spread
-from lightning_pp.checkpoint.stored import StoredTensor
-from lightning_pp.checkpoint.trees import Keys
+from lightning_pp.checkpoint.dcp_format import DAMAGED, Chunk, ShardReader
+from lightning_pp.checkpoint.filesystem import INDEX, Place
+from lightning_pp.checkpoint.lazy_tensor import StoredTensor
+from lightning_pp.checkpoint.sharded_tensor import Spread
 from lightning_pp.errors import CheckpointError
+from lightning_pp.utils import trees
+from lightning_pp.utils.trees import Keys
 
 KEY = "lightning_pp"
 VERSION = 1
@@ -87,7 +88,7 @@ def read_folder(folder: Place, load: Callable[[str], Any]) -> dict[str, Any]:
     if not folder.is_sharded():
         raise CheckpointError(f"the folder has no index ({INDEX}): it is no checkpoint, or a copy missed that file.")
     reader = ShardReader(folder)
-    file = folder / drafts.trainer_file(reader.token)
+    file = folder / atomic_write.trainer_file(reader.token)
     try:
         checkpoint = read_file(file.url, load)
     except FileNotFoundError as error:
@@ -124,15 +125,15 @@ def consolidate(
         return values[leaf.origin]
 
     try:
-        folder, target = drafts.current(Place.of(source)), Place.of(destination)
+        folder, target = atomic_write.current(Place.of(source)), Place.of(destination)
         if not folder.exists():
             raise CheckpointError("it does not exist.")
         if folder.is_file():
             raise CheckpointError("it is a file, not a sharded folder. A full checkpoint is ordinary already.")
-        if not drafts.is_replaceable(target):
+        if not atomic_write.is_replaceable(target):
             raise CheckpointError(f"{target.url}: {NOT_A_CHECKPOINT}")
         checkpoint = trees.map_leaves(read_folder(folder, load), read)
-        draft = drafts.Draft(target, new_token())
+        draft = atomic_write.Draft(target, new_token())
         try:
             draft.begin(())
             with draft.place.create() as stream:

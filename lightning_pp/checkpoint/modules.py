@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_pp.checkpoint import trees
 from lightning_pp.checkpoint.agreement import agree
-from lightning_pp.checkpoint.catalog import Catalog
-from lightning_pp.checkpoint.spread import gather
+from lightning_pp.checkpoint.save_planner import Catalog
+from lightning_pp.checkpoint.sharded_tensor import gather
+from lightning_pp.utils import trees
 
 
 def complete_modules(checkpoint: dict[str, Any], catalog: Catalog, action: str) -> dict[str, Any]:

@@ -19,10 +19,10 @@ from lightning_pp.commands.project import Project, open_project
 from lightning_pp.commands.text import paragraph
 from lightning_pp.commands.trials import Trial
 from lightning_pp.commands.workers import WorkerError, run_workers
+from lightning_pp.engine.config import check_devices
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.sharding.buckets import HALF
-from lightning_pp.strategy.options import check_devices
-from lightning_pp.strategy.report import decision
+from lightning_pp.strategy.summary import decision
 
 Gradients = list[dict[str, Tensor]]
 

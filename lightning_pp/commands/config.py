@@ -13,7 +13,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_pp.strategy.options import Options
+from lightning_pp.engine.config import Options
 from lightning_pp.strategy.strategy import PipelineShardingStrategy
 
 _SECTIONS = ("model", "data", "optimizer", "lr_scheduler", "trainer", "seed_everything", "ckpt_path", "fit")

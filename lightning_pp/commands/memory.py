@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from lightning_pp.commands.project import describe
+from lightning_pp.engine.config import Options
 from lightning_pp.partition.blocks import Anatomy
 from lightning_pp.partition.placement import Placement
 from lightning_pp.sharding import DEFAULT_BUCKET_CAP_MB
 from lightning_pp.sharding.buckets import HALF, widened
 from lightning_pp.sharding.config import is_elementwise
-from lightning_pp.strategy.options import Options
 
 _WEIGHT_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 # Distinct sizes, by which a state tensor's dimensions are traced back to the parameter's.

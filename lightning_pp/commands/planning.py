@@ -12,22 +12,22 @@ import torch
 from torch import nn
 
 from lightning_pp.commands.config import parse_size
-from lightning_pp.commands.hollow import hollow_copy, hollow_model, hollow_optimizer
 from lightning_pp.commands.memory import Footprint, RankMemory
+from lightning_pp.commands.meta_init import hollow_copy, hollow_model, hollow_optimizer
 from lightning_pp.commands.project import Project, open_project, quiet
 from lightning_pp.commands.text import paragraph, size, table
+from lightning_pp.engine.config import Options, check_devices, parse_options
+from lightning_pp.engine.model import sharding_config
+from lightning_pp.engine.parallel_dims import Layout, resolve_layout
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition.blocks import Anatomy
 from lightning_pp.partition.placement import Placement, Profile, Use
-from lightning_pp.pipeline.choice import choose
+from lightning_pp.pipeline.planner import choose
 from lightning_pp.pipeline.schedules import build_schedule
 from lightning_pp.pipeline.simulator import Costs, simulate
-from lightning_pp.relay.learning import Lessons
+from lightning_pp.replay.profiler import Lessons
 from lightning_pp.sharding import check_optimizer
-from lightning_pp.strategy import report
-from lightning_pp.strategy.layout import Layout, resolve_layout
-from lightning_pp.strategy.options import Options, check_devices, parse_options
-from lightning_pp.strategy.split import sharding_config
+from lightning_pp.strategy import summary
 
 _ASSUMED_TOKENS = 1024
 # The share of a device that a recommendation fills, if it can. The rest is for activations.
@@ -190,12 +190,12 @@ class _Planner:
         layout, parameters = estimate.layout, list(self._model.parameters())
         total, frozen = (sum(p.numel() for p in parameters if all_ or not p.requires_grad) for all_ in (True, False))
         lines = [
-            f"{type(self._model).__name__}: {report.count(total)} parameters"
-            + (f" ({report.count(frozen)} frozen)" if frozen else "")
+            f"{type(self._model).__name__}: {summary.count(total)} parameters"
+            + (f" ({summary.count(frozen)} frozen)" if frozen else "")
             + f", {self._optimizer_name}, precision {self._project.precision}",
             f"{self._world_size} device(s): {layout.pipeline_size} pipeline rank(s) x {layout.replica_count} "
             f"replica(s), sharding stage {estimate.options.sharding_stage}",
-            *report.stage_lines(estimate.anatomy, estimate.placement),
+            *summary.stage_lines(estimate.anatomy, estimate.placement),
             "",
             *_memory_table(estimate.ranks),
             "Activations are not included, nor are the temporary tensors of the backward pass and the update.",

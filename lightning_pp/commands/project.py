@@ -18,10 +18,10 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_pp.commands import config
+from lightning_pp.engine.config import Options, parse_options
+from lightning_pp.engine.model import SplitModel
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.strategy.lightning_private import PACKAGES
-from lightning_pp.strategy.options import Options, parse_options
-from lightning_pp.strategy.split import SplitModel
+from lightning_pp.strategy.lightning_compat import PACKAGES
 
 _MODELS = tuple(package.LightningModule for package in PACKAGES)
 DATA_MODULES = tuple(package.LightningDataModule for package in PACKAGES)

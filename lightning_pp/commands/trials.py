@@ -21,14 +21,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_pp.commands import noise
+from lightning_pp.commands import fixed_rng
 from lightning_pp.commands.project import DATA_MODULES, Project
+from lightning_pp.engine.model import sharding_config
+from lightning_pp.microbatch.cutter import Cutter, weigh
+from lightning_pp.microbatch.merging import merge
 from lightning_pp.pipeline.executor import loss_of
-from lightning_pp.relay import batches
-from lightning_pp.relay.merging import merge
 from lightning_pp.sharding import check_optimizer
-from lightning_pp.strategy import lightning_private
-from lightning_pp.strategy.split import sharding_config
+from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.strategy import PipelineShardingStrategy
 
 _RATE = 2.0**50
@@ -52,13 +52,13 @@ class Trial:
     changes: dict[str, Any] = field(default_factory=dict)
 
     def __call__(self) -> None:
-        noise.reseed()
+        fixed_rng.reseed()
         self._model, data = self.project.model(), self.project.data()
-        self._package = lightning_private.package_of(self._model)
+        self._package = lightning_compat.package_of(self._model)
         self._found: dict[str, Any] = {"gradients": [], "unfixed_draws": False}
         self._initial: dict[str, Tensor] = {}
         self._sums: dict[Tensor, Tensor] = {}
-        self._cutter = batches.Cutter()
+        self._cutter = Cutter()
         datamodule = data if isinstance(data, DATA_MODULES) else None
         self._replace_loader(datamodule or self._model, None if datamodule else data)
         self._replace_optimizer()
@@ -133,8 +133,8 @@ class Trial:
 
         def configure_optimizers() -> Any:
             model.configure_optimizers = original
-            theirs = lightning_private.create_optimizers(model)[0][0]
-            if lightning_private.is_mock(model, theirs):
+            theirs = lightning_compat.create_optimizers(model)[0][0]
+            if lightning_compat.is_mock(model, theirs):
                 return None
             check_optimizer(theirs, sharding_config(self.project.options))
             self._trained = [parameter for group in theirs.param_groups for parameter in group["params"]]
@@ -153,14 +153,14 @@ class Trial:
             # The strategy's own trial has to see the step as it is.
             watcher = self._trainer.strategy._state.fitting.cutting.host.current() if divided else None
             if watcher is None or watcher.laboratory is None:
-                noise.reseed()
+                fixed_rng.reseed()
             return original(*args)
 
         def accumulating(batch: Any, *args: Any) -> Any:
             parts, sizes = [batch], [1]
             if self.microbatches and self.microbatches > 1:
                 parts, sizes = self._cutter.cut(batch, self.microbatches)
-            weights = batches.weigh(parts, sizes, self.project.options.microbatch_weight)
+            weights = weigh(parts, sizes, self.project.options.microbatch_weight)
             outputs = [self._backward(seeded(part, *args), weight) for part, weight in zip(parts, weights, strict=True)]
             output = merge(outputs, weights, sizes) if len(parts) > 1 else outputs[0]
             # Lightning calls `backward` on what it gets, and `_hand_over_gradients` follows that.
@@ -192,7 +192,7 @@ class Trial:
 
     @torch.no_grad()
     def _start(self) -> None:
-        noise.reseed()
+        fixed_rng.reseed()
         if self._initial:
             return
         model, path = self._model, self.folder / "weights"
@@ -204,7 +204,7 @@ class Trial:
             self._initial = torch.load(path, mmap=True)
             for name, tensor in tensors.items():
                 tensor.copy_(self._initial[name])
-        self._kernels = noise.fix_draws()
+        self._kernels = fixed_rng.fix_draws()
 
     @torch.no_grad()
     def _read_gradients(self) -> None:

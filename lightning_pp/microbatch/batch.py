@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_pp.microbatch.effects import Change, put
+from lightning_pp.microbatch.cutter import Cutter, children, tensors, weigh
 from lightning_pp.microbatch.graph import Kind, Totals
 from lightning_pp.microbatch.laboratory import Laboratory
 from lightning_pp.microbatch.reports import Merger, Path, Way
+from lightning_pp.microbatch.side_effects import Change, put
 from lightning_pp.microbatch.survey import Facts
 from lightning_pp.microbatch.tracer import Shared, Tracer
 from lightning_pp.pipeline.executor import loss_of
-from lightning_pp.relay import batches
-from lightning_pp.relay.attributes import MISSING
+from lightning_pp.replay.attributes import MISSING
 
 
 @dataclass
@@ -59,7 +59,7 @@ class CutBatch:
     def __init__(
         self,
         batch: Any,
-        cutter: batches.Cutter,
+        cutter: Cutter,
         count: int,
         rules: Rules,
         weight: Callable[[Any], Any] | None,
@@ -69,7 +69,7 @@ class CutBatch:
     ) -> None:
         self.rules = rules
         self.parts, self.sizes = cutter.cut(batch, count)
-        self.weights = batches.weigh(self.parts, self.sizes, weight)
+        self.weights = weigh(self.parts, self.sizes, weight)
         self.forfeiting = False
         self._batch = batch
         self._original = copy.deepcopy(batch) if rules.edits_batch else batch
@@ -119,7 +119,7 @@ class CutBatch:
     def undo(self) -> None:
         self.shared.journal.undo()
         if self._original is not self._batch:
-            for edited, original in zip(batches.tensors(self._batch), batches.tensors(self._original), strict=False):
+            for edited, original in zip(tensors(self._batch), tensors(self._original), strict=False):
                 edited.data.copy_(original)
 
     @property
@@ -221,7 +221,7 @@ class CutBatch:
 def _has_python_rows(part: Any, batch: Any) -> bool:
     if part is batch or isinstance(part, Tensor):
         return False
-    ours, all_rows = batches.children(part), batches.children(batch)
+    ours, all_rows = children(part), children(batch)
     if ours is None or all_rows is None or len(ours) != len(all_rows):
         return True
     return any(_has_python_rows(item, whole) for (_, item), (_, whole) in zip(ours, all_rows, strict=True))

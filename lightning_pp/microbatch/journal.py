@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lightning_pp.partition.placeholder import is_placeholder
-from lightning_pp.relay.slots import Ghost
+from lightning_pp.replay.refs import Ghost
+from lightning_pp.tensors.placeholder import is_placeholder
 
 
 def is_here(tensor: Tensor) -> bool:

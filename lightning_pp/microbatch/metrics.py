@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_pp.microbatch.effects import Interception, Snapshot, put
+from lightning_pp.microbatch.side_effects import Interception, Snapshot, put
 from lightning_pp.microbatch.watching import Watcher
-from lightning_pp.relay.attributes import MISSING
+from lightning_pp.replay.attributes import MISSING
 
 _METHODS = ("forward", "update", "compute", "reset")
 

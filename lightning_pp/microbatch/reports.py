@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_pp.microbatch.cutter import children, rebuild
 from lightning_pp.microbatch.graph import Kind, Node, derive
+from lightning_pp.microbatch.merging import mean, merge
 from lightning_pp.microbatch.survey import DYNAMIC
 from lightning_pp.microbatch.tracer import Tracer
-from lightning_pp.relay.attributes import MISSING
-from lightning_pp.relay.batches import children, rebuild
-from lightning_pp.relay.merging import mean, merge
+from lightning_pp.replay.attributes import MISSING
 
 Path = tuple[Any, ...]
 _FUNCTIONS: list[Callable[[float], float]] = [math.exp, math.sqrt, math.log, math.log10, lambda bits: 2**bits]

@@ -20,10 +20,10 @@ from torch import Tensor
 
 from lightning_pp.microbatch import operations, recipes
 from lightning_pp.microbatch.graph import Fact, Kept, Kind, Node, Recipe, Totals, inherited
+from lightning_pp.microbatch.merging import mean
 from lightning_pp.microbatch.reductions import Reductions
 from lightning_pp.microbatch.survey import DYNAMIC
 from lightning_pp.microbatch.watching import Call, Proceed
-from lightning_pp.relay.merging import mean
 
 _KEPT_ELEMENTS = 1 << 16  # Of rows that are copied for the sake of a report.
 _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks

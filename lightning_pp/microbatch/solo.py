@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_pp.microbatch.watching import Watcher
 from lightning_pp.partition.blocks import Anatomy
-from lightning_pp.relay.intercept import Wrapper
-from lightning_pp.relay.keys import name_of
-from lightning_pp.relay.relay import SETTINGS
-from lightning_pp.relay.slots import QUERIES
+from lightning_pp.replay.patches import Wrapper
+from lightning_pp.replay.refs import QUERIES
+from lightning_pp.replay.session import SETTINGS
+from lightning_pp.replay.signature import name_of
 
 
 class Solo(TorchFunctionMode):

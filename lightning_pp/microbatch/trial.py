@@ -21,18 +21,19 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from lightning_pp.grad_hooks import is_hooked
 from lightning_pp.microbatch import comparison
 from lightning_pp.microbatch.batch import CutBatch, Observed, Rules, loss_problem
+from lightning_pp.microbatch.cutter import Cutter, tensors
 from lightning_pp.microbatch.dry_run import DryRun
-from lightning_pp.microbatch.effects import Snapshot
 from lightning_pp.microbatch.laboratory import Laboratory, Note
 from lightning_pp.microbatch.metrics import MetricCalls
+from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.microbatch.survey import Survey, drops_a_dimension, find_facts
 from lightning_pp.microbatch.watching import Address, Watcher
 from lightning_pp.pipeline.executor import loss_of
-from lightning_pp.relay import batches, generators
-from lightning_pp.relay.attributes import MISSING
+from lightning_pp.replay.attributes import MISSING
+from lightning_pp.utils import rng
+from lightning_pp.utils.grad_hooks import is_hooked
 
 Notes = dict[Address, set[Note]]
 
@@ -102,7 +103,7 @@ class Trial:
         self,
         host: Host,
         batch: Any,
-        cutter: batches.Cutter,
+        cutter: Cutter,
         earlier: Rules | None,
         weight: Callable[[Any], Any] | None,
         *,
@@ -284,11 +285,11 @@ class Trial:
         host, laboratory = self._host, watcher.laboratory
         assert laboratory is not None
         torch.default_generator.manual_seed(_SEED)
-        before = generators.host_state()
+        before = rng.host_state()
         output, backward = host.forward(watcher, step)
         if laboratory.written:
             self._reasons.append(laboratory.written)
-        if generators.host_state() != before:
+        if rng.host_state() != before:
             self._reasons.append(HOST_DRAWS)
         if torch.initial_seed() != _SEED:
             self._reasons.append("the step seeds torch's generator, so each part would get the same draws")
@@ -310,14 +311,14 @@ class Trial:
         host, snapshot = self._host, self._snapshot
         laboratory = Laboratory(snapshot.tensors, strict=not self._insist)
         self._metrics = MetricCalls(snapshot.metrics, host.current)
-        states = generators.host_state(), generators.torch_states(host.device)
+        states = rng.host_state(), rng.torch_states(host.device)
 
         def undo() -> None:
             self._metrics.take_back()
             laboratory.close()
             snapshot.restore()
-            generators.set_host_state(states[0])
-            generators.set_torch_states(states[1], host.device)
+            rng.set_host_state(states[0])
+            rng.set_torch_states(states[1], host.device)
 
         try:
             yield laboratory
@@ -345,7 +346,7 @@ class Trial:
 def telling_rows(batch: Any, rows: int) -> list[int]:
     """The rows, with the one that has most padding first, and the one that has least next."""
     scores = torch.zeros(rows)
-    for tensor in batches.tensors(batch):
+    for tensor in tensors(batch):
         if tensor.ndim and len(tensor) == rows and tensor.numel() and tensor.layout is torch.strided:
             lines = tensor.detach().reshape(rows, -1)
             padding = lines == 0 if lines.is_floating_point() or lines.is_complex() else lines == lines.min()

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_pp.grad_hooks import is_hooked
 from lightning_pp.pipeline.executor import Sink
-from lightning_pp.pipeline.weight_grads import plain_linears
-from lightning_pp.relay.intercept import Wrapper
+from lightning_pp.pipeline.split_backward import plain_linears
+from lightning_pp.replay.patches import Wrapper
+from lightning_pp.utils.grad_hooks import is_hooked
 
 _LEAST_ELEMENTS = 1 << 20
 

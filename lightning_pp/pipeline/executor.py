@@ -14,17 +14,17 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from lightning_pp.distributed.lockstep import Lockstep
+from lightning_pp.distributed.p2p import Transport
 from lightning_pp.errors import add_context
-from lightning_pp.pipeline.lockstep import Lockstep
 from lightning_pp.pipeline.route import Route
 from lightning_pp.pipeline.schedules import Kind, build_schedule
 from lightning_pp.pipeline.simulator import lookahead
+from lightning_pp.pipeline.split_backward import Product, WeightGrads
 from lightning_pp.pipeline.timeline import Span
-from lightning_pp.pipeline.transport import Transport
-from lightning_pp.pipeline.weight_grads import Product, WeightGrads
-from lightning_pp.relay.run import Run
-from lightning_pp.relay.tape import pack_segments, unpack_segment
-from lightning_pp.relay.values import Cut, Gradients
+from lightning_pp.replay.activations import Cut, Gradients
+from lightning_pp.replay.run import Run
+from lightning_pp.replay.tape import pack_segments, unpack_segment
 
 _ACTIVATIONS, _GRADIENTS = "activations", "gradients"
 _NOTHING = Cut([], [], [])

@@ -11,25 +11,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_pp.distributed.lockstep import Lockstep
+from lightning_pp.distributed.mesh import Mesh, exchange
+from lightning_pp.distributed.p2p import Transport
 from lightning_pp.errors import PipelineError
-from lightning_pp.mesh import Mesh, exchange
 from lightning_pp.partition.blocks import Anatomy
 from lightning_pp.partition.placement import Placement
-from lightning_pp.pipeline.choice import is_schedulable
 from lightning_pp.pipeline.executor import Executor, Recorder, Sink
-from lightning_pp.pipeline.lockstep import Lockstep
+from lightning_pp.pipeline.planner import is_schedulable
 from lightning_pp.pipeline.route import Route, extend_route, find_route
 from lightning_pp.pipeline.schedules import splits_backward
-from lightning_pp.pipeline.transport import Transport
-from lightning_pp.pipeline.weight_grads import WeightGrads
-from lightning_pp.relay import codec
-from lightning_pp.relay.generators import PrivateDraws
-from lightning_pp.relay.intercept import Outside, Patches, wrap_modules
-from lightning_pp.relay.learning import Lessons, Observer, combine
-from lightning_pp.relay.relay import Relay
-from lightning_pp.relay.run import Run
-from lightning_pp.relay.threads import Environment
-from lightning_pp.relay.watcher import Watcher
+from lightning_pp.pipeline.split_backward import WeightGrads
+from lightning_pp.replay import codec
+from lightning_pp.replay.coroutine import Environment
+from lightning_pp.replay.patches import Outside, Patches, wrap_modules
+from lightning_pp.replay.profiler import Lessons, Observer, combine
+from lightning_pp.replay.run import Run
+from lightning_pp.replay.session import Relay
+from lightning_pp.replay.watcher import Watcher
+from lightning_pp.utils.rng import PrivateDraws
 
 # With sharded gradients, what a rank does not defer may be reduced twice, so it must defer this share or nothing.
 _LEAST_DEFERRED = 0.75

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from lightning_pp.mesh import Mesh
+from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.config import ShardingConfig
 
 HALF = (torch.float16, torch.bfloat16)

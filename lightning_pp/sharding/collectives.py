@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
-from lightning_pp.mesh import Mesh
+from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.buckets import Bucket
 from lightning_pp.sharding.config import ShardingConfig
 

@@ -10,8 +10,8 @@ import torch
 from torch import optim
 from torch.optim import Optimizer
 
+from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.mesh import Mesh
 
 DEFAULT_BUCKET_CAP_MB = 16.0
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from lightning_pp.mesh import Mesh
+from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.buckets import HALF, Bucket, Slot, widened
 from lightning_pp.sharding.collectives import Collectives
-from lightning_pp.sharding.reduction import Reduction
+from lightning_pp.sharding.reducers import Reduction
 
 Edit = Callable[[Tensor], object]
 """An in-place, elementwise change to a gradient."""

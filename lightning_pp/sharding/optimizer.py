@@ -14,21 +14,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_pp.distributed.mesh import Mesh, exchange
 from lightning_pp.errors import PipelineError
-from lightning_pp.mesh import Mesh, exchange
-from lightning_pp.sharding.arrivals import Arrivals
-from lightning_pp.sharding.capture import Capture, product
 from lightning_pp.sharding.collectives import Collectives, any_rank
 from lightning_pp.sharding.config import ShardingConfig, check_optimizer
-from lightning_pp.sharding.display import Display, NormDisplay, RealDisplay, UnreadableDisplay
+from lightning_pp.sharding.grad_accumulator import Capture, product
+from lightning_pp.sharding.grad_views import Display, NormDisplay, RealDisplay, UnreadableDisplay
 from lightning_pp.sharding.gradients import Gradients, clamp, multiply
-from lightning_pp.sharding.pieces import Piece, StateReader
-from lightning_pp.sharding.reduction import StepReduction
-from lightning_pp.sharding.roster import Roster
-from lightning_pp.sharding.scatter import PassReduction
+from lightning_pp.sharding.master_weights import Weights
+from lightning_pp.sharding.param_registry import Roster
+from lightning_pp.sharding.param_shard import Piece, StateReader
+from lightning_pp.sharding.pending_gathers import Arrivals
+from lightning_pp.sharding.reducers import StepReduction
 from lightning_pp.sharding.state import placed, tensors_in
 from lightning_pp.sharding.update import Updater
-from lightning_pp.sharding.weights import Weights
+from lightning_pp.sharding.zero2 import PassReduction
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from lightning_pp.sharding.buckets import Bucket, Slot
 from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.sharding.config import is_elementwise
 from lightning_pp.sharding.gradients import Gradients
+from lightning_pp.sharding.master_weights import Weights
 from lightning_pp.sharding.state import unshared
-from lightning_pp.sharding.weights import Weights
 
 
 class Updater:

@@ -14,14 +14,14 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_pp.microbatch.batch import CutBatch, Rules
-from lightning_pp.microbatch.effects import Snapshot
+from lightning_pp.microbatch.cutter import Cutter, UncuttableError, tensors
 from lightning_pp.microbatch.metrics import MetricCalls
 from lightning_pp.microbatch.rewriting import is_additive
+from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.microbatch.tracer import Tracer
 from lightning_pp.microbatch.watching import Address, Watcher
 from lightning_pp.pipeline.executor import loss_of
 from lightning_pp.pipeline.runner import Job
-from lightning_pp.relay import batches
 from lightning_pp.strategy.host import StepHost
 from lightning_pp.strategy.logs import LogCall, logged_values, merge_logs
 from lightning_pp.strategy.steps import Bookmark, Passes
@@ -48,7 +48,7 @@ def train_whole(work: Sequence[Batch], passes: Passes, watchers: Sequence[Watche
     for batch, watcher in itertools.zip_longest(work, watchers):
         batch.parts, batch.logs = 1, []
         step = partial(_step, passes, batch.logs, batch.arguments, batch.value)
-        jobs.append(Job(step, batches.tensors(batch.value), 1.0, watcher))
+        jobs.append(Job(step, tensors(batch.value), 1.0, watcher))
     for batch, output in zip(work, passes.run(jobs), strict=True):
         batch.output = output
 
@@ -99,7 +99,7 @@ class Attempt:
         work: Sequence[Batch],
         count: int,
         rules: Rules,
-        cutter: batches.Cutter,
+        cutter: Cutter,
         host: StepHost,
         snapshot: Snapshot | None,
         passes: Passes,
@@ -116,7 +116,7 @@ class Attempt:
                 cut = CutBatch(batch.value, cutter, parts, rules, options.microbatch_weight, tolerant=not rules.lenient)
                 cut.forfeiting = guarded
                 self.cuts.append(cut)
-        except batches.UncuttableError:
+        except UncuttableError:
             if options.num_microbatches != "auto":
                 raise
         if len(self.cuts) < len(work) or all(len(cut.parts) == 1 for cut in self.cuts):
@@ -131,7 +131,7 @@ class Attempt:
             for index, part in enumerate(cut.parts):
                 step = partial(cut.run, index, partial(_step, passes, logs[index], batch.arguments))
                 tracer = cut.tracers[index] if self._traced else None
-                jobs.append(Job(step, batches.tensors(part), cut.weights[index], tracer))
+                jobs.append(Job(step, tensors(part), cut.weights[index], tracer))
         with self._metrics.intercepted():
             if not jobs:
                 self._metrics.save_all()

@@ -15,18 +15,19 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_pp.grad_hooks import is_hooked
 from lightning_pp.microbatch.batch import Rules, report_name
-from lightning_pp.microbatch.effects import Snapshot
+from lightning_pp.microbatch.cutter import Cutter, UncuttableError
 from lightning_pp.microbatch.reports import Way
+from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.microbatch.trial import GRADIENT_HOOK, HOST_DRAWS, Trial, Verdict, telling_rows
 from lightning_pp.microbatch.watching import Address
 from lightning_pp.partition.blocks import Anatomy, is_compiled
-from lightning_pp.relay import batches, generators
-from lightning_pp.strategy import report
+from lightning_pp.strategy import summary
 from lightning_pp.strategy.attempt import Attempt, Batch, take_back
 from lightning_pp.strategy.host import StepHost
 from lightning_pp.strategy.steps import Passes, Steps
+from lightning_pp.utils import rng
+from lightning_pp.utils.grad_hooks import is_hooked
 
 # A batch that is taken back costs a few steps. That may happen this often, and once more in every so many batches.
 _FREE_SETBACKS, _BATCHES_PER_SETBACK = 8, 50
@@ -57,7 +58,7 @@ class Cutting:
         self.host = StepHost(trainer, steps)
         self._steps, self._split, self._options = steps, steps.split, steps.split.options
         self.asked_for = self._options.num_microbatches != "auto" or self._options.microbatch_weight is not None
-        self._cutter = batches.Cutter()
+        self._cutter = Cutter()
         self._snapshot: Snapshot | None = None
         self._settings = _settings_of_blocks(self._split.anatomy)
         self._batches = self._setbacks = self._misses = 0
@@ -116,7 +117,7 @@ class Cutting:
         problem = None
         try:
             sizes = self._cutter.cut(batch.value, count)[1]
-        except batches.UncuttableError as error:
+        except UncuttableError as error:
             if self._options.num_microbatches != "auto":
                 raise
             sizes, problem = [2], f"the batch cannot be cut: {error.reason}"
@@ -159,7 +160,7 @@ class Cutting:
 
     def _note_difference(self, reason: str, difference: float | None) -> None:
         self.inexact = self.inexact or reason
-        self._warn_once("difference", report.cutting_warning(self._options, reason, difference))
+        self._warn_once("difference", summary.cutting_warning(self._options, reason, difference))
 
     def _warn_once(self, key: Any, message: str) -> None:
         if key not in self._warned:
@@ -178,7 +179,7 @@ class Cutting:
         with contextlib.closing(start()) as attempt:
             attempt.run()
             problem = attempt.finish() or switched
-            if attempt.cuts and guarded and generators.host_state() != before.host_state:
+            if attempt.cuts and guarded and rng.host_state() != before.host_state:
                 problem = HOST_DRAWS
             used_logger, self.host.used_logger = self.host.used_logger, False
             problem = _LOGGER if used_logger else problem
@@ -205,7 +206,7 @@ class Cutting:
             for path in (path for cut in attempt.cuts for path in cut.merger.failures):
                 rules.ways[path] = Way.NONE
                 if self.exact:
-                    self._warn_once(path[:2], report.report_warning(report_name(path)))
+                    self._warn_once(path[:2], summary.report_warning(report_name(path)))
         return None
 
     def _refresh(self, guarded: bool) -> str | None:

@@ -11,16 +11,16 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from lightning_pp.distributed.mesh import exchange
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.mesh import exchange
+from lightning_pp.microbatch.cutter import Cutter, UncuttableError, tensors
 from lightning_pp.pipeline import timeline
-from lightning_pp.relay.batches import Cutter, UncuttableError, tensors
-from lightning_pp.strategy import checks, lightning_private, readahead, report
+from lightning_pp.strategy import lightning_compat, prefetch, summary, validation
 from lightning_pp.strategy.attempt import Batch
 from lightning_pp.strategy.cutting import Cutting
 from lightning_pp.strategy.overlap import Overlap
+from lightning_pp.strategy.precision import Updates
 from lightning_pp.strategy.steps import Passes, Steps
-from lightning_pp.strategy.updates import Updates
 
 
 class Fitting:
@@ -37,7 +37,7 @@ class Fitting:
 
     def take_batch(self) -> tuple[Any] | None:
         """The batch that Lightning has come to, if it was read ahead."""
-        position = self._trainer.current_epoch, lightning_private.batch_index(self._trainer) + 1
+        position = self._trainer.current_epoch, lightning_compat.batch_index(self._trainer) + 1
         if position != self._position:  # A hook has ended the epoch.
             self._ahead.clear()
         self._arrived = None
@@ -56,23 +56,21 @@ class Fitting:
 
     def _run(self, args: tuple[Any, ...]) -> Batch:
         trainer, steps = self._trainer, self._steps
-        accumulation, index = trainer.accumulate_grad_batches, lightning_private.batch_index(trainer)
+        accumulation, index = trainer.accumulate_grad_batches, lightning_compat.batch_index(trainer)
         optimizer = trainer.optimizers[0]
         if self._groups != (groups := len(optimizer.param_groups)):
             self._groups = groups
-            checks.check_parameters(self._split.model, optimizer)
+            validation.check_parameters(self._split.model, optimizer)
         scale = self.updates.begin(window_start=index % accumulation == 0)
         cutting, layout, options = self.cutting, self._split.layout, self._split.options
         count = layout.microbatches(options, accumulation if self.overlap.on else 1)
         # Batches that are cut only as far as that is exact fill the pipeline by themselves.
         overlap = self.overlap.on and (count == 1 or cutting.asked_for or cutting.whole is not None)
         count = count if overlap else layout.microbatches(options)
-        later, last = (
-            readahead.rest_of_window(trainer) if overlap else ([], not lightning_private.accumulating(trainer))
-        )
+        later, last = prefetch.rest_of_window(trainer) if overlap else ([], not lightning_compat.accumulating(trainer))
         work = [Batch(args[0], args[1:])]
         for offset, batch in enumerate(later, 1):
-            batch = self._to_device(lightning_private.prepare_batch(trainer, batch))
+            batch = self._to_device(lightning_compat.prepare_batch(trainer, batch))
             batch = steps.share(batch, ("a window of training", index + offset, offset == len(later)))
             work.append(Batch(batch, tuple(index + offset for _ in args[1:])))
             self._ahead.append((batch, work[-1]))
@@ -88,7 +86,7 @@ class Fitting:
         steps.synchronize(ties=False)
         if not cutting.train(work, count, passes) and not self.overlap.train(work, passes):
             self._ahead.clear()
-            self.overlap.train(work[:1], replace(passes, last=not lightning_private.accumulating(trainer)))
+            self.overlap.train(work[:1], replace(passes, last=not lightning_compat.accumulating(trainer)))
         if not cutting.undecided:
             self._report(work[0])
         return work[0]
@@ -103,7 +101,7 @@ class Fitting:
         trainer, rows = self._trainer, None
         with contextlib.suppress(UncuttableError):
             rows = Cutter().rows(batch.value)
-        run = report.Run(
+        run = summary.Run(
             rows=rows,
             parts=batch.parts,
             accumulation=trainer.accumulate_grad_batches,
@@ -112,14 +110,14 @@ class Fitting:
             overlap=self.overlap.on,
             overlap_obstacle=self.overlap.obstacle,
             growing=self.cutting.growing,
-            shuffled=lightning_private.sampler_shuffles(trainer),
+            shuffled=lightning_compat.sampler_shuffles(trainer),
         )
         if first:
-            rank_zero_info("\n" + report.describe_plan(self._split, self._steps.plan, run))
-        for warning in report.plan_warnings(self._split, self._steps.plan, run) if first else ():
+            rank_zero_info("\n" + summary.describe_plan(self._split, self._steps.plan, run))
+        for warning in summary.plan_warnings(self._split, self._steps.plan, run) if first else ():
             rank_zero_warn(warning)
         if whole is not None:
-            rank_zero_warn(report.whole_warning(run, first))
+            rank_zero_warn(summary.whole_warning(run, first))
 
     def save_timeline(self, path: Path) -> None:
         recorder, mesh = self._split.recorder, self._split.mesh

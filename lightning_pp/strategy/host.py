@@ -11,17 +11,17 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_pp.mesh import exchange_plain
-from lightning_pp.microbatch.effects import Fields, Snapshot
+from lightning_pp.distributed.lockstep import Lockstep
+from lightning_pp.distributed.mesh import exchange_plain
+from lightning_pp.microbatch.side_effects import Fields, Snapshot
 from lightning_pp.microbatch.watching import Obstacle, Watcher
-from lightning_pp.partition.placeholder import is_placeholder
 from lightning_pp.pipeline.executor import loss_seeds
-from lightning_pp.pipeline.lockstep import Lockstep
 from lightning_pp.pipeline.runner import Job
-from lightning_pp.relay.values import run_backward
-from lightning_pp.strategy import lightning_private
+from lightning_pp.replay.activations import run_backward
+from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.logs import LogCall, logged_values
 from lightning_pp.strategy.steps import Steps
+from lightning_pp.tensors.placeholder import is_placeholder
 
 RESULTS = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
 
@@ -44,12 +44,12 @@ class StepHost:
         self.used_logger = False
         self.relayed, self.leads = steps.split.runner is not None, steps.split.mesh.pipeline_rank == 0
         self._trainer, self._steps, self._split = trainer, steps, steps.split
-        self._package = lightning_private.package_of(steps.split.model)
+        self._package = lightning_compat.package_of(steps.split.model)
 
     def snapshot(self, *, thorough: bool) -> Snapshot:
         trainer, package = self._trainer, self._package
         others = (other for other in (trainer.datamodule, *trainer.callbacks) if other is not None)
-        roots = [(type(other).__name__, other) for other in others if not lightning_private.is_lightnings(type(other))]
+        roots = [(type(other).__name__, other) for other in others if not lightning_compat.is_lightnings(type(other))]
         roots += [("self", self._split.model), ("trainer", Fields(trainer, ["should_stop"]))]
         roots += [("optimizer", group) for group in trainer.optimizers[0].param_groups]
         roots += [("scheduler", Fields(config.scheduler, ["last_epoch"])) for config in trainer.lr_scheduler_configs]
@@ -95,7 +95,7 @@ class StepHost:
             self.used_logger = True
             return plain_open(os.devnull, mode.replace("x", "w"), *args, **kwargs)
 
-        with lightning_private.trainer_replaced(logs.modules, _TrainerView(trainer, look_up)):
+        with lightning_compat.trainer_replaced(logs.modules, _TrainerView(trainer, look_up)):
             if mute:
                 builtins.open = io.open = mute_open  # type: ignore[assignment]
             try:

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_pp.relay.calls import agree_on_log
-from lightning_pp.relay.merging import mean
-from lightning_pp.relay.relay import Relay
+from lightning_pp.microbatch.merging import mean
+from lightning_pp.replay.calls import agree_on_log
+from lightning_pp.replay.session import Relay
 
 
 @dataclass

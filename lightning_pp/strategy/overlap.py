@@ -11,13 +11,13 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_pp.microbatch.bystander import Bystander
-from lightning_pp.microbatch.effects import Snapshot
 from lightning_pp.microbatch.metrics import MetricCalls
-from lightning_pp.relay import generators
-from lightning_pp.strategy import lightning_private
+from lightning_pp.microbatch.side_effects import Snapshot
+from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.attempt import Batch, losses_of, take_back, train_whole
 from lightning_pp.strategy.host import RESULTS, StepHost
 from lightning_pp.strategy.steps import Passes, Steps
+from lightning_pp.utils import rng
 
 # These move on from one batch of a window to the next.
 _PROGRESS = {"fit_loop", "is_last_batch", "callbacks", *RESULTS}
@@ -63,7 +63,7 @@ class Overlap:
         window.run()
         plan = self._steps.plan
         assert plan is not None
-        found = [f"`{hook}` runs between them" for hook in lightning_private.hooks_between_batches(self._trainer)]
+        found = [f"`{hook}` runs between them" for hook in lightning_compat.hooks_between_batches(self._trainer)]
         found += [plan.serial] if plan.serial else []
         # Each stage takes the batches in order, so what happens at one place in the step keeps its order.
         chunks = [chunk for chunk in plan.route.chunks if chunk is not None]
@@ -105,14 +105,14 @@ class _Window:
         self._outputs: list[Any] = []
 
     def run(self, sign: float = 1.0) -> None:
-        state, guarded = generators.host_state(), self._guarded
+        state, guarded = rng.host_state(), self._guarded
         self._host.asked.clear()
         with (
             self._metrics.intercepted() if guarded else contextlib.nullcontext(),
             self._host.watching_trainer(mute=False, logs_at_once=not guarded),
         ):
             train_whole(self._work, self._passes.times(sign), self.watchers)
-        self._drew, self._outputs = generators.host_state() != state, [batch.output for batch in self._work]
+        self._drew, self._outputs = rng.host_state() != state, [batch.output for batch in self._work]
 
     def obstacles(self, written: set[str]) -> list[str]:
         found = [reason for watcher in self.watchers if (reason := watcher.failure or watcher.collective)]

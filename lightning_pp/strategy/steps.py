@@ -13,23 +13,24 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from lightning_pp.engine.grad_sink import GradientSink
+from lightning_pp.engine.model import SplitModel, sharding_config
 from lightning_pp.errors import PipelineError, UnsupportedError
+from lightning_pp.microbatch.cutter import tensors
 from lightning_pp.microbatch.solo import Solo
-from lightning_pp.partition import move
-from lightning_pp.partition.placeholder import is_placeholder
-from lightning_pp.pipeline.choice import choose
+from lightning_pp.partition import transfer
 from lightning_pp.pipeline.direct_grads import DirectGrads
 from lightning_pp.pipeline.executor import empty_passes, loss_seeds
+from lightning_pp.pipeline.planner import choose
 from lightning_pp.pipeline.runner import Job, Plan, Runner
-from lightning_pp.relay import batches, generators
-from lightning_pp.relay.learning import Lessons, has_inner_hooks
-from lightning_pp.relay.threads import Environment
-from lightning_pp.relay.values import run_backward
+from lightning_pp.replay.activations import run_backward
+from lightning_pp.replay.coroutine import Environment
+from lightning_pp.replay.profiler import Lessons, has_inner_hooks
 from lightning_pp.sharding import Interim
 from lightning_pp.sharding.collectives import any_rank
-from lightning_pp.strategy.gradients import GradientSink
 from lightning_pp.strategy.logs import LogCall, LogCollector
-from lightning_pp.strategy.split import SplitModel, sharding_config
+from lightning_pp.tensors.placeholder import is_placeholder
+from lightning_pp.utils import rng
 
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -39,7 +40,7 @@ class Bookmark(NamedTuple):
 
     stream: int
     plan: Plan | None
-    host_state: generators.State
+    host_state: rng.State
     torch_states: list[bytes]
 
 
@@ -113,7 +114,7 @@ class Steps:
             self._last_hook, hooks = RemovableHandle.next_id, self._hooked_blocks()
         else:
             hooks = self._hooks
-        own = generators.host_state()
+        own = rng.host_state()
         batch, (theirs, hooks, state) = runner.share(batch, (position, hooks, own))
         if theirs != position:
             raise PipelineError(
@@ -122,7 +123,7 @@ class Steps:
                 "the same length. Divide data by `trainer.strategy.data_parallel_rank`, not by the global rank."
             )
         if state != own:
-            generators.set_host_state(state)
+            rng.set_host_state(state)
         if not set(hooks) <= set(self._hooks):  # A new hook inside a block may let its tensors out.
             self._lessons, self.plan = {}, None
         self._hooks = hooks
@@ -135,7 +136,7 @@ class Steps:
         """As DDP does, give all replicas the first one's buffers. Also undo any drift between tied copies."""
         if self._mesh.replica_count > 1 and self._buffered:
             buffers = (buffer for module in self._buffered for buffer in module._buffers.values())
-            move.broadcast([b for b in buffers if b is not None and not is_placeholder(b)], self._mesh)
+            transfer.broadcast([b for b in buffers if b is not None and not is_placeholder(b)], self._mesh)
         if ties:
             self.split.ties.refresh(frozen=True)
 
@@ -147,7 +148,7 @@ class Steps:
                 with context():
                     return step(*args)
             calls: list[LogCall] = []
-            job = Job(partial(self.logs.into, calls, step, *args), batches.tensors(args[0]))
+            job = Job(partial(self.logs.into, calls, step, *args), tensors(args[0]))
             kind = name, *args[2:]
             with self.logs.collecting(states=False), runner.batch(self.environment(context)):
                 if kind in self._lessons:
@@ -183,12 +184,12 @@ class Steps:
 
     def bookmark(self) -> Bookmark:
         plan = copy.copy(self.plan)
-        return Bookmark(self._count, plan, generators.host_state(), generators.torch_states(self._mesh.device))
+        return Bookmark(self._count, plan, rng.host_state(), rng.torch_states(self._mesh.device))
 
     def rewind(self, bookmark: Bookmark) -> None:
         self._count, self.plan = bookmark.stream, copy.copy(bookmark.plan)
-        generators.set_host_state(bookmark.host_state)
-        generators.set_torch_states(bookmark.torch_states, self._mesh.device)
+        rng.set_host_state(bookmark.host_state)
+        rng.set_torch_states(bookmark.torch_states, self._mesh.device)
 
     def train(self, jobs: list[Job], optimizer: Optimizer, context: Context, last: bool, reduce: bool) -> list[Any]:
         """With `last`, an update follows. With `reduce`, gradients may be reduced as the final pass completes them."""
@@ -301,7 +302,7 @@ class Steps:
 
     def _stream(self) -> contextlib.AbstractContextManager[None]:
         self._count += 1
-        return generators.own_torch_stream(self._mesh.rank, self._count, self._mesh.device)
+        return rng.own_torch_stream(self._mesh.rank, self._count, self._mesh.device)
 
 
 def _describe(position: tuple[Any, ...]) -> str:

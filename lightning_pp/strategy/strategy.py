@@ -19,15 +19,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_pp.cluster import Cluster
+from lightning_pp.checkpoint.manager import Checkpoints
+from lightning_pp.distributed.context import Cluster
+from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.engine.config import check_devices, parse_options, parse_timeout
 from lightning_pp.errors import PipelineError, UnsupportedError
-from lightning_pp.mesh import Mesh
 from lightning_pp.sharding import LossScale
-from lightning_pp.strategy import checks, lightning_private
-from lightning_pp.strategy.checkpointing import Checkpoints
+from lightning_pp.strategy import lightning_compat, validation
 from lightning_pp.strategy.gather import all_gather
-from lightning_pp.strategy.options import check_devices, parse_options, parse_timeout
-from lightning_pp.strategy.run_state import RunState
+from lightning_pp.strategy.session import RunState
 
 ALIAS = "pp_sharding"
 
@@ -220,9 +220,9 @@ class PipelineShardingStrategy(DDPStrategy):
         cluster = Cluster.join(self.root_device, self._timeout)
         self._current = RunState(self._options, self.lightning_module, self.num_processes, self.world_size, cluster)
         cluster.watch(cluster.world_host)
-        checks.check_same_options(self._options, trainer, cluster.world_host)
-        checks.check_trainer(trainer, self.world_size)
-        lightning_private.keep_signals_local(trainer, self._current.requeue_signals.append)
+        validation.check_same_options(self._options, trainer, cluster.world_host)
+        validation.check_trainer(trainer, self.world_size)
+        lightning_compat.keep_signals_local(trainer, self._current.requeue_signals.append)
         if trainer.state.fn == "fit":
             self._scale = LossScale() if trainer.precision in ("16-true", "16-mixed") else None
 
@@ -255,7 +255,7 @@ class PipelineShardingStrategy(DDPStrategy):
 
     @override
     def setup_optimizers(self, trainer: Any) -> None:
-        self.optimizers, self.lr_scheduler_configs = lightning_private.create_optimizers(self.lightning_module)
+        self.optimizers, self.lr_scheduler_configs = lightning_compat.create_optimizers(self.lightning_module)
 
     @override
     def on_exception(self, exception: BaseException) -> None:
@@ -279,13 +279,13 @@ class PipelineShardingStrategy(DDPStrategy):
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
-        checks.check_sampler(dataloader, self.data_parallel_size, self.world_size)
+        validation.check_sampler(dataloader, self.data_parallel_size, self.world_size)
         return dataloader
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         move = partial(super().batch_to_device, device=device, dataloader_idx=dataloader_idx)
-        if self._current is None or not lightning_private.is_hook_call(self.lightning_module, "batch_to_device"):
+        if self._current is None or not lightning_compat.is_hook_call(self.lightning_module, "batch_to_device"):
             return move(batch)
         if getattr(self.cluster_environment, "auto_requeue", False):
             self._current.requeue_if_signalled()
@@ -303,7 +303,7 @@ class PipelineShardingStrategy(DDPStrategy):
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        last = not lightning_private.accumulating(self._state.trainer)
+        last = not lightning_compat.accumulating(self._state.trainer)
         return self._state.fitting.updates.after_backward(closure_loss, last=last)
 
     @override
@@ -341,7 +341,7 @@ class PipelineShardingStrategy(DDPStrategy):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, Tensor) or not dist.is_initialized():
             return tensor
-        return self._state.collective(lightning_private.all_reduce, tensor, group, reduce_op=reduce_op)
+        return self._state.collective(lightning_compat.all_reduce, tensor, group, reduce_op=reduce_op)
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
@@ -402,6 +402,6 @@ class PipelineShardingStrategy(DDPStrategy):
 
 def register() -> None:
     """Make the alias, and the class, acceptable to the Trainers of both of Lightning's packages."""
-    for package in lightning_private.PACKAGES:
+    for package in lightning_compat.PACKAGES:
         package.strategies.DDPStrategy.register(PipelineShardingStrategy)
         PipelineShardingStrategy.register_strategies(package.strategies.StrategyRegistry)

@@ -6,10 +6,10 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import nn
 
-from lightning_pp.mesh import Mesh
-from lightning_pp.partition.placeholder import drop, is_placeholder
-from lightning_pp.sharding.pieces import Piece
-from lightning_pp.strategy.checkpointing import Checkpoints
+from lightning_pp.checkpoint.manager import Checkpoints
+from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.sharding.param_shard import Piece
+from lightning_pp.tensors.placeholder import drop, is_placeholder
 
 
 class Block(nn.Module):

@@ -17,9 +17,9 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 
-from lightning_pp.checkpoint import consolidate, drafts
+from lightning_pp.checkpoint import atomic_write, consolidate
+from lightning_pp.checkpoint.manager import Checkpoints
 from lightning_pp.errors import CheckpointError
-from lightning_pp.strategy.checkpointing import Checkpoints
 from tests.checkpoint.fakes import Rank, assert_same, mesh_of, plain_checkpoint
 from tests.harness import launch
 
@@ -73,9 +73,9 @@ def _interrupt_everywhere():
             watcher.clear()
 
     sys.addaudithook(audit)
-    exchanges = [drafts._exchange, lambda *_: False]
-    for old, new, io, drafts._exchange in itertools.product(FORMS, FORMS, [None, DirectIO()], exchanges):
-        if drafts._exchange is exchanges[1] and (old == new or io):
+    exchanges = [atomic_write._exchange, lambda *_: False]
+    for old, new, io, atomic_write._exchange in itertools.product(FORMS, FORMS, [None, DirectIO()], exchanges):
+        if atomic_write._exchange is exchanges[1] and (old == new or io):
             continue
         put(old, 1, "d/last.ckpt", mesh)
         seen = []

@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from lightning_pp.checkpoint import consolidate, shards, spread
+from lightning_pp.checkpoint import consolidate, dcp_format, sharded_tensor
 from lightning_pp.errors import CheckpointError
-from lightning_pp.partition.placeholder import is_placeholder
+from lightning_pp.tensors.placeholder import is_placeholder
 from tests.checkpoint.fakes import Model, Rank, assert_same, mesh_of, optimizer_for, plain_checkpoint, trained
 from tests.harness import launch
 
@@ -23,7 +23,7 @@ def test_boxes_cover_any_range_in_order(shape):
     size = math.prod(shape)
     numbers = torch.arange(size).view(shape)
     for start, stop in itertools.combinations(range(size + 1), 2):
-        boxes = list(shards.boxes(shape, start, stop))
+        boxes = list(dcp_format.boxes(shape, start, stop))
         cut = [numbers[tuple(slice(c, c + s) for c, s in zip(*box, strict=True))].flatten() for box in boxes]
         assert torch.cat(cut).tolist() == list(range(start, stop))
         assert len(boxes) <= max(1, 2 * len(shape) - 1)
@@ -36,7 +36,7 @@ def ordinary(path, form, rank):
 
 
 def _layouts(form):
-    spread.CHUNK_BYTES = 52
+    sharded_tensor.CHUNK_BYTES = 52
     meshes = [mesh_of(2), mesh_of(4), mesh_of(1), mesh_of(2, shard_count=1)]
     for index, mesh in enumerate(meshes):
         Rank(mesh, form, flat=index % 2 == 0).save(path := f"{index}.ckpt")
@@ -163,8 +163,8 @@ def _memory():
         assert "full.ckpt" in maps.read() and loaded
 
     Rank(mesh, "sharded").save("sharded.ckpt")
-    read, load = set(), shards.ShardReader._load
-    shards.ShardReader._load = lambda self, name, chunk: (read.add(name), load(self, name, chunk))[1]
+    read, load = set(), dcp_format.ShardReader._load
+    dcp_format.ShardReader._load = lambda self, name, chunk: (read.add(name), load(self, name, chunk))[1]
     Rank(mesh, "sharded", steps=0).load("sharded.ckpt")
     return {name.split(".")[1] for name in read}
 

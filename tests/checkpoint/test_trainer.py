@@ -15,7 +15,7 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning_pp import PipelineShardingStrategy as Strategy
 from lightning_pp.checkpoint import consolidate
 from lightning_pp.errors import CheckpointError
-from lightning_pp.partition.placeholder import is_placeholder
+from lightning_pp.tensors.placeholder import is_placeholder
 from tests.checkpoint.runs import Tiny, run, trainer_for
 from tests.harness import launch
 

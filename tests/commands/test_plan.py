@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_pp import PipelineError, UnsupportedError, plan
-from lightning_pp.partition.placeholder import is_placeholder
-from lightning_pp.strategy.split import SplitModel
+from lightning_pp.engine.model import SplitModel
+from lightning_pp.tensors.placeholder import is_placeholder
 from tests import models
 from tests.commands.projects import Causal, write
 from tests.harness import launch

@@ -10,9 +10,9 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_pp.deferred_init.context import DeferredInit, is_deferred
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.deferred import DeferredInit, is_deferred
-from lightning_pp.partition.placeholder import drop, is_placeholder
+from lightning_pp.tensors.placeholder import drop, is_placeholder
 
 
 def weights(model):
@@ -335,7 +335,7 @@ def test_peak_memory_is_the_kept_weights_and_a_few_more():
 
 RESIDENT = """
 import os, torch
-from lightning_pp.partition.deferred import DeferredInit
+from lightning_pp.deferred_init.context import DeferredInit
 
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")

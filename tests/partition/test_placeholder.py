@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_ema_multi_avg_fn
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.placeholder import Placeholder, drop, fill, is_placeholder, protect, unprotect
+from lightning_pp.tensors.placeholder import Placeholder, drop, fill, is_placeholder, protect, unprotect
 
 NAMES_IT = r"`w`.*lives on another rank.*full_weights"
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 import transformers as hf
 
+from lightning_pp.engine.config import parse_options
+from lightning_pp.engine.model import SplitModel
+from lightning_pp.engine.parallel_dims import resolve_layout
 from lightning_pp.partition.balance import balance
 from lightning_pp.partition.blocks import Anatomy
 from lightning_pp.partition.placement import place
-from lightning_pp.strategy.layout import resolve_layout
-from lightning_pp.strategy.options import parse_options
-from lightning_pp.strategy.split import SplitModel
 from tests.harness import launch
 from tests.models import Pretrained, Stack, UNet, gpt2, noisy, resnet
 from tests.training import fit

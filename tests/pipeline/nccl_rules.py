@@ -15,7 +15,7 @@ from queue import SimpleQueue
 
 import torch
 
-from lightning_pp.pipeline import transport
+from lightning_pp.distributed import p2p
 
 _READY, _SIZE, _DATA = range(3)
 
@@ -107,4 +107,4 @@ def connect(mesh, device):
         carrier = mesh.new_group(members)
         return None if carrier is None else Group(device, carrier)
 
-    return transport.link_ranks(mesh, new_group)
+    return p2p.link_ranks(mesh, new_group)

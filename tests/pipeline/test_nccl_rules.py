@@ -36,7 +36,7 @@ class TwoPass(Deep):
 def train(make, schedules):
     device = nccl_rules.Device()
     batches = regression(rows=[16, 7, 24])
-    with mock.patch("lightning_pp.cluster.connect", lambda mesh: nccl_rules.connect(mesh, device)):
+    with mock.patch("lightning_pp.distributed.context.connect", lambda mesh: nccl_rules.connect(mesh, device)):
         for schedule in schedules:
             results = []
             for sync_recv in (True, False):

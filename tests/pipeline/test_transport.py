@@ -7,11 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_pp import wire
+from lightning_pp.distributed import channels, serialization
+from lightning_pp.distributed import p2p as module
+from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import PeerError
-from lightning_pp.mesh import Mesh
-from lightning_pp.pipeline import frames
-from lightning_pp.pipeline import transport as module
 from tests.harness import launch
 from tests.pipeline import nccl_rules
 
@@ -30,7 +29,7 @@ def noise(size, seed=0):
 def growing_and_shrinking(transport, peer):
     """Both ranks send at once, with sizes on both sides of each buffer's, and beyond the largest that is kept."""
     sizes = [0, 1, 65_000, 65_400, 65_536, 65_537, 3, 300_000, 300_000, 7, 1 << 21, 5, 1 << 21, 1 << 19, 0, 200_000]
-    with mock.patch.object(frames, "_LARGEST", 1 << 20):
+    with mock.patch.object(channels, "_LARGEST", 1 << 20):
         for burst in (1, 5):
             for start in range(0, len(sizes), burst):
                 numbers = range(start, min(start + burst, len(sizes)))
@@ -51,7 +50,7 @@ def values_beyond_the_frame(transport, peer):
 
 def every_dtype(transport, peer):
     # Quantized and sub-byte dtypes have no plain tensors to send.
-    dtypes = [dtype for dtype in wire.DTYPES if not str(dtype).startswith(("torch.q", "torch.bits"))]
+    dtypes = [dtype for dtype in serialization.DTYPES if not str(dtype).startswith(("torch.q", "torch.bits"))]
     dtypes = [d for d in dtypes if not any(str(d).endswith(f"int{bits}") for bits in range(1, 8)) or d.itemsize > 1]
     assert {torch.bool, torch.bfloat16, torch.complex128, torch.float8_e4m3fn, torch.uint16} <= set(dtypes)
     sent = [(noise(3 * dtype.itemsize) % (2 if dtype is torch.bool else 64)).view(dtype) for dtype in dtypes]
@@ -95,11 +94,11 @@ def snapshots(transport, peer):
 
 def exchange(case, direct, shared):
     if not shared:
-        frames._meet_locally = lambda group: None
+        channels._meet_locally = lambda group: None
     mesh, device = Mesh(2, CPU), nccl_rules.Device()
     transport = nccl_rules.connect(mesh, device) if direct else module.connect(mesh)
     assert transport.direct == direct
-    assert isinstance(transport._links[1 - mesh.rank].frames, frames.SharedFrames) == shared
+    assert isinstance(transport._links[1 - mesh.rank].frames, channels.SharedFrames) == shared
     for ahead in (False, True, False):
         transport.receive_ahead(ahead)
         case(transport, 1 - mesh.rank)

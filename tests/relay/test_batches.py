@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from lightning_pp.relay.batches import Cutter, UncuttableError, weigh
-from lightning_pp.relay.merging import merge
+from lightning_pp.microbatch.cutter import Cutter, UncuttableError, weigh
+from lightning_pp.microbatch.merging import merge
 
 Pair = namedtuple("Pair", "x names")
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.relay import codec
+from lightning_pp.replay import codec
 
 CPU = torch.device("cpu")
 CALLS = []

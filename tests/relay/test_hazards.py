@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-from lightning_pp.strategy.split import SplitModel
+from lightning_pp.engine.model import SplitModel
 from tests.harness import launch
 from tests.models import Residual, Stack, llama, regression, text
 from tests.training import assert_same, check_parity, fit, reference, split, weights

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_pp.mesh import Mesh
+from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding import ShardedOptimizer, ShardingConfig
 
 HALF = (torch.float16, torch.bfloat16)

@@ -10,8 +10,8 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 from torch.testing import assert_close
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.placeholder import drop
 from lightning_pp.sharding import ShardedOptimizer, ShardingConfig
+from lightning_pp.tensors.placeholder import drop
 from tests.harness import launch
 from tests.sharding.rig import Bare, Net, Rig, case, mesh_of, sgd
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins import MixedPrecision
 
-from lightning_pp.mesh import exchange
+from lightning_pp.distributed.mesh import exchange
 from tests.training import assert_same, fit, rows, split, weights
 
 HALF = (torch.float16, torch.bfloat16)

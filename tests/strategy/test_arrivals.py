@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_pp.partition.placeholder import drop
 from lightning_pp.sharding.collectives import Collectives
+from lightning_pp.tensors.placeholder import drop
 from tests.harness import launch
 from tests.models import Residual, Stack, gpt2, regression, text
 from tests.sharding.rig import Rig, case

@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_pp import PipelineError
-from lightning_pp.partition.placeholder import is_placeholder
+from lightning_pp.tensors.placeholder import is_placeholder
 from tests.harness import launch
 from tests.models import Pretrained, Residual, Stack, Trained, gpt2, llama, regression, t5, text
 from tests.training import QUIET, assert_same, check_parity, fit, loader, make_trainer, reference, weights

@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 import torch
 
-from lightning_pp.strategy.options import Options, check_devices, parse_options, parse_timeout
+from lightning_pp.engine.config import Options, check_devices, parse_options, parse_timeout
 
 NAN, INF = float("nan"), float("inf")
 

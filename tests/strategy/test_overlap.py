@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_pp.strategy.split import SplitModel
+from lightning_pp.engine.model import SplitModel
 from tests.harness import launch
 from tests.models import Stack, regression
 from tests.training import assert_same, make_trainer, weights

@@ -9,7 +9,7 @@ import lightning.pytorch as pl
 import torch
 from torch import nn
 
-from lightning_pp.partition.placeholder import is_placeholder
+from lightning_pp.tensors.placeholder import is_placeholder
 from tests.harness import launch
 from tests.models import Stack, regression
 from tests.sharding.rig import case, traffic

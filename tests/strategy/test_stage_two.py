@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_pp.partition.placeholder import is_placeholder
 from lightning_pp.sharding.collectives import Collectives
+from lightning_pp.tensors.placeholder import is_placeholder
 from tests.harness import launch
 from tests.models import Stack, regression
 from tests.sharding.rig import case

@@ -1,0 +1,160 @@
+"""Put a new checkpoint at a path in one step, so that a kill or a full disk leaves the old one whole.
+
+A draft is written beside its path, on the same filesystem, and renamed. A folder cannot be renamed over another, so
+every save gives its files new names: they join the old ones, and replacing the index switches over.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import sys
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from lightning_pp.checkpoint.filesystem import INDEX, Place
+from lightning_pp.errors import CheckpointError
+
+_OUR_FILE = re.compile(r"(?:__\d+|trainer|index)_(\w+)\.(?:distcp|pt|tmp).*")
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+class Draft:
+    """One save. The file, or the folder's files, are to be written at ``place``."""
+
+    def __init__(self, target: Place, token: str, *, in_place: bool = False) -> None:
+        self.target, self.token, self.in_place = target, token, in_place
+        self._staging = target.parent / f"{target.beside('saving').name}-{token}"
+        self.place = target if in_place else self._staging / target.name
+
+    def begin(self, running: Collection[str]) -> None:
+        """Clear away what killed saves to this path left. ``running`` has the tokens of saves still under way."""
+        parent, prefix = self.target.parent, f"{self.target.beside('saving').name}-"
+        for name in parent.listing():
+            if name.startswith(prefix) and name.removeprefix(prefix) not in running:
+                (parent / name).delete()
+        parent.fs.makedirs(self.place.parent.path, exist_ok=True)
+
+    def publish_file(self) -> None:
+        if not self.in_place:
+            # Lightning's own writer swallows a PermissionError.
+            if not self.place.exists():
+                raise CheckpointError(f"nothing was written at {self.place.url}. Check the folder's permissions.")
+            # A CheckpointIO may write further files beside the one that it was asked for.
+            for name in self._staging.listing().keys() - {self.target.name}:
+                (self._staging / name).move(self.target.parent / name)
+            self.place.sync()
+            if self.target.is_folder() or (self.place.is_folder() and self.target.exists()):
+                self._change_form()
+            else:
+                self.place.move(self.target)
+        self._tidy()
+
+    def publish_folder(self, index: bytes, running: Collection[str]) -> None:
+        names = [name for name in self.place.listing() if name.startswith(trainer_file(self.token))]
+        if not names:
+            raise CheckpointError("the CheckpointIO wrote no file into the folder. Use state_dict_type='full'.")
+        for name in names:
+            (self.place / name).sync()
+        pending = self.place / f"index_{self.token}.tmp"
+        with pending.create() as stream:
+            stream.write(index)
+        if self.in_place or self.target.is_folder():
+            if not self.in_place:
+                for name in self.place.listing().keys() - {pending.name}:
+                    (self.place / name).move(self.target / name)
+            pending.move(self.target / INDEX)
+            with suppress(OSError):
+                for name in self.target.listing():
+                    if (match := _OUR_FILE.fullmatch(name)) and match[1] != self.token and match[1] not in running:
+                        (self.target / name).delete()
+        else:
+            pending.move(self.place / INDEX)
+            if self.target.exists():
+                self._change_form()
+            else:
+                self.place.move(self.target)
+        self._tidy()
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self._staging.delete()
+            if not self.in_place:
+                return
+            if self.target.is_file():
+                self.target.delete()
+            names = [name for name in self.target.listing() if self.token in name]
+            if names and not self._is_published():
+                for name in names:
+                    (self.target / name).delete()
+
+    def _is_published(self) -> bool:
+        index = self.target / INDEX
+        return index.is_file() and self.token.encode() in index.fs.cat_file(index.path)
+
+    def _change_form(self) -> None:
+        """Replace a file by a folder or the reverse. Without an atomic exchange, `current` bridges the gap."""
+        if self.target.is_local and _exchange(self.place.path, self.target.path):
+            return
+        aside = _aside(self.target)
+        aside.parent.delete()
+        aside.fs.makedirs(aside.parent.path, exist_ok=True)
+        _transfer(self.target, aside)
+        try:
+            _transfer(self.place, self.target)
+        except Exception:
+            self.target.delete()
+            _transfer(aside, self.target)
+            raise
+
+    def _tidy(self) -> None:
+        with suppress(OSError):
+            self._staging.delete()
+            _aside(self.target).parent.delete()
+
+
+def trainer_file(token: str) -> str:
+    return f"trainer_{token}.pt"
+
+
+def is_replaceable(place: Place) -> bool:
+    """False for a folder that holds something other than a checkpoint or the remains of one."""
+    return not place.is_folder() or place.is_sharded() or all(map(_OUR_FILE.fullmatch, place.listing()))
+
+
+def current(place: Place) -> Place:
+    """Where the checkpoint for this path is: at the path, unless a change of form was interrupted."""
+    if place.is_file() or place.is_sharded():
+        return place
+    aside = _aside(place)
+    return aside if aside.is_file() or aside.is_sharded() else place
+
+
+def remove_folder(place: Place, remove_trainer_file: Callable[[str], None]) -> None:
+    _aside(place).parent.delete()
+    (place / INDEX).delete()
+    for name in place.listing():
+        if (match := _OUR_FILE.fullmatch(name)) and name.startswith(file := trainer_file(match[1])):
+            remove_trainer_file((place / file).url)
+    place.delete()
+
+
+def _aside(place: Place) -> Place:
+    return place.beside("replaced") / place.name
+
+
+def _transfer(source: Place, target: Place) -> None:
+    if source.is_local or source.is_file():
+        source.move(target)
+        return
+    # Remote folders move file by file: the index arrives last and leaves first, so one of the two is always whole.
+    target.fs.makedirs(target.path, exist_ok=True)
+    for name in sorted(source.listing(), key=lambda name: name == INDEX):
+        source.fs.cp_file((source / name).path, (target / name).path)
+    source.delete()
+
+
+def _exchange(first: str, second: str) -> bool:
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    return bool(rename and rename(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0)

@@ -1,0 +1,80 @@
+"""A tensor that stays on disk until it is used, so that a rank reads only its own part of a sharded checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pp.tensors.placeholder import is_placeholder
+from lightning_pp.utils import trees
+
+_QUERIES = {
+    *(getattr(Tensor, name).__get__ for name in ["shape", "dtype", "device", "layout", "ndim", "requires_grad"]),
+    *(getattr(Tensor, name).__get__ for name in ["is_meta", "is_cuda", "is_cpu", "is_sparse", "is_quantized"]),
+    *(getattr(Tensor, name) for name in ["size", "dim", "numel", "nelement", "element_size", "__len__"]),
+    *(Tensor.is_floating_point, Tensor.is_complex, torch.is_floating_point, torch.is_complex, torch.numel),
+}
+
+
+class StoredTensor(Tensor):
+    """Acts as a host tensor. Copying from it keeps nothing; any other use reads it once and keeps the value.
+
+    Tensors with equal ``origin`` are the same bytes on disk, as tied weights are.
+    """
+
+    origin: Hashable
+    _reader: Callable[[int, int], Tensor]
+    value: Tensor | None
+
+    @staticmethod
+    def __new__(
+        cls, shape: tuple[int, ...], dtype: torch.dtype, reader: Callable[[int, int], Tensor], origin: Hashable
+    ) -> StoredTensor:
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+        self._reader, self.value, self.origin = reader, None, origin
+        return self
+
+    def read_flat(self, start: int, stop: int) -> Tensor:
+        return self._reader(start, stop) if self.value is None else self.value.reshape(-1)[start:stop]
+
+    def read(self) -> Tensor:
+        return self._reader(0, self.numel()).view(self.shape) if self.value is None else self.value
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in _QUERIES and args[0].value is None:
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
+        return _call(function, args, kwargs, copying=function is Tensor.copy_)
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _call(function, args, kwargs or {}, copying=function is torch.ops.aten.copy_.default)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        if self.value is None:
+            return StoredTensor(tuple(self.shape), self.dtype, self._reader, self.origin)
+        return self.value.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.read().__reduce_ex__(protocol)
+
+
+def _call(function: Any, args: Any, kwargs: Any, *, copying: bool) -> Any:
+    if copying and len(args) > 1 and not isinstance(args[0], StoredTensor):
+        return args[0] if is_placeholder(args[0]) else function(args[0], args[1].read(), *args[2:], **kwargs)
+    args, kwargs = trees.map_leaves((args, kwargs), _keep)
+    return function(*args, **kwargs)
+
+
+def _keep(_: Any, leaf: Any) -> Any:
+    if not isinstance(leaf, StoredTensor):
+        return leaf
+    # The value may be changed in place later, outside the inference mode in which it happens to be read.
+    with torch.inference_mode(False):
+        leaf.value = leaf.read()
+    return leaf.value

@@ -1,0 +1,381 @@
+"""The strategy's checkpoint methods: every rank calls them, and they succeed or raise on every rank."""
+
+from __future__ import annotations
+
+import logging
+import os
+import weakref
+import zipfile
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.optim import Optimizer
+
+from lightning_pp.checkpoint import atomic_write, dcp_format, formats
+from lightning_pp.checkpoint import optimizer_state as states
+from lightning_pp.checkpoint.agreement import agree, describe, share
+from lightning_pp.checkpoint.atomic_write import Draft
+from lightning_pp.checkpoint.filesystem import Place
+from lightning_pp.checkpoint.lazy_tensor import StoredTensor
+from lightning_pp.checkpoint.modules import complete_modules
+from lightning_pp.checkpoint.save_planner import Catalog, is_absent
+from lightning_pp.checkpoint.sharded_tensor import Spread, gather
+from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.errors import CheckpointError
+from lightning_pp.sharding.param_shard import Piece, StateReader
+from lightning_pp.tensors.placeholder import drop, is_placeholder
+from lightning_pp.utils import trees
+from lightning_pp.utils.trees import Keys
+
+PathLike = str | os.PathLike[str]
+
+
+class Engine(Protocol):
+    def pieces(self) -> list[Piece]: ...
+
+
+class Checkpoints:
+    """Saves in the form ``state_dict_type``, and loads either form. Only rank 0 writes through the CheckpointIO."""
+
+    def __init__(self, state_dict_type: str) -> None:
+        self.sharded = state_dict_type == "sharded"
+        self.state_dict_type = state_dict_type
+        self._catalog: Catalog | None = None
+        self._resumed: tuple[weakref.ref[Optimizer], states.SavedStates] | None = None
+        self._running: dict[str, str] = {}  # The path of each unfinished save, by its token.
+        self._background: list[Future[None]] = []
+        self._failures: list[CheckpointError] = []
+
+    def __reduce__(self) -> tuple[type[Checkpoints], tuple[str]]:
+        return type(self), (self.state_dict_type,)
+
+    def model_state(self, module: nn.Module, engine: Engine | None, mesh: Mesh) -> dict[str, Any]:
+        """Give the state dict: whole on rank 0 in the full form, and otherwise with placeholders."""
+        self._catalog = Catalog(mesh)
+        state, plan = self._catalog.model_state(module, _pieces(engine, mesh))
+        if self.sharded:
+            return state
+        whole = gather(list(plan.values()), mesh.world_host, "collect the model's state")
+        # Tied keys share memory, as in a plain state dict.
+        return trees.replace(state, {keys: whole[spread].detach() for keys, spread in plan.items() if whole})
+
+    def optimizer_state(
+        self, module: nn.Module, optimizer: Optimizer, engine: Engine | None, mesh: Mesh
+    ) -> dict[str, Any]:
+        """Give the stock state dict: whole on rank 0 in the full form, and otherwise with placeholders."""
+        catalog = self._catalog = self._catalog or Catalog(mesh)
+        action = "collect the optimizer's state"
+        # Between a resume and the first step, the state is still only in the checkpoint.
+        waiting = self._resumed[1] if self._resumed and self._resumed[0]() is optimizer else None
+        pieces = _pieces(engine, mesh)
+        stepped = any(piece.state and piece.state.get("step", 1) != 0 for piece in pieces)
+        if all(share(mesh.world_host, action, lambda: waiting is not None and not stepped)) and waiting:
+            return states.pack(module, optimizer, {name: dict(state) for name, state in waiting.states.items()})
+        self._resumed = None
+
+        located = states.locate_states(module, pieces, mesh)
+        spreads = list(trees.leaves(located, Spread).values())
+        values = {} if self.sharded else gather(spreads, mesh.world_host, action)
+        for spread in spreads:
+            if spread in values:
+                catalog.remember(spread)
+            else:
+                values[spread] = torch.empty(spread.shape, dtype=spread.dtype, device="meta")
+                drop(values[spread], spread.name)
+                catalog.remember(spread, values[spread])
+        located = trees.map_leaves(located, lambda _, leaf: values[leaf] if isinstance(leaf, Spread) else leaf)
+        return agree(mesh.world_host, action, lambda: states.pack(module, optimizer, located))
+
+    def save(
+        self,
+        checkpoint: dict[str, Any],
+        path: PathLike,
+        mesh: Mesh,
+        checkpoint_io: Any,
+        storage_options: Any,
+        extra: dict[str, Any],
+    ) -> None:
+        group, first = mesh.world_host, mesh.rank == 0
+        catalog, self._catalog = self._catalog or Catalog(mesh), None
+        action = f"save the checkpoint {path}"
+        checkpoint = formats.stamp(complete_modules(checkpoint, catalog, action), extra)
+        plan = catalog.locate(checkpoint, action, everything=self.sharded)
+        spreads = list(dict.fromkeys(plan.values()))
+        write = partial(self._write, checkpoint_io, storage_options, action)
+
+        def write_file(whole: dict[Spread, Tensor]) -> None:
+            self._raise_failure()
+            contents = trees.replace(checkpoint, {keys: whole[spread] for keys, spread in plan.items()})
+            draft = self._draft_file(path, checkpoint_io)
+            write(contents, draft, path if not draft or draft.in_place else draft.place.url, Draft.publish_file)
+
+        if not self.sharded:
+            whole = gather(spreads, group, action)
+            agree(group, action, lambda: write_file(whole) if first else None)
+            return
+
+        url, token, in_place = share(group, action, lambda: self._draft_folder(path) if first else ("", "", False))[0]
+        draft = agree(group, action, lambda: Draft(Place.of(url), token, in_place=in_place))
+        try:
+            written = share(group, action, lambda: dcp_format.write_shard(draft.place, token, mesh.rank, spreads))
+        except CheckpointError:
+            if first:
+                self._abandon(draft)
+            raise
+
+        def write_rest() -> None:
+            try:
+                rest, named, chunks = formats.split(checkpoint, plan, [c for cs in written for c in cs], spreads)
+                remedy = "A sharded checkpoint needs a filesystem that all ranks share."
+                dcp_format.require_files(draft.place, [chunk for found in chunks.values() for chunk in found], remedy)
+                index = dcp_format.encode_index(token, named, chunks)
+            except Exception:
+                self._abandon(draft)
+                raise
+            file = draft.place / atomic_write.trainer_file(token)
+            write(rest, draft, file.url, lambda draft: draft.publish_folder(index, self._running))
+
+        agree(group, action, lambda: write_rest() if first else None)
+
+    def remove(self, path: PathLike, mesh: Mesh, checkpoint_io: Any) -> None:
+        action = f"remove the checkpoint {path}"
+
+        def remove() -> None:
+            # The checkpoint that supersedes this one may be the one that failed.
+            if self._failures:
+                return
+            place = _place(path)
+            if place and place.is_folder() and place.is_sharded():
+                atomic_write.remove_folder(place, checkpoint_io.remove_checkpoint)
+            else:
+                checkpoint_io.remove_checkpoint(path)
+
+        def start() -> None:
+            self._raise_failure()
+            if all(future.done() for future in self._background):
+                remove()
+            else:
+                self._later(_asynchronous(checkpoint_io), action, remove)
+
+        agree(mesh.world_host, action, lambda: start() if mesh.rank == 0 else None)
+
+    def load(self, path: PathLike, group: ProcessGroup, checkpoint_io: Any, weights_only: bool | None) -> dict:
+        self.teardown(group)
+        stock = _is_stock(checkpoint_io, "load_checkpoint")
+
+        def load_file(url: Any) -> Any:
+            place = _place(url)
+            if stock and place and place.is_local and zipfile.is_zipfile(place.path):
+                return torch.load(place.path, map_location="cpu", weights_only=weights_only, mmap=True)
+            return checkpoint_io.load_checkpoint(url, weights_only=weights_only)
+
+        def read() -> dict[str, Any]:
+            url: Any = path
+            if given := _place(path):
+                given.fs.invalidate_cache()
+                place = atomic_write.current(given)
+                if place.is_sharded() or (stock and place.exists() and not place.is_file() and place.listing()):
+                    return formats.read_folder(place, load_file)
+                url = path if place is given else place.url
+            return formats.read_whole(url, load_file)
+
+        action = f"load the checkpoint {path}"
+        checkpoint = agree(group, action, read)
+        steps = share(group, action, lambda: str(checkpoint.get("global_step")))
+        if len(set(steps)) > 1:
+            raise CheckpointError(f"Cannot {action}: the ranks read steps {steps}. Give all ranks the same checkpoint.")
+        return checkpoint
+
+    def extra(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        return checkpoint.get(formats.KEY, {}).get("extra", {})
+
+    def load_model(self, checkpoint: dict[str, Any], module: nn.Module, mesh: Mesh, strict: bool) -> None:
+        def load() -> None:
+            module.load_state_dict(checkpoint["state_dict"], strict=strict)
+            for name, parameter in module.named_parameters():
+                if not is_placeholder(parameter) and parameter.is_meta:
+                    raise CheckpointError(f"`{name}` is on the meta device, so nothing was loaded into it.")
+
+        agree(mesh.world_host, "load the checkpoint's weights into this model", load)
+
+    def load_optimizer(self, checkpoint: dict[str, Any], module: nn.Module, optimizer: Optimizer) -> StateReader:
+        """Restore the groups' settings now, and give a reader for the state. The checks agree on all ranks."""
+        try:
+            if len(checkpoint["optimizer_states"]) != 1:
+                raise CheckpointError(f"it has {len(checkpoint['optimizer_states'])} optimizers, and this run has one.")
+            saved = checkpoint["optimizer_states"][0]
+            reader = states.SavedStates(states.unpack(saved, module, optimizer), module)
+            states.restore_settings(saved, optimizer)
+        except Exception as error:
+            raise CheckpointError(f"Cannot load the checkpoint's optimizer state: {describe(error)}") from error
+        self._resumed = weakref.ref(optimizer), reader
+
+        def read(piece: Piece) -> dict[str, Any]:
+            self._resumed = None
+            return reader(piece)
+
+        return read
+
+    def teardown(self, group: ProcessGroup | None = None) -> None:
+        """Wait for asynchronous saves. A failed one raises on rank 0, or on all ranks if all pass their group."""
+        self._catalog = None
+
+        def wait() -> None:
+            self._wait()
+            self._raise_failure()
+
+        if group is None:
+            wait()
+        else:
+            agree(group, "finish saving", wait)
+
+    def _draft_file(self, path: PathLike, checkpoint_io: Any) -> Draft | None:
+        """Stage a file, unless a custom CheckpointIO might give its path a meaning of its own."""
+        place, stock = _place(path), _is_stock(checkpoint_io, "save_checkpoint")
+        if place is None:
+            return None
+        if not atomic_write.is_replaceable(place):
+            if stock:
+                raise CheckpointError(formats.NOT_A_CHECKPOINT)
+            return None
+        staged = (stock and place.is_local) or self._settled(place).exists()
+        return self._begin(Draft(place, formats.new_token(), in_place=not staged))
+
+    def _draft_folder(self, path: PathLike) -> tuple[str, str, bool]:
+        self._raise_failure()
+        place = Place.of(path)
+        if not atomic_write.is_replaceable(place):
+            raise CheckpointError(formats.NOT_A_CHECKPOINT)
+        # Renaming copies on a remote filesystem, so shards go straight to where they stay.
+        in_place = not place.is_local and not self._settled(place).is_file()
+        draft = self._begin(Draft(place, formats.new_token(), in_place=in_place))
+        draft.place.fs.makedirs(draft.place.path, exist_ok=True)
+        return place.url, draft.token, draft.in_place
+
+    def _settled(self, place: Place) -> Place:
+        """Let an earlier save to the same path finish, for a decision that depends on what is there."""
+        if place.path in list(self._running.values()):
+            self._wait()
+        return place
+
+    def _wait(self) -> None:
+        while self._background:
+            self._background.pop(0).result()
+
+    def _begin(self, draft: Draft) -> Draft:
+        draft.begin(self._running)
+        self._running[draft.token] = draft.target.path
+        return draft
+
+    def _abandon(self, draft: Draft | None) -> None:
+        if draft:
+            draft.discard()
+            self._running.pop(draft.token, None)
+
+    def _write(
+        self,
+        checkpoint_io: Any,
+        storage_options: Any,
+        action: str,
+        contents: dict[str, Any],
+        draft: Draft | None,
+        url: PathLike,
+        publish: Callable[[Draft], None],
+    ) -> None:
+        asynchronous, error = _asynchronous(checkpoint_io), None
+        try:
+            checkpoint_io.save_checkpoint(trees.map_leaves(contents, _compact), url, storage_options=storage_options)
+        except Exception as raised:
+            error = raised
+
+        def finish() -> None:
+            try:
+                failure = error
+                if asynchronous:
+                    # Left in place, the error would fail every later save too.
+                    failure, asynchronous._error = asynchronous._error or error, None
+                if failure:
+                    raise failure
+                if draft:
+                    publish(draft)
+                    self._running.pop(draft.token, None)
+            except BaseException:
+                self._abandon(draft)
+                raise
+
+        if asynchronous and asynchronous._executor:
+            self._later(asynchronous, action, finish)
+            if error:
+                self._background.pop().result()
+                self._raise_failure()
+        else:
+            finish()
+
+    def _later(self, asynchronous: Any, action: str, work: Callable[[], None]) -> None:
+        """Run `work` on the plugin's one thread, behind the writes that it has queued."""
+
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                message = f"Could not {action} in the background: {describe(error)}"
+                # After the run's last save, no later call may come to raise it.
+                logging.getLogger(__name__).error(message)
+                self._failures.append(CheckpointError(message))
+
+        self._background = [future for future in self._background if not future.done()]
+        self._background.append(asynchronous._executor.submit(run))
+
+    def _raise_failure(self) -> None:
+        if self._failures:
+            # Queued removals must still see the failure.
+            self._wait()
+            failure, self._failures = self._failures[0], []
+            raise failure
+
+
+def _pieces(engine: Engine | None, mesh: Mesh) -> list[Piece]:
+    # Every rank asks, in case the engine has ranks agree on something first.
+    pieces = engine.pieces() if engine is not None else []
+    return pieces if mesh.replica < mesh.shard_count else []
+
+
+def _compact(_: Keys, leaf: Any) -> Any:
+    """Keep a view of a flat bucket from taking the whole bucket into the file."""
+    if isinstance(leaf, StoredTensor):
+        return leaf.read()
+    if type(leaf) not in (Tensor, nn.Parameter) or leaf.layout != torch.strided or is_absent(leaf):
+        return leaf
+    return leaf.detach().clone() if leaf.untyped_storage().nbytes() > leaf.nbytes else leaf
+
+
+def _place(path: PathLike) -> Place | None:
+    """None for a download link, and for a scheme that only a custom CheckpointIO understands."""
+    if os.fspath(path).startswith(("http://", "https://")):
+        return None
+    try:
+        return Place.of(path)
+    except (ValueError, ImportError):
+        return None
+
+
+def _layers(checkpoint_io: Any) -> list[Any]:
+    layers = [checkpoint_io]
+    while any(cls.__name__ == "_WrappingCheckpointIO" for cls in type(layers[-1]).__mro__):
+        layers.append(layers[-1].checkpoint_io)
+    return layers
+
+
+def _asynchronous(checkpoint_io: Any) -> Any:
+    kinds = ((io, {cls.__name__ for cls in type(io).__mro__}) for io in _layers(checkpoint_io))
+    return next((io for io, names in kinds if "AsyncCheckpointIO" in names), None)
+
+
+def _is_stock(checkpoint_io: Any, method: str) -> bool:
+    stock = {f"{name}.{method}" for name in ["TorchCheckpointIO", "AsyncCheckpointIO", "_WrappingCheckpointIO"]}
+    return all(getattr(getattr(io, method), "__qualname__", None) in stock for io in _layers(checkpoint_io))

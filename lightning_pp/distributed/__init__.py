@@ -1,0 +1,1 @@
+"""Process groups, messages between ranks, and ending all ranks when one fails."""

@@ -1,0 +1,242 @@
+"""What this process shares with its peers for as long as the default process group lives."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import traceback
+import zlib
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from lightning_pp.distributed import rank_status
+from lightning_pp.distributed.mesh import Mesh, exchange
+from lightning_pp.distributed.p2p import Transport, connect
+from lightning_pp.distributed.watchdog import Sideline, State, Status
+from lightning_pp.errors import PeerError, PipelineError, add_context
+
+_LONGEST_MEETING = timedelta(seconds=60)
+_UNUSED_TAG = 0x7A11
+_GROUP_NUMBERS = 1_000_000  # More groups than one cluster makes.
+_MOST_LINES = 16
+
+
+class Cluster:
+    """Process groups are made once and reused by every fit, test and Trainer. Making them is collective."""
+
+    _current: ClassVar[Cluster | None] = None
+    _old_stores: ClassVar[list[dist.Store]] = []
+
+    @classmethod
+    def join(cls, device: torch.device, timeout: timedelta) -> Cluster:
+        current = cls._current
+        if current is None or not current.usable or (current.device, current.timeout) != (device, timeout):
+            cls._current = current = cls(device, timeout)
+        return current
+
+    def __init__(self, device: torch.device, timeout: timedelta) -> None:
+        self.device, self.timeout = device, timeout
+        self.world_host: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self.sideline: Sideline | None = None
+        self._world = dist.group.WORLD
+        self._first_group = dist.distributed_c10d._world.group_count
+        self._main = threading.get_ident()
+        self._failed = self._closed = self._world_closed = False
+        self._meshes: dict[tuple[int, int], Mesh] = {}
+        self._transports: dict[int, Transport] = {}
+        self._meetings: dict[int, dist.ProcessGroup] = {}
+
+    @property
+    def usable(self) -> bool:
+        return not self._failed and dist.is_initialized() and self._world is dist.group.WORLD
+
+    def mesh(self, pipeline_size: int, shard_count: int) -> Mesh:
+        key = pipeline_size, shard_count
+        if key not in self._meshes:
+            # Making a group waits in the store, where no failure can end it, so first see that all ranks have come.
+            for rank, theirs in enumerate(keys := exchange(key, self.world_host)):
+                if theirs != keys[0]:
+                    raise PipelineError(
+                        f"Rank 0 forms pipelines of {keys[0][0]} and rank {rank} of {theirs[0]}, so their models or "
+                        "their numbers of devices differ. Build the same model on every rank."
+                    )
+            mesh = self._meshes[key] = Mesh(pipeline_size, self.device, shard_count=shard_count, timeout=self.timeout)
+            if pipeline_size not in self._transports:
+                self._transports[pipeline_size] = connect(mesh)
+                self._meetings[pipeline_size] = mesh.new_group(mesh.pipelines, host=True)
+        return self._meshes[key]
+
+    def transport(self, mesh: Mesh) -> Transport:
+        return self._transports[mesh.pipeline_size]
+
+    def meet(self, mesh: Mesh, what: str, remedy: str) -> None:
+        """Wait, briefly, for the ranks of this pipeline to come to the same call, which users may make on one alone."""
+        limit = min(self.timeout, _LONGEST_MEETING)
+        code = zlib.crc32(what.encode())
+        codes = torch.tensor([code, -code], device="cpu")
+        try:
+            if not self.usable:
+                raise RuntimeError("the ranks are no longer connected")
+            work: Any = dist.all_reduce(codes, dist.ReduceOp.MAX, self._meetings[mesh.pipeline_size], async_op=True)
+            work.wait(limit)
+        except RuntimeError as error:
+            raise PipelineError(
+                f"Rank {mesh.rank} came to {what}, which needs all ranks of its pipeline, and the others did not come "
+                f"within {limit.total_seconds():.0f} s. {remedy} ({error})"
+            ) from None
+        if codes.tolist() != [code, -code]:
+            raise PipelineError(f"Rank {mesh.rank} came to {what} and another rank to something else. {remedy}")
+
+    def watch(self, group: dist.ProcessGroup) -> None:
+        """From now on, a failure on any rank of the gloo `group` ends the waits of all. Collective."""
+        if self.sideline is None and group.size() > 1:
+            self._main = threading.get_ident()
+            self.sideline = Sideline(group, self.timeout, self._status, self._close)
+
+    def unwatch(self) -> None:
+        sideline, self.sideline = self.sideline, None
+        if sideline is not None:
+            sideline.stop()
+        if sideline is None or not self._closed or self._world is not dist.group.WORLD:
+            return
+        if not self._world_closed:
+            for group in self._groups():
+                dist.destroy_process_group(group)
+            return
+        # The next fit starts a new default group. Peers may reach the store before this rank does, so it stays up,
+        # and since it still holds the old groups' addresses under their numbers, the numbers must not start again.
+        self._old_stores.append(dist.distributed_c10d._get_default_store())
+        with contextlib.suppress(RuntimeError):
+            dist.destroy_process_group()
+        dist.distributed_c10d._world.group_count = self._first_group + _GROUP_NUMBERS
+
+    @contextlib.contextmanager
+    def watched(self, mesh: Mesh) -> Iterator[None]:
+        """For a pipeline's work that may also happen after the Trainer has finished."""
+        if self.sideline is not None:
+            yield
+            return
+        self.watch(mesh.pipeline_host)
+        try:
+            yield
+            dist.barrier(mesh.pipeline_host)
+        except BaseException as error:
+            self.fail(error)
+            raise
+        finally:
+            self.unwatch()
+
+    def raise_if_failed(self) -> None:
+        """For a rank that may go a long time without waiting for another."""
+        if self._closed:
+            raise PeerError("The run has failed on another rank.")
+
+    def fail(self, error: BaseException) -> None:
+        """Tell the other ranks about `error`, and put into it what they know of its cause."""
+        sideline = self.sideline
+        if self._failed or sideline is None:
+            return
+        self._failed = True
+        own = self._status_after(error)
+        sideline.fail(own)
+        causes = [(rank, text) for rank, (state, text) in sideline.statuses.items() if state is State.FAILED]
+        news = "Rank {} failed first, with {}".format(*causes[0]) if causes else None
+        if own.state is not State.FAILED:
+            headline = f"Rank {sideline.rank} {_PHRASES[own.state]} {own.text}."
+            error.args = (news or "\n".join([headline, *self._explain(sideline), f"({error})"]),)
+        elif news and causes[0][1].splitlines()[0] != own.text.splitlines()[0]:
+            add_context(error, news)
+
+    def _status(self) -> Status:
+        stack = rank_status.stack_of(self._main)
+        if (wait := self._transport_wait()) or rank_status.is_waiting(stack):
+            return Status(State.WAITING, wait or rank_status.describe_wait(stack))
+        return Status(State.BUSY, rank_status.describe_place(stack))
+
+    def _status_after(self, error: BaseException) -> Status:
+        text = "\n".join([str(error), *getattr(error, "__notes__", [])])
+        # gloo raises plain RuntimeErrors.
+        from_gloo = type(error) is RuntimeError and ("gloo/transport" in text or "pair closure" in text)
+        if not (from_gloo or isinstance(error, (PeerError, dist.DistBackendError, dist.DistNetworkError))):
+            return Status(State.FAILED, f"{type(error).__name__}: {text}")
+        wait = self._transport_wait() or rank_status.describe_wait(traceback.extract_tb(error.__traceback__))
+        return Status(State.TIMED_OUT if "timed out" in text.lower() else State.CUT_OFF, wait)
+
+    def _transport_wait(self) -> str | None:
+        return next(filter(None, (transport.describe_wait() for transport in list(self._transports.values()))), None)
+
+    def _explain(self, sideline: Sideline) -> list[str]:
+        """The lines that say who held whom up, when no rank has an error of its own."""
+        statuses = sideline.statuses
+        if not statuses:
+            return [
+                "The rendezvous store, which rank 0 or its torchrun holds, does not answer: that process has died, or "
+                "the network is down. Restart from the last checkpoint."
+            ]
+        lines = []
+        if silent := [rank for rank, status in statuses.items() if status.state is State.SILENT]:
+            lines.append(f"No answer from {_ranks(silent)}: killed (out of memory?), frozen, or out of reach.")
+        if any(status.state is State.TIMED_OUT for status in statuses.values()):
+            busy = [rank for rank, status in statuses.items() if status.state is State.BUSY]
+            culprit = f"The wait was for {_ranks(busy or silent)}. " if busy or silent else ""
+            seconds = self.timeout.total_seconds()
+            lines.append(f"{culprit}If it is only slow, raise the strategy's `timeout`, which is {seconds:g} s.")
+        ordered = sorted(statuses.items(), key=lambda item: (-item[1].state.value, item[0]))
+        table = [f"  rank {rank} {_PHRASES[state]} {text}".rstrip() for rank, (state, text) in ordered]
+        return [*lines, "At that time:", *table[:_MOST_LINES], *["  ..."] * (len(table) > _MOST_LINES)]
+
+    def _groups(self) -> list[Any]:
+        return [self.world_host, *(group for mesh in list(self._meshes.values()) for group in mesh.groups)]
+
+    def _close(self) -> None:
+        """End every wait of this rank. The default group is spared if all ranks have left the Trainer by themselves."""
+        statuses = self.sideline.statuses.values() if self.sideline is not None else ()
+        self._world_closed = {status.state for status in statuses} != {State.FAILED}
+        self._closed = True
+        for transport in list(self._transports.values()):
+            transport.abort()
+        groups = [*self._groups(), *[self._world] * self._world_closed]
+        with contextlib.suppress(RuntimeError, ValueError):
+            # Aborted NCCL work leaves garbage and no error. Closing gloo first keeps that from being saved.
+            on_device = [group for group in groups if dist.get_backend(group) != "gloo"]
+            for group in (group for group in groups if group not in on_device):
+                _close_gloo(group)
+            _abort(on_device, self.device)
+
+
+_PHRASES = {
+    State.TIMED_OUT: "timed out",
+    State.CUT_OFF: "lost its connection while",
+    State.WAITING: "was",
+    State.BUSY: "was busy",
+    State.SILENT: "did not answer",
+}
+
+
+def _ranks(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
+
+
+def _close_gloo(group: Any) -> None:
+    """gloo has no abort, but it closes all of a group's connections when a wait times out."""
+    for peer in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):  # A peer that has closed already raises without a wait.
+            group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def _abort(groups: list[Any], device: torch.device) -> None:
+    """Abort NCCL groups in one NCCL group call: one by one, each may wait for another's stuck kernel."""
+    if not groups:
+        return
+    backend = groups[0]._get_backend(device)
+    with contextlib.ExitStack() as stack:
+        if hasattr(backend, "_group_start"):
+            backend._group_start()
+            stack.callback(backend._group_end)
+        for group in groups:
+            with contextlib.suppress(RuntimeError):
+                group.abort()

@@ -1,0 +1,27 @@
+"""Keeping the replicas' backward passes paired up, for a sharding stage that communicates in each of them.
+
+A replica with fewer micro-batches or a shorter route makes the others' passes as well, with nothing in them. So all
+wait for each other in one order, that of the longest schedule, and cannot deadlock.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.distributed import ProcessGroup
+
+from lightning_pp.distributed.mesh import exchange, largest
+
+
+class Lockstep:
+    """Agreements in the gloo `group` of a stage's replicas. Without one, each replica goes its own way."""
+
+    def __init__(self, group: ProcessGroup | None) -> None:
+        self._group = group
+        self.binding = group is not None
+
+    def most(self, *values: int) -> list[int]:
+        return list(values) if self._group is None else [int(value) for value in largest(values, self._group)]
+
+    def each(self, value: Any) -> list[Any]:
+        return [value] if self._group is None else exchange(value, self._group)

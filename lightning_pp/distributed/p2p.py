@@ -1,0 +1,226 @@
+"""Messages between neighbouring ranks of a pipeline.
+
+A message is a key, plain values and tensors. Sending never waits, and a message that comes before it is wanted is put
+aside, so a schedule cannot deadlock on the order of its messages.
+
+The values and the host tensors travel as one frame. Device tensors follow as one NCCL transfer. Each direction has a
+group of its own for that and is read strictly in order, which is all that NCCL allows. The receive is posted only after
+the frame has been read, so device work never waits for a send that has not been issued.
+"""
+
+from __future__ import annotations
+
+import struct
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_pp.distributed import serialization
+from lightning_pp.distributed.channels import Frames, open_frames
+from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.errors import PeerError, PipelineError
+
+_HEADER = struct.Struct("<QQ")  # bytes in the frame, bytes of plain values
+_MOST_VIEWS = 256
+
+Message = tuple[Any, list[Tensor]]
+
+
+class Channels(NamedTuple):
+    """The device groups for sending to a neighbour and for receiving from it, and its index in them."""
+
+    outgoing: Any
+    incoming: Any
+    peer: int
+
+
+class Link:
+    """Both directions between this rank and one neighbour."""
+
+    def __init__(self, frames: Frames, channels: Channels | None, device: torch.device) -> None:
+        self.frames, self._channels, self._device = frames, channels, device
+        self.direct = channels is not None
+        self._unconfirmed: deque[tuple[Callable[[], None] | None, Any, Tensor | None]] = deque()
+        self._aside: dict[Hashable, deque[Any]] = {}
+        self._views: dict[Any, Tensor] = {}
+        self._sent = self._received = self._sent_earlier = 0
+
+    def send(self, key: Hashable, values: Any, tensors: Sequence[Tensor]) -> None:
+        layouts, sizes = [], [0, 0]
+        for tensor in tensors:
+            on_device = tensor.device == self._device
+            direct = on_device and self.direct
+            layout, sizes[direct] = serialization.lay_out(tensor, sizes[direct])
+            layouts.append((layout, on_device, direct))
+        text = serialization.dumps((key, values, layouts, sizes[True], self._received))
+        start = serialization.aligned(_HEADER.size + len(text))
+        size = start + sizes[False]
+
+        frame = self.frames.allocate(size)
+        _HEADER.pack_into(frame, 0, size, len(text))
+        frame[_HEADER.size : _HEADER.size + len(text)] = text
+        payload = torch.empty(sizes[True], dtype=torch.uint8, device=self._device) if sizes[True] else None
+        for tensor, (layout, _, direct) in zip(tensors, layouts, strict=True):
+            if not direct:
+                self._view(frame, start, layout).copy_(tensor)
+            elif payload is not None:
+                serialization.device_view(payload, layout).copy_(tensor)
+
+        channels = self._channels
+        work = channels.outgoing.send([payload], channels.peer, 0) if channels and payload is not None else None
+        self._unconfirmed.append((self.frames.dispatch(), work, payload))
+        self._sent += 1
+
+    def _view(self, frame: Any, start: int, layout: serialization.Layout) -> Tensor:
+        """Frames and shapes come round again, and making a tensor costs more than copying a small one."""
+        if type(frame) is not memoryview:  # Only shared frames last.
+            return serialization.host_view(frame, start, layout)
+        if (view := self._views.get(key := (id(frame), start, layout))) is None:
+            if len(self._views) == _MOST_VIEWS:
+                del self._views[next(iter(self._views))]
+            with torch.inference_mode(False):
+                view = self._views[key] = serialization.host_view(frame, start, layout)
+        return view
+
+    def await_key(self, key: Hashable, ahead: bool) -> None:
+        """Read frames until one with `key` has come. Its device tensors may still be on their way."""
+        while key not in self._aside:
+            self._read(ahead)
+
+    def receive(self, key: Hashable, ahead: bool) -> Message:
+        self.await_key(key, ahead)
+        queue = self._aside[key]
+        values, tensors, layouts, payload, work = queue.popleft()
+        if not queue:
+            del self._aside[key]
+        if work is not None:
+            work.wait()
+        for index, (layout, _, direct) in enumerate(layouts):
+            if direct:  # A copy, so that it has a storage and a version counter of its own.
+                tensors[index] = serialization.device_view(payload, layout).clone()
+        return values, tensors
+
+    def _read(self, ahead: bool) -> None:
+        frame = self.frames.take()
+        _, length = _HEADER.unpack_from(frame)
+        key, values, layouts, payload_size, confirmed = serialization.loads(
+            bytes(frame[_HEADER.size : _HEADER.size + length])
+        )
+        payload = work = None
+        if channels := self._channels:
+            payload = torch.empty(payload_size, dtype=torch.uint8, device=self._device)
+            work = channels.incoming.recv([payload], channels.peer, 0) if payload_size else None
+        start = serialization.aligned(_HEADER.size + length)
+        tensors = [
+            None if direct else self._view(frame, start, layout).to(self._device if on_device else "cpu", copy=True)
+            for layout, on_device, direct in layouts
+        ]
+        self._aside.setdefault(key, deque()).append((values, tensors, layouts, payload, work))
+        self._received += 1
+        self.frames.give_back(ahead)
+        self._release(confirmed)
+
+    def _release(self, count: int) -> None:
+        """Let go of the first `count` messages ever sent, which the peer is known to have read."""
+        while self._sent - len(self._unconfirmed) < count:
+            release, work, _ = self._unconfirmed.popleft()
+            if work is not None:
+                work.wait()
+            if release is not None:
+                release()
+
+    def settle(self) -> None:
+        """Called between steps: what was sent before the previous call has been read by now."""
+        self._release(self._sent_earlier)
+        self._sent_earlier = self._sent
+
+
+class Transport:
+    """The links of one rank, addressed by pipeline rank. A message to itself is copied, not sent."""
+
+    def __init__(self, rank: int, links: dict[int, Link], world_ranks: Sequence[int]) -> None:
+        self.rank = rank
+        self.size = len(world_ranks)
+        self.waiting: tuple[int, Any] | None = None
+        self._links, self._world_ranks = links, world_ranks
+        self._ahead = False
+        self.direct = any(link.direct for link in links.values())
+        self._own: dict[Hashable, Message] = {}
+
+    def receive_ahead(self, ahead: bool) -> None:
+        self._ahead = ahead
+        if ahead:
+            for link in self._links.values():
+                link.frames.receive_ahead()
+
+    def send(self, peer: int, key: Hashable, values: Any, tensors: Sequence[Tensor] = ()) -> None:
+        """Send a snapshot of `tensors`, which must not require gradients."""
+        if peer == self.rank:
+            self._own[key] = values, [tensor.clone() for tensor in tensors]
+        else:
+            self._links[peer].send(key, values, tensors)
+
+    def receive(self, peer: int, key: Any) -> Message:
+        if peer == self.rank:
+            return self._own.pop(key)
+        self.await_key(peer, key)
+        return self._links[peer].receive(key, self._ahead)
+
+    def await_key(self, peer: int, key: Any) -> None:
+        self.waiting = peer, key
+        started = time.monotonic()
+        try:
+            self._links[peer].await_key(key, self._ahead)
+        except PipelineError:
+            raise
+        except RuntimeError as error:
+            rank, seconds = self._world_ranks[self.rank], time.monotonic() - started
+            raise PeerError(f"Rank {rank} gave up after {seconds:.0f} s {self.describe_wait()}. ({error})") from error
+        self.waiting = None
+
+    def describe_wait(self) -> str | None:
+        if (waiting := self.waiting) is None:
+            return None
+        peer, (what, stage, microbatch) = waiting
+        stage_text = "" if stage is None else f" for stage {stage}"
+        microbatch_text = "" if microbatch is None else f" of micro-batch {microbatch}"
+        return f"waiting for rank {self._world_ranks[peer]} to send the {what}{microbatch_text}{stage_text}"
+
+    def settle(self) -> None:
+        for link in self._links.values():
+            link.settle()
+
+    def abort(self) -> None:
+        """End any wait, from another thread."""
+        for link in self._links.values():
+            link.frames.abort()
+
+
+def connect(mesh: Mesh) -> Transport:
+    """Link each rank of each pipeline to the next and the previous one, in a ring. Collective over the world."""
+    direct = mesh.device.type != "cpu" and dist.get_backend() != "gloo"
+    return link_ranks(mesh, mesh.new_group if direct else lambda _: None)
+
+
+def link_ranks(mesh: Mesh, device_group: Callable[[list[list[int]]], Any]) -> Transport:
+    """`device_group` makes a group for each pair of ranks and returns this rank's. Without one, all goes in frames."""
+    size, rank = mesh.pipeline_size, mesh.pipeline_rank
+    links = {}
+    for low, high in sorted({tuple(sorted((a, (a + 1) % size))) for a in range(size)} - {(0, 0)}):
+        members = [[ranks[low], ranks[high]] for ranks in mesh.pipelines]
+        host, upward, downward = mesh.new_group(members, host=True), device_group(members), device_group(members)
+        if rank not in (low, high):
+            continue
+        channels = None
+        if upward is not None:
+            channels = Channels(upward, downward, 1) if rank == low else Channels(downward, upward, 0)
+            for group in (upward, downward):  # NCCL connects on first use and blocks the host meanwhile.
+                operation = group.send if group is channels.outgoing else group.recv
+                operation([torch.zeros(1, device=mesh.device)], channels.peer, 0).wait()
+        links[low + high - rank] = Link(open_frames(host, mesh.timeout), channels, mesh.device)
+    return Transport(rank, links, mesh.pipeline_ranks)

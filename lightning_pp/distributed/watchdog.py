@@ -1,0 +1,165 @@
+"""A thread on each rank that talks through the rendezvous store, whatever the main thread is blocked in.
+
+It carries two rare things: the news that a rank has failed, on which every rank closes its connections and so leaves
+any wait, and requests for a tensor that was held back at a cut.
+"""
+
+from __future__ import annotations
+
+import enum
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_pp.distributed import serialization
+from lightning_pp.distributed.mesh import exchange
+from lightning_pp.errors import PeerError, PipelineError
+
+_SLOW_POLL, _FAST_POLL = 0.1, 0.005
+_STATUS_WAIT = 3.0  # For the other ranks to hear of a failure, before this one takes its connections away.
+_GRACE = 0.5  # For this rank to run into the same error by itself.
+_CHUNK = 1 << 22  # The store refuses larger values.
+_LONGEST_TEXT = 1 << 16
+
+
+class State(enum.Enum):
+    FAILED = enum.auto()  # With an error of its own.
+    TIMED_OUT = enum.auto()
+    CUT_OFF = enum.auto()  # A peer's connection closed.
+    WAITING = enum.auto()
+    BUSY = enum.auto()
+    SILENT = enum.auto()
+
+
+class Status(NamedTuple):
+    """What a rank was doing when the run failed."""
+
+    state: State
+    text: str = ""
+
+
+class Sideline:
+    """Collective over `group`, a gloo group.
+
+    On a failure it asks `status` what this rank is doing, and then calls `close`, on its own thread.
+
+    Attributes:
+        statuses: After a failure, every rank's status, beginning with the rank that reported it.
+        store_lost: Whether the other ranks' statuses could not be read.
+    """
+
+    def __init__(
+        self, group: dist.ProcessGroup, timeout: timedelta, status: Callable[[], Status], close: Callable[[], None]
+    ) -> None:
+        self.rank, self._ranks = dist.get_rank(), dist.get_process_group_ranks(group)
+        self.serve: Callable[[Any], Tensor | None] = lambda _: None
+        self.statuses: dict[int, Status] = {}
+        self.store_lost = False
+        self._timeout, self._status, self._close = timeout, status, close
+        prefix = f"lightning_pp/{exchange(uuid.uuid4().hex, group)[0]}"
+        # torch's type stubs lack `clone`, and allow only text as values.
+        store: Any = dist.distributed_c10d._get_default_store()
+        self._requests: Any = dist.PrefixStore(prefix, store)
+        self._store: Any = dist.PrefixStore(prefix, store.clone())  # A connection serves one call at a time.
+        self._own: Status | None = None
+        self._stopping = False
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._listen, name="lightning_pp-sideline", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+        self._thread.join(1)
+
+    def fail(self, status: Status) -> None:
+        """Tell all ranks that this one has failed, and wait for their statuses."""
+        self._own = status
+        self._wake.set()
+        self._thread.join(2 * _STATUS_WAIT)
+        if self._thread.is_alive() and not self.statuses:
+            self.store_lost = True
+            self._close()
+
+    def fetch(self, rank: int, key: Any) -> Tensor | None:
+        """Ask `rank` for `serve(key)`, as a host tensor."""
+        if rank == self.rank:
+            return self.serve(key)
+        store = self._requests
+        name = f"{rank}/{store.add(f'requests/{rank}', 1)}"
+        store.set(f"request/{name}", serialization.dumps(key))
+        deadline = time.monotonic() + self._timeout.total_seconds()
+        while not store.check([f"reply/{name}"]):
+            if not self._thread.is_alive() or time.monotonic() > deadline:
+                raise PeerError(f"Rank {self.rank} gave up waiting for rank {rank} to send a tensor of the step.")
+            time.sleep(_FAST_POLL)
+        layout, count, problem = serialization.loads(self._take(store, f"reply/{name}"))
+        if problem is not None:
+            raise PipelineError(f"Rank {rank} could not send rank {self.rank} a tensor of the step: {problem}")
+        parts = [self._take(store, f"reply/{name}/{index}") for index in range(count)]
+        return None if layout is None else serialization.unpack_tensor(layout, parts)
+
+    @staticmethod
+    def _take(store: dist.Store, key: str) -> bytes:
+        value = store.get(key)
+        store.delete_key(key)
+        return value
+
+    def _listen(self) -> None:
+        served, busy_until = 0, 0.0
+        try:
+            while True:
+                self._wake.wait(_FAST_POLL if time.monotonic() < busy_until else _SLOW_POLL)
+                if self._stopping:
+                    return
+                if self._own is not None or self._store.check(["failure"]):
+                    self._share_statuses()
+                    break
+                while self._store.check([f"request/{self.rank}/{served + 1}"]):
+                    served += 1
+                    self._reply(f"{self.rank}/{served}")
+                    busy_until = time.monotonic() + 1
+        except RuntimeError:
+            if self._stopping:
+                return
+            self.store_lost = True
+        self._close()
+
+    def _reply(self, name: str) -> None:
+        request = self._take(self._store, f"request/{name}")
+        try:
+            tensor = self.serve(serialization.loads(request))
+            layout, data = (None, b"") if tensor is None else serialization.pack_tensor(tensor)
+        except Exception as error:  # The rank that asked raises it: this thread must live to hear of failures.
+            self._store.set(f"reply/{name}", serialization.dumps((None, 0, f"{type(error).__name__}: {error}")))
+            return
+        starts = range(0, len(data), _CHUNK)
+        for index, start in enumerate(starts):
+            self._store.set(f"reply/{name}/{index}", data[start : start + _CHUNK])
+        self._store.set(f"reply/{name}", serialization.dumps((layout, len(starts), None)))
+
+    def _share_statuses(self) -> None:
+        store = self._store
+        first = int(store.compare_set("failure", "", str(self.rank)))
+        self._wake.wait(_GRACE)
+        state, text = self._own or self._status()
+        store.set(f"status/{self.rank}", serialization.dumps((state.name, text[:_LONGEST_TEXT])))
+        keys = {rank: f"status/{rank}" for rank in (first, *self._ranks)}
+        self._await(list(keys.values()))
+        found = {rank: serialization.loads(store.get(key)) for rank, key in keys.items() if store.check([key])}
+        statuses = {rank: Status(State[name], text) for rank, (name, text) in found.items()}
+        self.statuses = {rank: statuses.get(rank, Status(State.SILENT)) for rank in keys}
+        store.set(f"read/{self.rank}", "")
+        if self.rank == 0:  # The store usually lives in this process, which may exit next.
+            self._await([f"read/{rank}" for rank in found], 1.0)
+
+    def _await(self, keys: list[str], seconds: float = _STATUS_WAIT) -> None:
+        deadline = time.monotonic() + seconds
+        while not self._store.check(keys) and time.monotonic() < deadline:
+            time.sleep(0.02)

@@ -1,0 +1,1 @@
+"""The training and evaluation steps, without Lightning. Start reading at `engine.py`."""

@@ -1,0 +1,382 @@
+"""A step's side effects: finding them, and taking them back."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import io
+import itertools
+import operator
+import random
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+
+from lightning_pp.microbatch.journal import is_here
+from lightning_pp.replay.attributes import MISSING
+from lightning_pp.replay.patches import Wrapper
+
+_DEPTH = 5  # Steps from a module into what it holds.
+_FOLLOWED = 256  # Items of one container.
+_LONG = 4096  # Items, beyond which a container is compared by its length and its last item.
+_SMALL = 1 << 16  # Elements of a tensor or array that is copied.
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_TORCH_FIELDS = frozenset(vars(nn.Module())) - {"training", "_buffers"}
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
+# What these hold is no state of the step's, or is changed by other threads.
+_FOREIGN = ("lightning_pp.", "logging", "threading", "queue", "multiprocessing", "concurrent", "torch.utils.data")
+
+
+class Interception(functools.partial[Any]):
+    """Stands in for a method, which is its last argument, for the length of a step. It is no part of the state."""
+
+    @property
+    def __wrapped__(self) -> Any:  # For `inspect.signature`.
+        return self.args[-1]
+
+
+class Place(NamedTuple):
+    """A container, and what to call it. `owned` tells what the model holds from globals and closures."""
+
+    container: Any
+    name: str
+    owned: bool
+    depth: int
+    silent: bool = False  # Restored, but never reported.
+
+
+class Change(NamedTuple):
+    """A value was set under `key`, or a list has `grown` by the items in `new`. Without either, it is unknown how."""
+
+    place: Place
+    key: Any = MISSING
+    old: Any = MISSING
+    new: Any = MISSING
+    grown: bool = False
+
+    @property
+    def name(self) -> str:
+        if self.key is MISSING or self.key == "cell_contents":
+            return self.place.name
+        return _child(self.place.name, self.key)
+
+    @property
+    def identity(self) -> tuple[int, Any]:
+        return id(self.place.container), self.key
+
+
+class Fields:
+    """Some attributes of a class or a closure's cell, with as much of a dictionary's interface as is needed here."""
+
+    def __init__(self, owner: Any, names: Iterable[str]) -> None:
+        self._owner, self._names = owner, list(names)
+
+    def get(self, name: str, default: Any = MISSING) -> Any:
+        try:
+            return getattr(self._owner, name)
+        except (AttributeError, ValueError):
+            return default
+
+    def keys(self) -> list[str]:
+        return self._names
+
+    def values(self) -> list[Any]:
+        return [self.get(name) for name in self._names]
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.get(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._owner, name)
+
+
+class Snapshot:
+    """The state that can be reached from some objects, and from the globals and closures of the user's own code.
+
+    Attributes:
+        tensors: The tensors in it, by `id`, with their names.
+        metrics: The metrics in it. Unless they are among the roots, their states are not.
+        iterator: The name of an iterator in it, whose state cannot be saved.
+    """
+
+    def __init__(
+        self, roots: Iterable[tuple[str, Any]], opaque: tuple[type, ...] = (), *, thorough: bool = False
+    ) -> None:
+        """Objects of the `opaque` classes are entered only as roots. `thorough` also saves the modules' hooks."""
+        self.tensors: dict[int, tuple[Tensor, str]] = {}
+        self.metrics: list[nn.Module] = []
+        self.iterator: str | None = None
+        self._opaque, self._thorough = opaque, thorough
+        self._seen: dict[int, Any] = {}
+        self._copies: dict[int, tuple[Place, Any]] = {}
+        self._states: list[tuple[Place, Callable[[], Any], Callable[[Any], Any]]] = []
+        self._saved: list[Any] = []
+        self._values: list[tuple[Tensor, int, Tensor | None, str]] = []
+        self._inside_metric = False
+        roots = list(roots)
+        self._seen.update({id(root): root for _, root in roots})
+        for name, root in roots:
+            self._inside_metric = _is_metric(root)
+            self._enter(root, name, True, _DEPTH if isinstance(root, nn.Module) else 2)
+        self._save_values()
+
+    def refresh(self) -> list[Change]:
+        """Take the snapshot again, at little more than the cost of a comparison. Returns what was set meanwhile."""
+        changes = []
+        for place, copy in [entry for entry in self._copies.values() if not _unchanged(entry[0].container, entry[1])]:
+            found = _differences(place, copy)
+            changes += found
+            self._hold(place)
+            for change in (change for change in found if change.key is not MISSING):
+                self._forget(change.old)
+                self._visit(change.new, change.name, place.owned, place.depth - 1)
+        self._save_values()
+        return changes
+
+    def changes(self) -> list[Change]:
+        found = []
+        for place, copy in self._copies.values():
+            if not place.silent and not _unchanged(place.container, copy):
+                found += _differences(place, copy)
+        found += [Change(s[0]) for s, saved in zip(self._states, self._saved, strict=True) if not _equal(s[1](), saved)]
+        for tensor, version, _, name in self._values:
+            if is_here(tensor) and tensor._version != version:
+                found.append(Change(Place(tensor, name, True, 0)))
+        return found
+
+    def restore(self) -> str | None:
+        """Returns the name of a changed tensor that was too large to be saved."""
+        for place, copy in self._copies.values():
+            container = place.container
+            if _unchanged(container, copy):
+                continue
+            if isinstance(copy, dict):
+                for change in _differences(place, copy):
+                    put(container, change.key, change.old)
+            else:
+                container.clear()
+                (container.update if isinstance(container, set) else container.extend)(copy)
+        for (_, get, set_state), saved in zip(self._states, self._saved, strict=True):
+            if not _equal(get(), saved):
+                set_state(saved)
+        lost = None
+        for index, (tensor, version, value, name) in enumerate(self._values):
+            if not is_here(tensor):
+                continue
+            if value is not None and value.shape == tensor.shape:
+                tensor.data.copy_(value)
+            elif tensor._version != version:
+                lost = name
+            self._values[index] = tensor, tensor._version, value, name
+        return lost
+
+    def _save_values(self) -> None:
+        self._saved = [get() for _, get, _ in self._states]
+        self._values = []
+        for tensor, name in self.tensors.values():
+            if not isinstance(tensor, nn.Parameter) and is_here(tensor) and not tensor.is_inference():
+                small = self._inside_metric or (tensor.numel() <= _SMALL and 0 not in tensor.stride())
+                self._values.append((tensor, tensor._version, tensor.detach().clone() if small else None, name))
+
+    def _forget(self, value: Any) -> None:
+        """A value that was replaced must not be kept alive here."""
+        if isinstance(value, (Tensor, list, deque, dict, set)):
+            for table in (self.tensors, self._copies, self._seen):
+                table.pop(id(value), None)
+
+    def _hold(self, place: Place) -> None:
+        container = place.container
+        self._copies[id(container)] = place, dict(container) if hasattr(container, "keys") else list(container)
+
+    def _visit(self, value: Any, name: str, owned: bool, depth: int) -> None:
+        if type(value) in _ATOMS or id(value) in self._seen or value is MISSING:
+            return
+        if isinstance(value, Tensor):
+            self.tensors.setdefault(id(value), (value, name))
+        elif _is_metric(value) and not self._inside_metric:
+            self._seen[id(value)] = value
+            self.metrics += [module for module in value.modules() if _is_metric(module)]
+        elif isinstance(value, Interception):
+            return
+        elif isinstance(value, Wrapper):
+            self._visit(value.inner, name, owned, depth)
+        elif isinstance(value, nn.Module) or (depth > 0 and not isinstance(value, self._opaque)):
+            self._enter(value, name, owned, depth)
+
+    def _enter(self, value: Any, name: str, owned: bool, depth: int) -> None:
+        self._seen[id(value)] = value
+        if isinstance(value, nn.Module):
+            self._enter_module(value, name, owned)
+        elif isinstance(value, (dict, Fields)):
+            self._enter_mapping(Place(value, name, owned, depth))
+        elif isinstance(value, (list, tuple, deque, set)):
+            if not isinstance(value, tuple):
+                self._hold(Place(value, name, owned, depth))
+            for item in itertools.islice(value, _FOLLOWED):
+                if not isinstance(item, Tensor) or isinstance(value, tuple):
+                    self._visit(item, name, owned, depth - 1)
+        elif accessors := _accessors(value):
+            self._states.append((Place(value, name, owned, 0), *accessors))
+        elif isinstance(value, types.FunctionType):
+            self._enter_function(value, depth)
+        elif isinstance(value, (types.MethodType, functools.partial)):
+            parts = (
+                (value.__func__, value.__self__) if isinstance(value, types.MethodType) else (value.func, value.args)
+            )
+            for part in parts:
+                self._visit(part, name, owned, depth)
+        elif isinstance(value, type):
+            self._enter_class(value)
+        elif isinstance(value, Iterator):
+            harmless = isinstance(value, io.IOBase) and (value.closed or value in (sys.stdout, sys.stderr) or not owned)
+            self.iterator = self.iterator if harmless else name
+        elif not isinstance(value, types.ModuleType) and not str(type(value).__module__).startswith(_FOREIGN):
+            self._visit(type(value), name, False, 1)
+            if type(fields := getattr(value, "__dict__", None)) is dict:
+                self._enter_mapping(Place(fields, name, owned, depth))
+
+    def _enter_mapping(self, place: Place, skipped: frozenset[str] = frozenset()) -> None:
+        self._hold(place)
+        for key, item in itertools.islice(self._copies[id(place.container)][1].items(), _FOLLOWED):
+            if type(item) not in _ATOMS and key not in skipped:
+                self._visit(item, _child(place.name, key), place.owned, place.depth - 1)
+
+    def _enter_module(self, module: nn.Module, name: str, owned: bool) -> None:
+        fields = vars(module)
+        self._visit(type(module), name, False, 1)
+        self._enter_mapping(Place(fields, name, owned, _DEPTH), _TORCH_FIELDS | {"_buffers"})
+        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                self.tensors[id(tensor)] = tensor, f"{_child(name, key)} ({type(module).__name__})"
+        if module._buffers:
+            self._hold(Place(module._buffers, name, owned, 1))
+        for key in _TORCH_FIELDS:
+            if key.endswith("hooks"):
+                for hook in fields.get(key, {}).values():
+                    self._visit(hook, name, owned, _DEPTH)
+            if self._thorough and key != "_parameters" and isinstance(fields.get(key), (dict, set)):
+                self._hold(Place(fields[key], name, owned, 0, silent=True))
+        for key, child in module._modules.items():
+            self._visit(child, _child(name, key), owned, _DEPTH)
+
+    def _enter_class(self, cls: type) -> None:
+        members = {name: member for name, member in vars(cls).items() if not name.startswith("__") or callable(member)}
+        functions = [getattr(member, "fget", getattr(member, "__func__", member)) for member in members.values()]
+        functions = [function for function in functions if _is_users(function)]
+        if functions:
+            data = [name for name, member in members.items() if not hasattr(member, "__get__")]
+            self._enter_mapping(Place(Fields(cls, data), f"`{cls.__name__}`", False, 3))
+        for item in (*functions, *cls.__bases__):
+            self._visit(item, "", False, _DEPTH)
+
+    def _enter_function(self, function: types.FunctionType, depth: int) -> None:
+        self._visit(getattr(function, "__wrapped__", None), "", False, depth)
+        if not _is_users(function):
+            return
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self._seen:
+                self._seen[id(cell)] = cell
+                place = Place(Fields(cell, ["cell_contents"]), f"`{name}`", False, depth)
+                self._hold(place)
+                self._visit(place.container.get("cell_contents"), place.name, False, depth - 1)
+        scope = function.__globals__
+        if id(scope) not in self._copies:
+            self._hold(Place(scope, "", False, 0))
+        for name in _globals_in(function.__code__) & scope.keys():
+            self._visit(scope[name], f"`{name}`", False, depth - 1)
+
+
+def put(container: Any, key: Any, value: Any) -> None:
+    if value is MISSING:
+        with contextlib.suppress(KeyError):
+            del container[key]
+    else:
+        container[key] = value
+
+
+def _is_metric(value: Any) -> bool:
+    """One with parameters is a part of the model like any other."""
+    return isinstance(value, (Metric, MetricCollection)) and next(value.parameters(), None) is None
+
+
+def _is_users(function: Any) -> bool:
+    if not isinstance(function, types.FunctionType) or str(function.__module__).startswith(_FOREIGN):
+        return False
+    return not function.__code__.co_filename.startswith((*_INSTALLED, "<frozen"))
+
+
+@functools.cache
+def _globals_in(code: types.CodeType) -> set[str]:
+    names = {item.argval for item in dis.get_instructions(code) if item.opname.endswith("_GLOBAL")}
+    return names.union(*(_globals_in(inner) for inner in code.co_consts if type(inner) is types.CodeType))
+
+
+def _child(name: str, key: Any) -> str:
+    return f"`{name.strip('`')}.{key}`" if name else f"`{key}`"
+
+
+def _accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    """For an object whose state Python does not see: how to get it, and how to set it."""
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return value.getstate, value.setstate
+    if isinstance(value, (torch.Generator, np.random.RandomState)):
+        return value.get_state, value.set_state
+    if isinstance(value, np.random.Generator):
+        return lambda: value.bit_generator.state, functools.partial(setattr, value.bit_generator, "state")
+    if isinstance(value, np.ndarray) and value.size <= _SMALL and value.flags.writeable and not value.dtype.hasobject:
+        return value.copy, functools.partial(np.copyto, value)
+    return None
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if isinstance(first, (Tensor, np.ndarray)):
+        return np.asarray(first).tobytes() == np.asarray(second).tobytes()
+    if isinstance(first, dict):
+        return all(_equal(item, second[key]) for key, item in first.items())
+    if isinstance(first, tuple) and any(isinstance(item, np.ndarray) for item in first):
+        return all(map(_equal, first, second))
+    return bool(first == second)
+
+
+def _unchanged(container: Any, copy: Any) -> bool:
+    if len(container) != len(copy):
+        return False
+    if type(copy) is dict:
+        return len(copy) > _LONG or all(map(operator.is_, container.values(), copy.values()))
+    if len(copy) > _LONG:
+        return isinstance(container, set) or container[-1] is copy[-1]
+    return all(map(operator.is_, container, copy))
+
+
+def _differences(place: Place, copy: Any) -> list[Change]:
+    container = place.container
+    if not isinstance(copy, dict):
+        items = list(container)
+        if isinstance(container, set):
+            return [] if container == set(copy) else [Change(place)]
+        grown = len(items) > len(copy) and all(map(operator.is_, items, copy))
+        return [Change(place, new=items[len(copy) :], grown=True) if grown else Change(place)]
+    found = []
+    for key in {**copy, **dict.fromkeys(container.keys())}:
+        old, new = copy.get(key, MISSING), container.get(key, MISSING)
+        same = old is new or (type(old) in _ATOMS and type(old) is type(new) and old == new)
+        ours = isinstance(old, (Wrapper, Interception)) or isinstance(new, (Wrapper, Interception))
+        ours = ours or key in _TORCH_FIELDS
+        if not same and not ours and not (isinstance(key, str) and key.startswith(("__", "_lightning_pp"))):
+            found.append(Change(place, key, old, new))
+    return found

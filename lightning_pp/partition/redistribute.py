@@ -1,0 +1,122 @@
+"""Making the weights on each rank agree with a placement."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_pp.distributed.mesh import Mesh, exchange
+from lightning_pp.errors import UnsupportedError
+from lightning_pp.partition import transfer
+from lightning_pp.partition.blocks import Anatomy
+from lightning_pp.partition.placement import Placement
+from lightning_pp.tensors.placeholder import drop, fill, is_placeholder
+
+
+def held_by(anatomy: Anatomy, placement: Placement, rank: int) -> list[Tensor]:
+    """The weights of a pipeline rank, and the buffers that every rank has."""
+    own = [weight.tensor for weight, holders in zip(anatomy.weights, placement.holders, strict=True) if rank in holders]
+    return own + [buffer for _, buffer in _common_buffers(anatomy)]
+
+
+def _common_buffers(anatomy: Anatomy) -> list[tuple[str, Tensor]]:
+    placed = {id(weight.tensor) for weight in anatomy.weights}
+    return [(name, buffer) for name, buffer in anatomy.model.named_buffers() if id(buffer) not in placed]
+
+
+def distribute(anatomy: Anatomy, placement: Placement, mesh: Mesh) -> list[str]:
+    """Give each weight's holders the values of the lowest rank that has any, and free it elsewhere.
+
+    Returns the names of those that have no values on any rank, which are allocated but not initialised.
+    """
+    everyone = frozenset(range(mesh.pipeline_size))
+    items = [(w.name, w.tensor, holders) for w, holders in zip(anatomy.weights, placement.holders, strict=True)]
+    items += [(name, buffer, everyone) for name, buffer in _common_buffers(anatomy)]
+    empty = []
+    origins = transfer.sources([tensor for _, tensor, _ in items], mesh.world_host)
+    for (name, tensor, holders), origin in zip(items, origins, strict=True):
+        here = mesh.pipeline_rank in holders
+        if origin is None:
+            empty.append(name)
+        source, dtype = origin or (None, tensor.dtype)
+        if here and (is_placeholder(tensor) or tensor.is_meta or tensor.dtype != dtype):
+            fill(tensor, torch.zeros_like(torch.empty(tensor.shape, device="meta"), dtype=dtype, device="cpu"))
+        if source == mesh.rank:
+            transfer.send(tensor, sorted(holders - {source}), mesh)
+        elif source is not None and here and mesh.replica == 0:
+            transfer.receive_into(tensor, source, mesh)
+        if not here:
+            drop(tensor, name, dtype=dtype)
+        elif source is not None:
+            transfer.broadcast([tensor], mesh)
+    return empty
+
+
+def migrate(anatomy: Anatomy, old: Placement, new: Placement, mesh: Mesh, *extras: dict[str, Tensor]) -> None:
+    """Move weights within each pipeline. The `extras` are tensors by weight name, which follow the owner."""
+    rank, world = mesh.pipeline_rank, mesh.pipeline_ranks
+    dtypes = exchange([{name: value.dtype for name, value in extra.items()} for extra in extras], mesh.pipeline_host)
+    for index, weight in enumerate(anatomy.weights):
+        source, target, tensor = old.owner(index), new.owner(index), weight.tensor
+        gaining = sorted(new.holders[index] - old.holders[index])
+        if rank == source:
+            transfer.send(tensor, [world[other] for other in gaining], mesh, mesh.pipeline)
+        elif rank in gaining:
+            fill(tensor, torch.empty_strided(tensor.shape, _dense(tensor), dtype=tensor.dtype, device=mesh.device))
+            transfer.receive_into(tensor, world[source], mesh, mesh.pipeline)
+        if rank in old.holders[index] - new.holders[index]:
+            drop(tensor, weight.name)
+        for extra, found in zip(extras, dtypes[source], strict=True):
+            if source != target and weight.name in found:
+                if rank == source:
+                    transfer.send(extra.pop(weight.name), [world[target]], mesh, mesh.pipeline)
+                elif rank == target:
+                    extra[weight.name] = transfer.receive(
+                        tensor.shape, found[weight.name], world[source], mesh, mesh.pipeline
+                    )
+
+
+def _dense(tensor: Tensor) -> Sequence[int]:
+    return torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), device="meta")).stride()
+
+
+@contextlib.contextmanager
+def gathered(model: nn.Module, mesh: Mesh, device: torch.device) -> Iterator[None]:
+    """Give every rank of the pipeline all of the model's parameters and buffers, for the time being."""
+    named = list(itertools.chain(model.named_parameters(), model.named_buffers()))
+    absent = exchange([is_placeholder(tensor) for _, tensor in named], mesh.pipeline_host)
+    borrowed = []
+    try:
+        for (name, tensor), lacking in zip(named, zip(*absent, strict=True), strict=True):
+            if all(lacking):
+                raise UnsupportedError(
+                    f"`{name}` was computed from weights that live on different ranks, so no rank has its values. "
+                    "Compute it inside `trainer.strategy.full_weights()`."
+                )
+            source = mesh.pipeline_ranks[lacking.index(False)]
+            if source == mesh.rank:
+                transfer.send(tensor, itertools.compress(mesh.pipeline_ranks, lacking), mesh, mesh.pipeline)
+            elif lacking[mesh.pipeline_rank]:
+                borrowed.append((name, tensor, tensor.device))
+                fill(tensor, transfer.receive(tensor.shape, tensor.dtype, source, mesh, mesh.pipeline).to(device))
+        yield
+    finally:
+        for name, tensor, reported in borrowed:
+            drop(tensor, name, device=reported)
+
+
+def check_same_model(model: nn.Module, group: dist.ProcessGroup) -> None:
+    shapes = exchange({name: tuple(parameter.shape) for name, parameter in model.named_parameters()}, group)
+    for rank, theirs in enumerate(shapes):
+        if list(theirs.items()) != list(shapes[0].items()):
+            name = next((n for n in {**shapes[0], **theirs} if shapes[0].get(n) != theirs.get(n)), next(iter(theirs)))
+            raise ValueError(
+                f"The ranks have different models: `{name}` is {shapes[0].get(name, 'missing')} on rank 0 and "
+                f"{theirs.get(name, 'missing')} on rank {rank}, or registered in another order. Build the same model "
+                "on every rank."
+            )

@@ -1,0 +1,95 @@
+"""Brings every `autograd.Function.apply` to the relay. A call that passed it by would give wrong gradients.
+
+The hook sits on `Function`'s base class. Up to torch 2.13 `Function.apply` calls that, also under an alias such as
+`swish = Swish.apply`. From 2.14 on it is native, so it and its aliases are replaced by a method that does.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch._dynamo.eval_frame import skip_code
+from torch.autograd.function import BackwardCFunction, Function, FunctionMeta, _SingleLevelFunction
+
+from lightning_pp.errors import UnsupportedError
+from lightning_pp.replay.calls import call_function
+from lightning_pp.replay.refs import Ghost
+from lightning_pp.replay.session import Relay
+
+# In torch 2.11 a checkpoint keeps its inputs in this function's node, so every rank needs a node of its own.
+_INPUT_SAVER = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
+
+
+def function_patches(relay: Relay) -> Iterator[tuple[Any, str, Any]]:
+    """The attributes to set while the relay is open, as (owner, name, value)."""
+
+    def hook(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        plain = functools.partial(_apply_natively, cls)
+        run = relay.current
+        if run is not None and cls is _INPUT_SAVER:
+            with torch._C.DisableTorchFunction():
+                return plain(torch.empty(0, requires_grad=True), *args[1:], **kwargs)
+        if run is None or run.muted:
+            for ghost in (value for value in args if type(value) is Ghost):  # Or it would get no gradient.
+                relay.resolve(ghost)
+            return plain(*args, **kwargs)
+        return relay.enter(run, call_function, f"{cls.__name__}.apply", plain, args, kwargs)
+
+    def check_caller(context: Any) -> None:
+        """The native `apply` makes a context however it was reached."""
+        run = None if torch.compiler.is_compiling() else relay.current
+        if run is None or sys._getframe(1).f_globals is globals():
+            return
+        cls = context._forward_cls
+        if run.muted and cls.__module__.startswith("torch."):  # A block that was compiled earlier keeps an alias.
+            return
+        raise UnsupportedError(
+            f"`{cls.__name__}.apply` is called through an alias that the pipeline cannot follow, such as one in a "
+            f"closure, a dict or a `partial`. Write `{cls.__name__}.apply(...)` at the call, or keep the alias in a "
+            "global variable or in an attribute of a module. With torch 2.13 or older, any alias works."
+        )
+
+    for function in (apply, hook, _apply_natively, check_caller):
+        skip_code(function.__code__)  # After a graph break, `torch.compile` would try to compile them, and fail.
+    yield _SingleLevelFunction, "apply", classmethod(hook)
+    yield BackwardCFunction, "__init__", check_caller
+    if not _is_native(Function.apply) and getattr(Function.apply, "__func__", None) is not apply:
+        return
+    yield Function, "apply", classmethod(apply)
+    for owner in _namespaces(relay):
+        for name, value in list(fields_of(owner).items()):
+            alias: Any = value.__func__ if type(value) is staticmethod else value
+            if _is_native(alias):
+                yield owner, name, types.MethodType(apply, alias.__self__)
+
+
+def fields_of(owner: Any) -> Any:
+    """Like `vars`, which would make a lazily imported module load."""
+    return vars(owner) if isinstance(owner, type) else object.__getattribute__(owner, "__dict__")
+
+
+def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Has no state, since an alias that is made while the relay is open outlives it."""
+    return super(Function, cls).apply(*args, **kwargs)  # type: ignore[misc]
+
+
+def _apply_natively(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    native: Callable[..., Any] = super(_SingleLevelFunction, cls).apply  # type: ignore[misc]
+    return native(*args, **kwargs)
+
+
+def _is_native(value: Any) -> bool:
+    if type(value) is not types.BuiltinMethodType:
+        return False
+    return value.__name__ == "apply" and isinstance(value.__self__, FunctionMeta)
+
+
+def _namespaces(relay: Relay) -> list[Any]:
+    imported = [module for module in list(sys.modules.values()) if issubclass(type(module), types.ModuleType)]
+    return [*imported, *relay.modules, *{base for module in relay.modules for base in type(module).__mro__}]

@@ -1,0 +1,133 @@
+"""Turning batches and results into bytes without trusting the sender.
+
+This is pickle with every global taken out: a class or function travels as a name, and the receiver looks the name up
+among those that it has itself encoded. Nothing is imported, and nothing unknown is called.
+"""
+
+from __future__ import annotations
+
+import collections
+import io
+import pickle
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_pp.distributed.serialization import DTYPE_CODES, DTYPES, PlainUnpickler
+from lightning_pp.errors import PipelineError
+
+_known: dict[str, Any] = {}
+_GLOBALS = (type, types.FunctionType, types.BuiltinFunctionType)
+_OWNERS = (type(None), types.ModuleType, type)
+
+
+class UnknownTypeError(PipelineError):
+    """The bytes name a class that this rank has not met."""
+
+
+class Unavailable:
+    """Stands for a Python object that another rank made and could not send."""
+
+    def __init__(self, origin: str) -> None:
+        self._origin = origin
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise PipelineError(
+            f"The result of `{self._origin}` was made on another pipeline rank and cannot be sent here. "
+            "Use it inside the block that makes it, or keep only tensors and plain Python values from it."
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+    __call__ = __iter__ = __getitem__ = __len__ = _refuse
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class _Encoder(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO, tensor: Callable[[Tensor], Any], kept: Sequence[Any]) -> None:
+        super().__init__(stream, protocol=4)
+        self._tensor = tensor
+        self._kept = {id(value): index for index, value in enumerate(kept)}
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return "tensor", self._tensor(value)
+        if id(value) in self._kept:
+            return "kept", self._kept[id(value)]
+        if isinstance(value, torch.dtype):
+            return "dtype", DTYPE_CODES[value]
+        if isinstance(value, torch.device):
+            return "device", value.type
+        if isinstance(value, (nn.Module, types.MethodType)) or value is getattr:
+            raise pickle.PicklingError(f"a {type(value).__name__} cannot be sent")
+        if isinstance(value, _GLOBALS):
+            name = f"{value.__module__}.{value.__qualname__}"
+            if "<" in value.__name__ or getattr(value, "__closure__", None):
+                raise pickle.PicklingError(f"the local function {name} cannot be sent")
+            # A method's name does not tell its object, so the receiver would take another object's.
+            if not isinstance(getattr(value, "__self__", None), _OWNERS) and not isinstance(value, type):
+                raise pickle.PicklingError(f"the bound method {value.__qualname__} cannot be sent")
+            _known[name] = value
+            return "global", name
+        return None
+
+
+class _Decoder(PlainUnpickler):
+    def __init__(self, data: bytes, tensor: Callable[[Any], Tensor], kept: Sequence[Any], device: torch.device) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensor, self._kept, self._device = tensor, kept, device
+
+    def persistent_load(self, reference: Any) -> Any:
+        kind, value = reference
+        if kind == "tensor":
+            return self._tensor(value)
+        if kind == "kept":
+            return self._kept[value]
+        if kind == "dtype":
+            return DTYPES[value]
+        if kind == "device":
+            return self._device if value == self._device.type else torch.device(value)
+        if value not in _known:
+            raise UnknownTypeError(
+                f"Another rank sent a `{value}`, a type that this rank has not met in its own batches or results. "
+                "Use tensors, arrays, plain Python values and containers, or the same types on every rank."
+            )
+        return _known[value]
+
+
+def encode(value: Any, tensor: Callable[[Tensor], Any], kept: Sequence[Any] = ()) -> bytes:
+    """Encode `value`, with each tensor replaced by `tensor(it)` and each object in `kept` by its position."""
+    stream = io.BytesIO()
+    _Encoder(stream, tensor, kept).dump(value)
+    return stream.getvalue()
+
+
+def decode(data: bytes, tensor: Callable[[Any], Tensor], device: torch.device, kept: Sequence[Any] = ()) -> Any:
+    """The inverse of `encode`. The sender's accelerator becomes `device`."""
+    return _Decoder(data, tensor, kept, device).load()
+
+
+# What torch calls return is known from the start.
+encode(
+    [
+        np.zeros(1),
+        np.float32(0),
+        torch.Size(),
+        collections.OrderedDict(),
+        1j,
+        slice(0),
+        range(0),
+        bytearray(),
+        list(torch.return_types.all_return_types),
+    ],
+    id,
+)

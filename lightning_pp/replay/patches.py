@@ -1,0 +1,163 @@
+"""The hooks by which the relay sees what a mode does not: module calls, attributes, autograd functions and TorchScript.
+
+Each does nothing unless a step is running.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_pp.errors import UnsupportedError
+from lightning_pp.partition.blocks import forward_of, is_compiled
+from lightning_pp.replay.attributes import plain_setattr
+from lightning_pp.replay.autograd_functions import fields_of, function_patches
+from lightning_pp.replay.calls import call_block
+from lightning_pp.replay.run import Run
+from lightning_pp.replay.session import Relay
+
+Outside = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""Makes a call of `forward` that does not come from a running step."""
+
+_COLLECTIVES = (
+    *("allreduce", "allgather", "_allgather_base", "all_gather", "broadcast", "reduce", "_reduce_scatter"),
+    *("alltoall", "all_to_all", "gather", "scatter", "barrier", "send", "recv"),
+)
+
+
+class Wrapper:
+    """Takes the place of a module's `forward` or compiled call. Copies and pickles of the module do not have it."""
+
+    def __init__(self, module: nn.Module, attribute: str = "forward") -> None:
+        self._module, self._attribute = module, attribute
+        self.inner: Callable[..., Any] = getattr(module, attribute)
+        self._was_own = attribute in vars(module)
+        self.__wrapped__ = self.inner  # For `inspect.signature`.
+        self.__name__ = getattr(self.inner, "__name__", attribute)
+        vars(module)[attribute] = self
+
+    def remove(self) -> None:
+        fields = vars(self._module)
+        if fields.get(self._attribute) is self:
+            fields[self._attribute] = self.inner
+            if not self._was_own:
+                del fields[self._attribute]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.inner, memo)
+
+    def __reduce__(self) -> Any:
+        if isinstance(self.inner, Wrapper):
+            return self.inner.__reduce__()
+        if isinstance(self.inner, types.MethodType):
+            return functools.partial, (self.inner.__func__, self._module)
+        return functools.partial, (self.inner,)
+
+
+class _Relayed(Wrapper):
+    def __init__(self, module: nn.Module, attribute: str, relay: Relay, block: int | None, outside: Outside) -> None:
+        super().__init__(module, attribute)
+        self._relay, self._block, self._outside = relay, block, outside
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.inner(*args, **kwargs)
+        run = self._relay.current
+        if run is None:
+            return self._outside(self.inner, args, kwargs)
+        if self._block is None or run.muted or run.block is not None:
+            return self.inner(*args, **kwargs)
+        return self._relay.enter(run, call_block, self._block, self.inner, args, kwargs)
+
+
+def wrap_modules(relay: Relay, outside: Outside) -> list[Wrapper]:
+    anatomy = relay.anatomy
+    compiled = next((name for name, module in anatomy.shells if is_compiled(module)), None)
+    if compiled is not None:
+        raise UnsupportedError(
+            f"`{compiled or type(anatomy.model).__name__}` is compiled whole, and its blocks belong to different "
+            "pipeline ranks. Compile the blocks instead: `for block in model.layers: block.compile()`."
+        )
+    for name, module in anatomy.model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and [*module.parameters(), *module.buffers()]:
+            raise UnsupportedError(
+                f"`{name}` is a TorchScript module with weights, which cannot move between pipeline ranks. "
+                "Leave it unscripted (`.compile()` works), or use `pipeline_parallel_size=1`."
+            )
+    wrappers: list[Wrapper] = []
+    for index, (_, module) in enumerate(anatomy.blocks):
+        attribute = "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+        wrappers.append(_Relayed(module, attribute, relay, index, outside))
+    for _, module in anatomy.shells:
+        if forward_of(module) is not nn.Module.forward:
+            wrappers.append(_Relayed(module, "forward", relay, None, outside))
+    return wrappers
+
+
+class Patches:
+    """Changes to torch's classes and to aliases of their methods, in place while the relay is open."""
+
+    def __init__(self, relay: Relay) -> None:
+        self._undo: list[tuple[Any, str, Any, Any]] = []
+
+        def set_attribute(module: nn.Module, name: str, value: Any) -> None:
+            run = None if torch.compiler.is_compiling() else relay.current
+            if run is None or (index := relay.module_indices.get(id(module))) is None:
+                return plain_setattr(module, name, value)
+            return relay.set_attribute(run, index, name, value)
+
+        def scripted(plain: Callable[..., Any]) -> Callable[..., Any]:
+            def call(script: Any, *args: Any, **kwargs: Any) -> Any:
+                if (run := relay.current) is None or run.muted:
+                    return plain(script, *args, **kwargs)
+                return relay.enter(run, Run.call, script.name, functools.partial(plain, script), args, kwargs)
+
+            return call
+
+        def guarded(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+            def collective(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+                if relay.current is not None and group is dist.group.WORLD:
+                    raise UnsupportedError(
+                        f"The step calls a collective ({name}) on the default process group, which includes the other "
+                        "stages of its own pipeline. Use `self.all_gather` or `self.trainer.strategy.reduce`, which "
+                        "work across replicas."
+                    )
+                return method(group, *args, **kwargs)
+
+            return collective
+
+        self._set(nn.Module, "__setattr__", set_attribute)
+        for patch in function_patches(relay):
+            self._set(*patch)
+        for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+            self._set(kind, "__call__", scripted(kind.__call__))
+        for name in [name for name in vars(dist.ProcessGroup) if name.startswith(_COLLECTIVES)]:
+            self._set(dist.ProcessGroup, name, guarded(name, getattr(dist.ProcessGroup, name)))
+
+    def _set(self, owner: Any, name: str, value: Any) -> None:
+        self._undo.append((owner, name, fields_of(owner).get(name), value))
+        _assign(owner, name, value)
+
+    def remove(self) -> None:
+        while self._undo:
+            owner, name, original, value = self._undo.pop()
+            if not isinstance(owner, type) and fields_of(owner).get(name) is not value:
+                continue  # The user has set the alias since.
+            if original is None:
+                delattr(owner, name)
+            else:
+                _assign(owner, name, original)
+
+
+def _assign(owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, type):
+        setattr(owner, name, value)
+    else:
+        fields_of(owner)[name] = value

@@ -1,0 +1,119 @@
+"""Describing a call so that ranks can tell whether they made the same one."""
+
+from __future__ import annotations
+
+import enum
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_pp.replay.refs import EVERYWHERE, Ghost, Slot, Table
+from lightning_pp.replay.tape import Key
+
+_ATOMS = frozenset({type(None), bool, int, bytes})
+_names: dict[Any, str] = {}
+_opaque: set[type] = set()  # The types that `_describe_other` has found nothing in.
+
+
+def name_of(function: Any) -> str:
+    name = _names.get(function)
+    if name is None:
+        name = getattr(function, "__name__", type(function).__name__)
+        if name in ("__get__", "__set__"):
+            name = getattr(function.__self__, "__name__", "property") + "=" * (name == "__set__")
+        elif str(getattr(function, "__module__", "")).startswith("torch.distributed"):
+            name = f"distributed.{name}"
+        _names[function] = name
+    return name
+
+
+class Call:
+    """A call's key, and what its arguments hold.
+
+    Attributes:
+        tensors: The tensor arguments, in order.
+        slots: Those that this step made, and that may be on another rank.
+        weights: The indices of the model's weights among them.
+        older: The positions of those that are older than the step, or views of such, weights included.
+        objects: The arguments that the key gives only by type.
+        foreign: Whether one was made by another micro-batch of this batch.
+    """
+
+    __slots__ = (
+        "_first",
+        "_indices",
+        "_serial",
+        "_table",
+        "foreign",
+        "key",
+        "objects",
+        "older",
+        "slots",
+        "tensors",
+        "weights",
+    )
+    key: Key
+
+    def __init__(self, table: Table, weights: dict[int, int], serial: int, first_serial: int) -> None:
+        self._table, self._indices, self._serial, self._first = table, weights, serial, first_serial
+        self.tensors: list[Tensor] = []
+        self.slots: list[Slot] = []
+        self.weights: list[int] = []
+        self.older: list[int] = []
+        self.objects: list[Any] = []
+        self.foreign = False
+
+    def describe(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _ATOMS:
+            return value
+        if kind is tuple or kind is list:
+            if len(value) == 1:
+                return (self.describe(value[0]),)
+            return tuple([item if type(item) in _ATOMS else self.describe(item) for item in value])
+        if kind is Tensor or kind is Ghost or isinstance(value, Tensor):
+            slot = self._table.get(id(value))
+            self.tensors.append(value)
+            if slot is not None and slot.serial == self._serial and slot.stage != EVERYWHERE:
+                self.slots.append(slot)
+                return ("#", slot.number)
+            return self._describe_older(value, slot)
+        if kind in _opaque:
+            self.objects.append(value)
+            return kind.__name__
+        if isinstance(value, dict):
+            return tuple([(k if type(k) is str else None, self.describe(v)) for k, v in value.items()])
+        if kind is float:
+            return value if value == value else "nan"
+        if kind is str:
+            return "cuda" if value.startswith("cuda") else value
+        return self._describe_other(value)
+
+    def _describe_older(self, tensor: Tensor, slot: Slot | None) -> Any:
+        self.older.append(len(self.tensors) - 1)
+        if (weight := self._indices.get(id(tensor))) is not None:
+            self.weights.append(weight)
+            return ("weight", weight)
+        if slot is not None and slot.serial >= self._first:
+            self.foreign |= slot.serial != self._serial
+            return ("#", slot.number, slot.serial)
+        return ("tensor", *tensor.shape)
+
+    def _describe_other(self, value: Any) -> Any:
+        if isinstance(value, slice):
+            return self.describe((value.start, value.stop, value.step))
+        if isinstance(value, (tuple, list)):
+            return self.describe(tuple(value))
+        if isinstance(value, torch.device):
+            return value.type
+        if isinstance(value, (torch.dtype, enum.Enum, complex, range, np.generic, type(...), torch.memory_format)):
+            return str(value)
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return ("array", *value.shape, zlib.crc32(value.tobytes()))
+        if not isinstance(value, np.ndarray) and len(_opaque) < 1024:
+            _opaque.add(type(value))
+        self.objects.append(value)
+        return type(value).__name__

@@ -1,0 +1,170 @@
+"""Keeps track of which of this rank's parameters are trained, as groups and `requires_grad` change."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.errors import UnsupportedError
+from lightning_pp.sharding.buckets import Bucket, Slot, plan
+from lightning_pp.sharding.config import ShardingConfig, is_elementwise
+from lightning_pp.sharding.master_weights import Weights
+from lightning_pp.sharding.param_shard import Piece, StateReader
+from lightning_pp.sharding.state import parked, placed, sliced
+
+
+class Roster:
+    """Gives a parameter a slot when it first becomes trainable. It keeps the slot, and its state, if frozen again.
+
+    Attributes:
+        buckets: In the order of reduction.
+        slots: By the parameter's `id`.
+        idle: The owned parameters without a slot, by `id`.
+        positions: Each owned name's place in forward order.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        chunks: list[dict[str, nn.Parameter]],
+        late: set[str],
+        weights: Weights,
+        mesh: Mesh,
+        config: ShardingConfig,
+    ) -> None:
+        self.buckets: list[Bucket] = []
+        self.slots: dict[int, Slot] = {}
+        self.idle: dict[int, nn.Parameter] = {}
+        self.positions: dict[str, int] = {}
+        self._owned: dict[int, tuple[str, int]] = {}
+        for chunk, parameters in enumerate(chunks):
+            for name, param in parameters.items():
+                self.idle[id(param)] = param
+                self._owned.setdefault(id(param), (name, chunk))
+                self.positions.setdefault(name, len(self.positions))
+        self._optimizer = optimizer
+        self._late = set(late)
+        self._weights = weights
+        self._mesh = mesh
+        self._config = config
+        self._flat = config.layout == "flat" or (
+            config.layout == "auto" and mesh.shard_count > 1 and is_elementwise(optimizer)
+        )
+        self._loads = [0] * mesh.shard_count
+        self._groups: dict[int, dict[str, Any]] = {}
+        self._parked: dict[int, dict[str, Any]] = {}
+        self._unplaced: list[Bucket] = []  # Those whose weights are not in them yet.
+
+    def refresh(self, masters: dict[str, Tensor]) -> None:
+        self.refresh_slots()
+        while self._unplaced:
+            self._weights.add(bucket := self._unplaced.pop(), masters)
+            for slot in bucket.slots:
+                if id(slot.param) in self._parked:
+                    self._give_state(slot, self._parked.pop(id(slot.param)))
+        if masters:
+            for name in self.positions:
+                masters.pop(name, None)
+        self._take_state()
+
+    def refresh_slots(self) -> None:
+        """The part of `refresh` that gradients need. It copies no weights, of which a graph would keep the old."""
+        self._groups = {id(param): group for group in self._optimizer.param_groups for param in group["params"]}
+        for key, slot in self.slots.items():
+            slot.listed = key in self._groups
+            slot.trainable = slot.listed and slot.param.requires_grad
+        if thawed := [param for param in self.idle.values() if self.is_thawed(param)]:
+            self._enrol(thawed)
+
+    def trained(self, param: nn.Parameter) -> Slot | None:
+        slot = self.slots.get(id(param))
+        return slot if slot is not None and slot.listed and (slot.trainable or param.requires_grad) else None
+
+    def is_thawed(self, param: nn.Parameter) -> bool:
+        """Whether the parameter is to be trained but has no slot yet."""
+        return id(param) in self.idle and id(param) in self._groups and param.requires_grad and param.numel() > 0
+
+    def has_thawed(self) -> bool:
+        """Whether a step has unfrozen a parameter since `refresh`."""
+        return bool(self._unplaced) or any(map(self.is_thawed, self.idle.values()))
+
+    def dormant(self) -> list[nn.Parameter]:
+        """The optimizer's parameters that were frozen at the last `refresh`."""
+        refrozen = [slot.param for slot in self.slots.values() if slot.listed and not slot.trainable]
+        return refrozen + [param for key, param in self.idle.items() if key in self._groups]
+
+    def group_of(self, param: nn.Parameter) -> dict[str, Any]:
+        return self._groups.get(id(param), self._optimizer.defaults)
+
+    def listed_by_name(self) -> dict[str, nn.Parameter]:
+        """The optimizer's parameters. Those of other ranks are named by their place in it."""
+        return {
+            self._owned[id(param)][0] if id(param) in self._owned else f"param_groups[{number}][{index}]": param
+            for number, group in enumerate(self._optimizer.param_groups)
+            for index, param in enumerate(group["params"])
+        }
+
+    def frozen_pieces(self) -> list[Piece]:
+        """The optimizer's parameters that have no slot yet, with any state that waits for them to thaw."""
+        return [
+            Piece(self._owned[key][0], 0, param.numel(), True, param.detach(), self._parked.get(key, {}))
+            for key, param in self.idle.items()
+            if key in self._groups and param.numel()
+        ]
+
+    def park(self, reader: StateReader) -> None:
+        keys = {self._owned[key][0]: key for key in self.idle}
+        for piece in self.frozen_pieces():
+            if saved := reader(piece):
+                key = keys[piece.name]
+                self._parked[key] = parked(placed(saved, piece.master.float(), self._groups[key]), self.idle[key])
+
+    def close(self) -> None:
+        self.buckets.clear()
+        self.slots.clear()
+        self.idle.clear()
+        self._parked.clear()
+        self._unplaced.clear()
+
+    def _enrol(self, params: list[nn.Parameter]) -> None:
+        everyone = [*self.idle.values(), *(slot.param for slot in self.slots.values())]
+        addresses = Counter(param.data_ptr() for param in everyone if param.numel())
+        slots = []
+        for param in params:
+            name, chunk = self._owned[id(param)]
+            if not param.is_floating_point():
+                raise UnsupportedError(f"`{name}` is {param.dtype}. Store it as a real tensor (`torch.view_as_real`).")
+            if addresses[param.data_ptr()] > 1:
+                raise UnsupportedError(
+                    f"`{name}` shares its memory with another parameter, and sharding would untie them. "
+                    "Tie weights by assigning the same Parameter object to both modules."
+                )
+            slots.append(Slot(name, param, chunk=chunk, position=self.positions[name], late=name in self._late))
+        for bucket in plan(slots, self._loads, flat=self._flat, mesh=self._mesh, config=self._config):
+            self._unplaced.append(bucket)
+            self.buckets.append(bucket)
+        self.buckets.sort(key=Bucket.order)
+        for slot in slots:
+            key = id(slot.param)
+            self.slots[key] = slot
+            del self.idle[key]
+
+    def _take_state(self) -> None:
+        """Move state that is keyed by a whole parameter, from a constructor or `load_state_dict`, to the shard."""
+        state = self._optimizer.state
+        for param in [key for key in state if id(key) in self._groups]:
+            whole = state.pop(param)
+            if not whole:
+                continue
+            if id(param) in self.slots:
+                self._give_state(self.slots[id(param)], whole)
+            elif id(param) in self.idle and param.numel():
+                self._parked[id(param)] = parked(whole, param)
+
+    def _give_state(self, slot: Slot, whole: dict[str, Any]) -> None:
+        if (master := self._weights.masters.get(slot)) is not None:
+            self._optimizer.state[master] = placed(sliced(whole, slot), master, self.group_of(slot.param))

@@ -1,0 +1,315 @@
+"""Holds gradients and sums them over the replicas.
+
+A gradient goes into its bucket while that is open. At other times it is set aside, and the replicas later agree on
+which buckets have such leftovers and reduce those again. When a bucket is open depends on the sharding stage.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.sharding.buckets import Bucket, Slot
+from lightning_pp.sharding.collectives import Collectives, any_rank
+from lightning_pp.sharding.comm_stream import Lane
+
+_BUCKETS_IN_FLIGHT = 2
+
+
+class Reduction(ABC):
+    """The gradient storage of one rank.
+
+    Attributes:
+        scatters: Whole buckets are freed once they are reduced, as in stage 2.
+        filled: Slots whose place in the bucket holds a gradient. The other places hold anything.
+        shards: This rank's part of each bucket's sum, once a reduction has been launched.
+        before_launch: Called with a bucket that is about to close, while gradients can still be put into it.
+    """
+
+    scatters: bool
+
+    def __init__(self, buckets: list[Bucket], collectives: Collectives, mesh: Mesh, *, release: bool) -> None:
+        self.buckets = buckets
+        self.filled: set[Slot] = set()
+        self.shards: dict[Bucket, Tensor] = {}
+        self.before_launch: Callable[[Bucket], None] | None = None
+        self._collectives = collectives
+        self._mesh = mesh
+        self._release = release
+        self._lane = Lane(mesh.device, threaded=not collectives.native)
+        self._storage: dict[Bucket, Tensor] = {}  # What is kept between steps, unless it is released.
+        self._views: dict[Slot, Tensor] = {}
+        self._aside: dict[Slot, Tensor] = {}
+        self._aside_bytes = 0
+        # The buckets that are launched in an order which all replicas know, and the slots that each still waits for.
+        self._queue: deque[Bucket] = deque()
+        self._waiting: dict[Bucket, set[Slot]] = {}
+        self._by_chunk: dict[int, list[Bucket]] = {}
+
+    @abstractmethod
+    def begin_batch(self) -> None: ...
+
+    @abstractmethod
+    def end_batch(self) -> None: ...
+
+    @abstractmethod
+    def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[Slot]:
+        """Let the buckets of `chunks` launch as their gradients arrive. Returns the slots that they wait for."""
+
+    @abstractmethod
+    def end_pass(self, chunks: Sequence[int], last: bool) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Complete every sum. Afterwards `slot.used` is the same on all replicas, and each used slot has a shard."""
+
+    @abstractmethod
+    def is_open(self, bucket: Bucket) -> bool: ...
+
+    @abstractmethod
+    def _full(self, bucket: Bucket) -> Tensor: ...
+
+    @abstractmethod
+    def _shard_storage(self, bucket: Bucket) -> Tensor: ...
+
+    @abstractmethod
+    def _launch(self, bucket: Bucket) -> None: ...
+
+    def view(self, slot: Slot) -> Tensor:
+        """The slot's place in its bucket, with a version counter of its own."""
+        view = self._views.get(slot)
+        if view is None:
+            view = self._views[slot] = slot.within(self._full(slot.bucket)).data
+        return view
+
+    def target(self, slot: Slot) -> tuple[Tensor, bool]:
+        """Where the slot's next gradient belongs, and whether it is to overwrite what is there."""
+        slot.used = True
+        if self.is_open(slot.bucket):
+            fresh = slot not in self.filled
+            self.filled.add(slot)
+            return self.view(slot), fresh
+        fresh = slot not in self._aside
+        if fresh:
+            dtype, device = slot.bucket.grad_dtype, self._mesh.device
+            self._aside[slot] = torch.empty_strided(slot.shape, slot.strides, dtype=dtype, device=device)
+            self._aside_bytes += self._aside[slot].nbytes
+        return self._aside[slot], fresh
+
+    def arrived(self, slot: Slot) -> None:
+        waiting = self._waiting.get(slot.bucket)
+        if waiting:
+            waiting.discard(slot)
+            if not waiting:
+                self._advance()
+
+    def abort_batch(self) -> None:
+        self._waiting.clear()
+
+    def ensure_shard(self, bucket: Bucket) -> Tensor:
+        """After `finish`: the bucket's shard, which is zero if the bucket had no gradient."""
+        if bucket not in self.shards:
+            self.shards[bucket] = self._shard_storage(bucket).zero_()
+        return self.shards[bucket]
+
+    def discard(self, slot: Slot) -> bool:
+        """Between batches: forget the slot's gradient. Fails if it is being reduced, as the peers may not be there."""
+        if slot.bucket in self.shards:
+            if not self.scatters:
+                return False
+            if slot.start < slot.stop:
+                slot.within_shard(self.shards[slot.bucket]).zero_()
+        slot.used = False
+        self.filled.discard(slot)
+        self._take_aside(slot)
+        return True
+
+    def reset(self) -> None:
+        self._lane.wait()
+        self._forget()
+        for bucket in self.buckets:
+            for slot in bucket.slots:
+                slot.used = False
+            if self._release or not any(slot.trainable for slot in bucket.slots):
+                self._storage.pop(bucket, None)
+                for slot in bucket.slots:
+                    self._views.pop(slot, None)
+
+    def held(self) -> list[Tensor]:
+        return [*self._storage.values(), *self._aside.values(), *self._lane.held()]
+
+    def rest(self) -> None:
+        self._lane.rest()
+
+    def close(self) -> None:
+        self._lane.close()
+        self._forget()
+        self._storage.clear()
+        self._views.clear()
+
+    def _forget(self) -> None:
+        self.abort_batch()
+        self._queue.clear()
+        self._by_chunk = {}
+        self.filled.clear()
+        self.shards.clear()
+        self._aside.clear()
+        self._aside_bytes = 0
+
+    def _activate(self) -> list[Bucket]:
+        """The buckets that are trained now. A pass completes only those that are not late."""
+        active = [bucket for bucket in self.buckets if any(slot.trainable for slot in bucket.slots)]
+        self._by_chunk = {}
+        for bucket in active:
+            if not bucket.late:
+                self._by_chunk.setdefault(bucket.chunk, []).append(bucket)
+        return active
+
+    def _buckets_of(self, chunks: Sequence[int]) -> list[Bucket]:
+        return [bucket for chunk in chunks for bucket in self._by_chunk.get(chunk, ())]
+
+    def _await(self, buckets: list[Bucket], expected: set[int] | None, skipped: set[Slot]) -> list[Slot]:
+        for bucket in buckets:
+            slots = {slot for slot in bucket.slots if slot.trainable}
+            self._waiting[bucket] = (
+                slots - skipped if expected is None else {s for s in slots if id(s.param) in expected}
+            )
+        self._advance()
+        return [slot for bucket in buckets for slot in self._waiting.get(bucket, ())]
+
+    def _advance(self) -> None:
+        queue = self._queue
+        while queue and queue[0] in self._waiting and not self._waiting[queue[0]]:
+            self._launch(queue.popleft())
+
+    def _allocate(self, bucket: Bucket, size: int) -> Tensor:
+        return torch.empty(size, dtype=bucket.grad_dtype, device=self._mesh.device)
+
+    def _take_aside(self, slot: Slot) -> Tensor | None:
+        if (aside := self._aside.pop(slot, None)) is not None:
+            self._aside_bytes -= aside.nbytes
+        return aside
+
+    def _leftovers(self) -> list[bool]:
+        buckets = {slot.bucket for slot in self._aside}
+        return [bucket in buckets for bucket in self.buckets]
+
+    def _launch_flagged(self, flags: Sequence[bool]) -> None:
+        for bucket, flag in zip(self.buckets, flags, strict=True):
+            if flag:
+                self._launch(bucket)
+
+    def _agree_on_use(self) -> tuple[list[Bucket], list[bool]]:
+        """The buckets with a gradient on any replica, and for each bucket whether any has leftovers."""
+        slots = [slot for bucket in self.buckets for slot in bucket.slots]
+        flags = any_rank([slot.used for slot in slots] + self._leftovers(), self._mesh.replicas_host)
+        for slot, used in zip(slots, flags, strict=False):
+            slot.used = used
+        return [bucket for bucket in self.buckets if any(slot.used for slot in bucket.slots)], flags[len(slots) :]
+
+    def _seal(self, bucket: Bucket, full: Tensor) -> None:
+        """Close the bucket: bring in what was set aside, and zero whatever holds no gradient."""
+        if self.before_launch is not None:
+            self.before_launch(bucket)
+        self._waiting.pop(bucket, None)
+        empty = [full[gap] for gap in bucket.gaps]
+        for slot in bucket.slots:
+            aside = self._take_aside(slot)
+            if slot in self.filled:
+                self.filled.remove(slot)
+                if aside is not None:
+                    slot.within(full).add_(aside)
+            elif aside is not None:
+                slot.within(full).copy_(aside)
+            else:
+                empty.append(slot.within(full))
+        if empty:
+            torch._foreach_zero_(empty)
+
+    def _submit(self, bucket: Bucket, full: Tensor, summed: Callable[[], Tensor], *, throttle: bool) -> None:
+        """Have the lane add `summed()` to the bucket's shard. With `throttle`, wait until few buckets are under way."""
+        first = bucket not in self.shards
+        if first:
+            self.shards[bucket] = self._shard_storage(bucket)
+        shard = self.shards[bucket]
+
+        def reduce() -> None:
+            total = summed()
+            if not first:
+                shard.add_(total)
+            elif total.data_ptr() != shard.data_ptr():
+                shard.copy_(total)
+
+        self._lane.submit(reduce, full)
+        if throttle:
+            self._lane.wait(keep=_BUCKETS_IN_FLIGHT)
+
+
+class StepReduction(Reduction):
+    """Stages 0 and 1: a bucket is open until its one launch in a step, behind the last backward pass if it can be."""
+
+    scatters = False
+    _started = False
+
+    def begin_batch(self) -> None:
+        # The queue is fixed once in a step: replicas may be at different points in it when a bucket is added.
+        if not self._started:
+            self._started = True
+            self._queue = deque(self._activate())
+
+    def end_batch(self) -> None:
+        self._waiting.clear()
+
+    def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[Slot]:
+        return self._await(self._launching(chunks, last), expected, set())
+
+    def end_pass(self, chunks: Sequence[int], last: bool) -> None:
+        self._await(self._launching(chunks, last), set(), set())
+
+    def finish(self) -> None:
+        self._waiting.clear()
+        while self._queue and self._mesh.replica_count > 1:
+            self._launch(self._queue.popleft())
+        used, leftovers = self._agree_on_use()
+        for bucket in used:
+            if self.is_open(bucket):
+                self._launch(bucket)
+        self._launch_flagged(leftovers)
+        self._lane.wait()
+
+    def is_open(self, bucket: Bucket) -> bool:
+        return bucket not in self.shards
+
+    def _launching(self, chunks: Sequence[int], last: bool) -> list[Bucket]:
+        return list(filter(self.is_open, self._buckets_of(chunks))) if last and self._mesh.replica_count > 1 else []
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._started = False
+
+    def _full(self, bucket: Bucket) -> Tensor:
+        if bucket not in self._storage:
+            self._storage[bucket] = self._allocate(bucket, bucket.size)
+        return self._storage[bucket]
+
+    def _shard_storage(self, bucket: Bucket) -> Tensor:
+        return self._full(bucket)[bucket.start : bucket.stop]
+
+    def _launch(self, bucket: Bucket) -> None:
+        in_place, collectives = self.is_open(bucket), self._collectives
+        full = self._full(bucket) if in_place else self._allocate(bucket, bucket.size)
+        self._seal(bucket, full)
+        if in_place and self._mesh.replica_count == 1:
+            self.shards[bucket] = self._shard_storage(bucket)
+            return
+
+        def summed() -> Tensor:
+            return collectives.sum_across(bucket, collectives.sum_inside(bucket, full))
+
+        # The step's own launch must not wait: a peer that has had no last pass launches only in `finish`.
+        self._submit(bucket, full, summed, throttle=not in_place)

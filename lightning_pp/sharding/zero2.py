@@ -1,0 +1,164 @@
+"""Stage 2: gradients are reduced during every backward pass, and only this rank's shard of them is kept.
+
+The replicas make the same passes, and in each of them the same collectives:
+
+    the round     The buckets of the chunks that the pass completes are open, and launch in order as they fill.
+    votes         Then, until every replica has ended the pass, they name buckets to reduce out of turn.
+
+Most passes end with one empty vote. The others are for gradients that no round takes: those of a stage that the step
+visits twice, of an unforeseen route, or of layers that run out of order. A rank that has set too much aside stops its
+backward pass, ends its round and votes. So what it holds whole is bounded, whatever the graphs of the replicas are.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+from torch import Tensor
+
+from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.sharding.buckets import Bucket, Slot
+from lightning_pp.sharding.collectives import Collectives, any_rank
+from lightning_pp.sharding.reducers import Reduction
+
+# The open buckets, and the gradients set aside, may each be this many buckets or this share of all, whichever is more.
+_SPARE_BUCKETS = 2
+_SPARE_SHARE = 1 / 16
+
+
+class PassReduction(Reduction):
+    scatters = True
+
+    def __init__(self, buckets: list[Bucket], collectives: Collectives, mesh: Mesh, *, release: bool) -> None:
+        super().__init__(buckets, collectives, mesh, release=release)
+        self._open: dict[Bucket, Tensor] = {}
+        self._budget: float | None = None  # None if all the gradients fit into it.
+        self._in_pass = False
+        # Waiting for a parameter that is never used would hold every later bucket up, so a round learns from the last.
+        self._missed: set[Slot] = set()
+        self._heard = False
+
+    def begin_batch(self) -> None:
+        sizes = [bucket.size * bucket.grad_dtype.itemsize for bucket in self._activate()]
+        budget = max(_SPARE_BUCKETS * max(sizes, default=0), _SPARE_SHARE * sum(sizes))
+        self._budget = budget if budget < sum(sizes) else None
+
+    def end_batch(self) -> None:
+        self._launch_flagged(any_rank(self._leftovers(), self._mesh.replicas_host))
+        self._lane.wait()
+
+    def abort_batch(self) -> None:
+        super().abort_batch()
+        self._queue.clear()
+        self._in_pass = False
+
+    def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[Slot]:
+        self._in_pass, self._heard = True, False
+        self._queue.extend(buckets := self._buckets_of(chunks))
+        return self._await(buckets, expected, self._missed)
+
+    def arrived(self, slot: Slot) -> None:
+        self._heard = True
+        self._missed.discard(slot)
+        super().arrived(slot)
+        if self._budget is None or not self._in_pass:
+            return
+        # Reducing a bucket incomplete, and later again, is better than letting whole gradients pile up behind it.
+        while sum(full.nbytes for full in self._open.values()) > self._budget:
+            self._launch(self._queue.popleft())
+            self._advance()
+        if self._aside_bytes > self._budget:
+            self._end_round()
+        if self._aside_bytes > self._budget:
+            self._vote(self._heaviest(self._aside_bytes - self._budget / 2))
+
+    def end_pass(self, chunks: Sequence[int], last: bool) -> None:
+        self._end_round()
+        self._in_pass = False
+        while self._budget is not None and self._vote(set()):
+            pass
+
+    def take_sums(self, sums: dict[Slot, Tensor]) -> None:
+        """Before a batch's first pass: add gradients that are reduced already, each of which one replica has."""
+        for bucket in self.buckets:
+            for slot in bucket.slots:
+                if slot in sums:
+                    slot.used = True
+                    self.filled.add(slot)
+                    self.view(slot).copy_(sums.pop(slot))
+            self._launch(bucket, divided=True)
+
+    def hand_over(self) -> dict[Slot, Tensor]:
+        """After `end_batch`: give up this rank's shards as one tensor for each used slot, freeing them one by one."""
+        self._agree_on_use()
+        sums: dict[Slot, Tensor] = {}
+        while self.shards:
+            bucket, shard = self.shards.popitem()
+            del self._storage[bucket]
+            sums.update({slot: slot.within_shard(shard).clone() for slot in bucket.local if slot.used})
+        return sums
+
+    def finish(self) -> None:
+        used, leftovers = self._agree_on_use()
+        self._launch_flagged(leftovers)
+        for bucket in used if self._collectives.has_across else ():
+            shard = self.ensure_shard(bucket)
+            self._lane.submit(partial(self._sum_across, bucket, shard), shard)
+        self._lane.wait()
+
+    def is_open(self, bucket: Bucket) -> bool:
+        return bucket in self._waiting
+
+    def held(self) -> list[Tensor]:
+        return [*super().held(), *self._open.values()]
+
+    def _end_round(self) -> None:
+        while self._queue:
+            self._launch(self._queue.popleft())
+
+    def _heaviest(self, excess: float) -> set[Bucket]:
+        """The fewest buckets that have `excess` bytes set aside."""
+        sizes: Counter[Bucket] = Counter()
+        for slot, aside in self._aside.items():
+            sizes[slot.bucket] += aside.nbytes
+        chosen = set()
+        for bucket, size in sizes.most_common():
+            if excess > 0:
+                chosen.add(bucket)
+                excess -= size
+        return chosen
+
+    def _vote(self, wanted: set[Bucket]) -> bool:
+        """Reduce the buckets that any replica wants. Only one that is still in its pass wants any: is there one?"""
+        flags = any_rank([bucket in wanted for bucket in self.buckets], self._mesh.shards_host)
+        self._launch_flagged(flags)
+        return any(flags)
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._open.clear()
+        self._views.clear()
+
+    def _full(self, bucket: Bucket) -> Tensor:
+        if bucket not in self._open:
+            self._open[bucket] = self._allocate(bucket, bucket.size)
+        return self._open[bucket]
+
+    def _shard_storage(self, bucket: Bucket) -> Tensor:
+        if bucket not in self._storage:
+            self._storage[bucket] = self._allocate(bucket, bucket.stop - bucket.start)
+        return self._storage[bucket]
+
+    def _launch(self, bucket: Bucket, *, divided: bool = False) -> None:
+        if self._heard:  # A pass without any gradient says nothing about the next.
+            self._missed.update(self._waiting.get(bucket, ()))
+        self._seal(bucket, full := self._full(bucket))
+        del self._open[bucket]
+        for slot in bucket.slots:
+            self._views.pop(slot, None)
+        self._submit(bucket, full, partial(self._collectives.sum_inside, bucket, full, divided=divided), throttle=True)
+
+    def _sum_across(self, bucket: Bucket, shard: Tensor) -> None:
+        shard.copy_(self._collectives.sum_across(bucket, shard))

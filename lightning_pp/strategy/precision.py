@@ -1,0 +1,173 @@
+"""From the last backward pass to the new weights: loss scale, Lightning's hooks, clipping and the update."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+from lightning_pp.distributed.mesh import exchange
+from lightning_pp.engine.model import SplitModel
+from lightning_pp.errors import PipelineError
+from lightning_pp.pipeline.executor import loss_of
+from lightning_pp.sharding import LossScale
+from lightning_pp.strategy import lightning_compat
+
+_SUSPICIOUS_STREAK = 4
+
+
+class Updates:
+    """The precision plugin stays Lightning's own. For one fit, its clipping is redirected and its scaler is steered."""
+
+    def __init__(self, split: SplitModel, trainer: Any, scale: LossScale | None) -> None:
+        self._split, self._trainer, self.scale = split, trainer, scale
+        self._plugin = trainer.precision_plugin
+        self._scaler = getattr(self._plugin, "scaler", None)
+        self._overflow: bool | None = None  # None until the gradients are reduced.
+        self._accumulated = False
+        self.fresh = True  # No batch before the current one has left gradients.
+        self._loss: Any = None
+        self._origin: tuple[int, str] | None = None  # A block's place in the order of use, and a description.
+        self._probes: list[Any] = []
+        vars(self._plugin)["clip_gradients"] = self._clip
+
+    def close(self) -> None:
+        vars(self._plugin).pop("clip_gradients", None)
+        self._remove_probes()
+        if self._split.engine is not None:
+            self._split.engine.rest()
+
+    def begin(self, *, window_start: bool) -> float:
+        """Before a batch's passes. Returns the loss scale."""
+        if self._overflow is not None or (window_start and self._accumulated):  # The user skipped the update.
+            self._reset(zero=True)
+        self.fresh, self._accumulated = not self._accumulated, True
+        if self.scale is None:
+            return 1.0
+        if self._scaler is not None and window_start:
+            streak = self.scale.overflows_in_a_row
+            self.scale.load_state_dict(self._scaler.state_dict())
+            self.scale.overflows_in_a_row = streak
+        return self.scale.value
+
+    def note(self, output: Any) -> None:
+        self._loss = loss_of(output)
+
+    def after_backward(self, loss: Tensor, *, last: bool) -> Tensor:
+        """Lightning's backward hooks. The passes themselves were part of the step."""
+        model = self._split.model
+        loss = self._plugin.pre_backward(loss, model)
+        if last:
+            self._finish()
+        with self._showing("on_after_backward", ready=last):
+            return self._plugin.post_backward(loss, model)
+
+    def step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        result = closure()
+        split = self._split
+        if not self._accumulated:
+            return result
+        self._finish()
+        with self._showing("on_before_optimizer_step", "configure_gradient_clipping", ready=True):
+            lightning_compat.before_optimizer_step(self._plugin, split.model, optimizer)
+        overflow = bool(self._overflow)
+        if not overflow:
+            split.recorder.call("update", None, None, partial(self._update, **kwargs))
+        if self.scale is not None:
+            self.scale.update(overflow)
+            if self._scaler is not None:
+                self._scaler.load_state_dict(self.scale.state_dict())
+            self._watch_overflows(self.scale)
+        self._reset(zero=overflow)
+        return result
+
+    def _update(self, **kwargs: Any) -> None:
+        assert self._split.engine is not None
+        overlap = self._split.mesh.shard_count > 1 and not lightning_compat.hooks_follow_update(self._trainer)
+        self._split.engine.step(overlap, **kwargs)
+        self._split.ties.refresh()
+
+    def _finish(self) -> None:
+        if self._overflow is None:
+            assert self._split.engine is not None
+            scale = self.scale.value if self.scale else 1.0
+            finish = partial(self._split.engine.finish, scale, check=self.scale is not None)
+            self._overflow = self._split.recorder.call("reduce", None, None, finish)
+
+    def _reset(self, *, zero: bool) -> None:
+        if zero and self._split.engine is not None:
+            self._split.engine.zero()
+            self._split.ties.discard()
+        self._overflow, self._accumulated = None, False
+
+    @contextlib.contextmanager
+    def _showing(self, *hooks: str, ready: bool) -> Iterator[None]:
+        engine = self._split.engine
+        if engine is None or not any(lightning_compat.anyone_overrides(self._trainer, hook) for hook in hooks):
+            yield
+            return
+        with engine.show_gradients(dict(self._split.model.named_parameters()), ready=ready):
+            yield
+
+    def _clip(self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm") -> None:
+        engine = self._split.engine
+        if clip_val > 0 and engine is not None and not self._overflow:
+            if gradient_clip_algorithm == "value":
+                engine.clip_by_value(clip_val)
+            else:
+                engine.clip_by_norm(clip_val)
+
+    def _watch_overflows(self, scale: LossScale) -> None:
+        if scale.overflows_in_a_row == 0:
+            self._remove_probes()
+        elif scale.overflows_in_a_row >= _SUSPICIOUS_STREAK and not self._probes:
+            split = self._split
+            self._probes = [
+                block.register_forward_hook(partial(self._probe, name, split.placement.order.index(index)))
+                for index, (name, block) in enumerate(split.anatomy.blocks)
+                if split.placement.chunk_of[index] in split.chunks()
+            ]
+        if scale.exhausted:
+            raise PipelineError(self._diagnosis(scale))
+        self._origin = None
+
+    def _probe(self, name: str, position: int, block: nn.Module, args: Any, output: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            if self._origin is None and not _finite(output):
+                self._origin = position, f"{'the output' if _finite(args) else 'the input'} of `{name}`"
+
+    def _remove_probes(self) -> None:
+        while self._probes:
+            self._probes.pop().remove()
+
+    def _diagnosis(self, scale: LossScale) -> str:
+        split = self._split
+        assert split.engine is not None
+        names = split.engine.non_finite_names()
+        found = exchange((self._origin, _finite(self._loss)), split.mesh.world_host)
+        # A rank with several stages may see only what an earlier stage on a higher rank has passed on.
+        origins = [(origin[0], rank, origin[1]) for rank, (origin, _) in enumerate(found) if origin]
+        bad_losses = [rank for rank, (_, finite) in enumerate(found) if not finite]
+        if origins:
+            _, rank, origin = min(origins)
+            place = f"Values first become non-finite at {origin} on rank {rank}."
+        elif bad_losses:
+            place = f"The blocks' outputs are finite, but the loss computed from them is not, on rank {bad_losses[0]}."
+        else:
+            place = f"The loss is finite, and going backward the first non-finite gradient is that of `{names[-1]}`."
+        return (
+            f"The gradients were not finite for {scale.overflows_in_a_row} steps in a row, down to a loss scale of "
+            f"{scale.value:g}, so no update was made. {place} Check the data and the learning rate, or use "
+            '`precision="bf16-true"`, which has the range of float32.'
+        )
+
+
+def _finite(value: Any) -> bool:
+    tensors = [leaf for leaf in tree_leaves(value) if type(leaf) is Tensor and leaf.is_floating_point()]
+    return all(bool(tensor.isfinite().all()) for tensor in tensors)

@@ -1,0 +1,59 @@
+"""Looking at the next training batches without taking them from Lightning's loop."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from typing import Any
+
+from lightning_pp.strategy import lightning_compat
+
+
+class _Peekable:
+    """While batches are waiting here, a checkpoint saves the loaders' states from before they were read."""
+
+    def __init__(self, iterator: Any, loader: Any) -> None:
+        self._iterator, self._loader = iterator, loader
+        self._waiting: deque[tuple[Any, list[Any]]] = deque()
+        self._exhausted = False
+
+    def peek(self, count: int) -> list[Any]:
+        while len(self._waiting) < count and not self._exhausted:
+            states = copy.deepcopy(lightning_compat.loader_states(self._loader))
+            try:
+                self._waiting.append((next(self._iterator), states))
+            except StopIteration:
+                self._exhausted = True
+        self._pin()
+        return [item for item, _ in self._waiting][:count]
+
+    def _pin(self) -> None:
+        lightning_compat.pin_loader_states(self._loader, self._waiting[0][1] if self._waiting else None)
+
+    def __iter__(self) -> _Peekable:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._waiting:
+            if self._exhausted:
+                raise StopIteration
+            return next(self._iterator)
+        item, _ = self._waiting.popleft()
+        self._pin()
+        return item
+
+
+def rest_of_window(trainer: Any) -> tuple[list[Any], bool]:
+    """The batches that follow the current one before the next update or validation, and whether an update ends them."""
+    if not lightning_compat.accumulating(trainer):
+        return [], True
+    done = lightning_compat.batch_index(trainer) + 1
+    to_update = int(min(-done % trainer.accumulate_grad_batches, trainer.num_training_batches - done))
+    count = int(min(to_update, lightning_compat.batches_before_validation(trainer)))
+    fetcher = lightning_compat.fetcher(trainer)
+    if not isinstance(fetcher.iterator, _Peekable):
+        fetcher.iterator = _Peekable(fetcher.iterator, fetcher.combined_loader)
+    # A loader without a length ends unannounced, so look one further, as Lightning does.
+    wanted = count + (fetcher.length is None)
+    items = [*fetcher.batches, *fetcher.iterator.peek(wanted - len(fetcher.batches))]
+    return [batch for batch, _, _ in items[:count]], count == to_update or len(items) < wanted

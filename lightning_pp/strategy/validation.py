@@ -1,0 +1,168 @@
+"""Refusing, before the first step, what cannot be made right."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_pp.distributed.mesh import Mesh, exchange, largest
+from lightning_pp.engine.config import Options
+from lightning_pp.errors import PipelineError, UnsupportedError
+from lightning_pp.strategy import lightning_compat
+
+_STEPS = {"fit": ("training_step", "validation_step"), "validate": ("validation_step",)}
+_STEPS.update(test=("test_step",), predict=("predict_step",))  # type: ignore[call-overload]
+_SAME_LENGTH = (
+    "Give every rank the same number of batches, or cap them with `limit_train_batches` or `limit_val_batches`; "
+    "divide data by `trainer.strategy.data_parallel_rank`, not by the global rank."
+)
+_SHARED_FLAGS = (
+    "precision",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "max_steps",
+    "max_epochs",
+    "num_sanity_val_steps",
+    "val_check_interval",
+    "check_val_every_n_epoch",
+)
+
+
+def check_trainer(trainer: Any, world_size: int) -> None:
+    model = trainer.lightning_module
+    package = lightning_compat.package_of(model)
+    if trainer.strategy.root_device.type not in ("cpu", "cuda"):
+        raise UnsupportedError('This strategy runs on CPU and CUDA. Pass `accelerator="cpu"` or `accelerator="cuda"`.')
+    _check_precision(trainer.precision_plugin, package.plugins)
+    for name in _STEPS[trainer.state.fn.value]:
+        if "dataloader_iter" in inspect.signature(getattr(model, name)).parameters:
+            raise UnsupportedError(
+                f"`{name}(dataloader_iter)` takes batches by itself, so they cannot be cut or shared between stages. "
+                f"Write it as `{name}(batch, batch_idx)`."
+            )
+    if trainer.state.fn != "fit":
+        return
+    if not model.automatic_optimization:
+        raise UnsupportedError(
+            "Manual optimization runs the backward pass inside the step, where a pipeline cannot schedule it. Use "
+            'automatic optimization with one optimizer (parameter groups work), or `strategy="ddp"`.'
+        )
+    if lightning_compat.overrides(model, "backward"):
+        raise UnsupportedError(
+            "The LightningModule overrides `backward`, but the strategy runs the backward passes itself and would "
+            "not call it. Remove it, and move extra work to `on_before_backward` or `on_after_backward`."
+        )
+    if world_size > 1 and lightning_compat.has_timed_validation(trainer):
+        raise UnsupportedError(
+            "A `val_check_interval` in time follows each rank's own clock, so the ranks would part ways and hang. "
+            "Give it in batches or as a fraction of an epoch."
+        )
+    for callback in trainer.callbacks:
+        _check_callback(callback, package.callbacks, world_size)
+
+
+def _check_precision(plugin: Any, plugins: Any) -> None:
+    stock = (plugins.Precision, plugins.HalfPrecision, plugins.MixedPrecision, plugins.DoublePrecision)
+    base = next(kind for kind in type(plugin).__mro__ if kind in stock)
+    methods = ("backward", "optimizer_step", "clip_gradients", "clip_grad_by_norm", "clip_grad_by_value")
+    changed = [name for name in methods if getattr(type(plugin), name) is not getattr(base, name)]
+    if changed or isinstance(plugin, (plugins.TransformerEnginePrecision, plugins.BitsandbytesPrecision)):
+        raise UnsupportedError(
+            f"The precision plugin {type(plugin).__name__} takes over {', '.join(changed) or 'the layers'}, which the "
+            'strategy must control. Use `precision="32-true"`, "64-true", "16-true", "bf16-true" or a mixed mode.'
+        )
+
+
+def _check_callback(callback: Any, callbacks: Any, world_size: int) -> None:
+    if isinstance(callback, callbacks.StochasticWeightAveraging):
+        raise UnsupportedError(
+            "StochasticWeightAveraging runs extra steps without a backward pass. Use Lightning's `WeightAveraging`."
+        )
+    if isinstance(callback, (callbacks.ModelPruning, callbacks.BatchSizeFinder, callbacks.LearningRateFinder)):
+        raise UnsupportedError(
+            f"{type(callback).__name__} replaces or restores parameters in mid-run, which a sharded optimizer cannot "
+            "follow. Run it on a single device."
+        )
+    on_exception = isinstance(callback, callbacks.OnExceptionCheckpoint) or getattr(
+        callback, "save_on_exception", False
+    )
+    if on_exception and world_size > 1:
+        raise UnsupportedError(
+            f"{type(callback).__name__} saves when an exception occurs, but saving needs all ranks, and after an "
+            "exception they are not all there. Save with `every_n_train_steps` or `train_time_interval`."
+        )
+
+
+def check_same_options(options: Options, trainer: Any, group: dist.ProcessGroup) -> None:
+    ours = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+    ours["microbatch_weight"] = ours["microbatch_weight"] is not None
+    ours["Trainer.state.fn"] = trainer.state.fn.value
+    ours.update({name: getattr(trainer, name, None) for name in _SHARED_FLAGS})
+    first, *others = exchange({name: str(value) for name, value in ours.items()}, group)
+    for rank, theirs in enumerate(others, 1):
+        for name in (name for name in first if first[name] != theirs[name]):
+            raise ValueError(
+                f"`{name}` is {first[name]} on rank 0 and {theirs[name]} on rank {rank}. Give all ranks the same."
+            )
+
+
+def check_sampler(loader: Any, replicas: int, world_size: int) -> None:
+    samplers = getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    if replicas < world_size and any(getattr(sampler, "num_replicas", None) == world_size for sampler in samplers):
+        raise UnsupportedError(
+            f"A loader's sampler divides the data between all {world_size} ranks, but only {replicas} replica(s) take "
+            "data, so the rest would be left out. Leave the sampler to Lightning, or give it "
+            "`num_replicas=trainer.strategy.data_parallel_size, rank=trainer.strategy.data_parallel_rank`."
+        )
+
+
+def check_parameters(model: nn.Module, optimizer: Optimizer) -> None:
+    known = {id(parameter) for parameter in model.parameters()}
+    for group in optimizer.param_groups:
+        for parameter in (parameter for parameter in group["params"] if id(parameter) not in known):
+            raise UnsupportedError(
+                f"The optimizer has a tensor of shape {tuple(parameter.shape)} that is not a parameter of the "
+                "LightningModule, so no rank would train it. Register it in `__init__`, `setup` or `configure_model`."
+            )
+
+
+def check_same_length(length: float, what: str, group: dist.ProcessGroup) -> None:
+    if largest([length, -length], group) != [length, -length]:
+        raise PipelineError(f"The ranks' {what}. {_SAME_LENGTH}")
+
+
+def check_same_loaders(trainer: Any, counts: Sequence[float], mesh: Mesh) -> None:
+    """At a loop's start, because a rank whose loader is empty never comes to a batch, where the other checks are.
+
+    Replicas may evaluate on different amounts of data, but the ranks of a pipeline may not.
+    """
+    fetcher = lightning_compat.fetcher(trainer)
+    own = _describe_loaders(counts, sized=fetcher.length is not None, empty=fetcher.done and not fetcher.fetched)
+    if trainer.training:
+        _check_same("training", own, mesh.world_host)
+        own = _describe_loaders(trainer.num_val_batches if trainer.enable_validation else [])
+    _check_same("evaluation", own, mesh.pipeline_host)
+
+
+def _describe_loaders(counts: Sequence[float], *, sized: bool = True, empty: bool = False) -> str:
+    if empty or not any(counts):
+        return "no batches"
+    known = " + ".join("any number of" if count == float("inf") else f"{count:.0f}" for count in counts)
+    return f"{known} batches{'' if sized else ' from a loader without a length'}"
+
+
+def _check_same(kind: str, own: str, group: dist.ProcessGroup) -> None:
+    (first_rank, first), *others = zip(dist.get_process_group_ranks(group), exchange(own, group), strict=True)
+    for rank, theirs in others:
+        if theirs != first:
+            raise PipelineError(
+                f"The ranks' {kind} loaders have different lengths: {first} on rank {first_rank}, and {theirs} on "
+                f"rank {rank}. {_SAME_LENGTH}"
+            )

@@ -1,0 +1,1 @@
+"""Tensors that have a shape but no values on this rank."""

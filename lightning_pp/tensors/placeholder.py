@@ -1,0 +1,315 @@
+"""Stand-ins for the weights that live on another rank.
+
+Outside a step every rank runs the user's hooks on its own part of the model. A placeholder makes that right, or an
+error, by four rules:
+
+    write into a placeholder      nothing happens: the owner makes the same write for real
+    compute from a placeholder    the result is a placeholder with the same label
+    write that into a real tensor the tensor, and all that share its memory, become placeholders (contagion)
+    read a value                  PipelineError
+
+So whatever is real on a rank is also up to date there, and an average of the weights is divided as the weights are.
+"""
+
+import copy
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._ops import OpOverload
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_pp.errors import PipelineError
+from lightning_pp.tensors.meta_ops import EXPOSES_MEMORY, READS_VALUES, Layout, infer, layout_of, tensors_in, written_by
+from lightning_pp.tensors.swap import (
+    alias,
+    disguise,
+    on_data_assignment,
+    overlap,
+    retire,
+    sharers,
+    storage_id,
+    unmask,
+    unobserved,
+)
+
+_REMEDY = "it lives on another rank; enter `with trainer.strategy.full_weights():` on all ranks"
+_READS = READS_VALUES | EXPOSES_MEMORY | {"backward"}
+# These take only a dtype and a device from the tensor that they are called on.
+_FACTORIES = frozenset(["new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros"])
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+_protected = WeakIdKeyDictionary()
+
+
+class _Write(NamedTuple):
+    target: Tensor
+    layout: Layout
+    label: str
+
+
+class _Calls(threading.local):
+    # What the torch call in progress has written. A tensor cannot change its class while the dispatcher holds it.
+    writes: list[_Write] | None = None
+
+
+_calls = _Calls()
+
+
+class Placeholder(Tensor):
+    """A tensor with a shape, a dtype and a device, but no values."""
+
+    _pp_label: str
+    # Real tensors on the memory that this one had. A write through this one would leave them stale.
+    _pp_neighbours: Sequence[weakref.ref[Tensor]] = ()
+
+    @property
+    def label(self) -> str:
+        """The name of the weight that this tensor is, or was computed from."""
+        return self._pp_label
+
+    @property
+    def is_meta(self) -> bool:  # type: ignore[override]
+        # The initialisers that read what they have drawn skip meta tensors, and have no other hook.
+        return sys._getframe(1).f_globals.get("__name__") == nn.init.__name__
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"Placeholder({self.label!r}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    def __format__(self, format_spec: str) -> str:
+        if format_spec:
+            raise _unreadable(self.label, "Formatting")
+        return repr(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise _unreadable(self.label, "Saving")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Placeholder":
+        with unobserved():
+            twin = memo[id(self)] = _make(layout_of(self), self.device, self.label)
+            twin.requires_grad = self.requires_grad
+        twin.__dict__.update(copy.deepcopy({**self.__dict__, "_pp_neighbours": (), "_pp_memory": None}, memo))
+        return twin
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if any(hasattr(kind, "_pp_goes_first") for kind in types):
+            return NotImplemented
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in _READS or func is torch.autograd.grad:
+            raise _unreadable(_first_placeholder(args, kwargs).label, f"`{name}`")
+        with torch._C.DisableTorchFunctionSubclass():
+            if name == "__get__":
+                return func(*args)
+            if name == "__set__" and func == _SET_DATA:
+                return _set_data(*args)
+            if name in ("share_memory_", "apply_"):
+                return args[0]
+            if name == "_has_compatible_shallow_copy_type":
+                return True
+            if name in _FACTORIES and is_placeholder(args[0]):
+                args = (torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:])
+            writes: list[_Write] = []
+            outer, _calls.writes = _calls.writes, writes
+            try:
+                return func(*args, **kwargs)
+            finally:
+                _calls.writes = outer
+                for write in writes:
+                    _settle(write)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with torch._C.DisableTorchFunction():
+            if _is_pairwise(func) and not any(map(is_placeholder, (*args, *(kwargs or {}).values()))):
+                return _run_pairwise(func, args, kwargs or {})
+            return _run(func, args, kwargs or {})
+
+
+def is_placeholder(tensor: object) -> bool:
+    return isinstance(tensor, Placeholder)
+
+
+def drop(
+    tensor: Tensor, name: str, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None
+) -> None:
+    """Turn `tensor` into a placeholder in place. By default it reports its own dtype and device, or CPU for meta."""
+    with unobserved():
+        if device is None:
+            device = "cpu" if tensor.device.type == "meta" else tensor.device
+        layout = layout_of(tensor)._replace(dtype=dtype or tensor.dtype)
+        if isinstance(tensor, Placeholder) and (layout.dtype, torch.device(device)) == (tensor.dtype, tensor.device):
+            tensor._pp_label = name
+        else:
+            _vacate(tensor, layout, torch.device(device), name)
+
+
+def fill(tensor: Tensor, value: Tensor) -> None:
+    """Make `tensor` real in place: it shares `value`'s storage, takes its dtype and device, and has its class back."""
+    if isinstance(value, Placeholder):
+        raise _unreadable(value.label, "Filling a weight")
+    with unobserved():
+        unmask(tensor, alias(value))
+
+
+def protect(tensor: Tensor, name: str) -> None:
+    """Mark a weight that this rank owns. Contagion would lose it on every rank, so it raises instead."""
+    _protected[tensor] = name
+
+
+def unprotect(tensor: Tensor) -> None:
+    _protected.pop(tensor, None)
+
+
+def _make(layout: Layout, device: torch.device, label: str) -> Placeholder:
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    made = Tensor._make_wrapper_subclass(Placeholder, layout.shape, layout.stride, dtype=layout.dtype, device=device)
+    made._pp_label = label
+    return made
+
+
+def _vacate(tensor: Tensor, layout: Layout, device: torch.device, label: str) -> Tensor:
+    """Make `tensor` a placeholder, and return its old contents."""
+    donor = _make(layout, device, label)
+    disguise(tensor, donor)
+    return donor
+
+
+def _unreadable(label: str, action: str) -> PipelineError:
+    return PipelineError(f"{action} needs the value of `{label}`, but {_REMEDY}.")
+
+
+def _first_placeholder(args: Sequence[Any], kwargs: dict[str, Any]) -> Placeholder:
+    return next(t for t in tensors_in((args, tuple(kwargs.values()))) if isinstance(t, Placeholder))
+
+
+def _run(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an operator on shapes alone."""
+    source = _first_placeholder(args, kwargs)
+    if "c10d" in func.namespace:
+        raise _unreadable(source.label, "A collective")
+    inferred = infer(func, args, kwargs)
+    if inferred is None:
+        raise _unreadable(source.label, f"`{func.overloadpacket.__name__}`")
+    inputs = list(tensors_in((args, tuple(kwargs.values()))))
+    for target, layout in zip(written_by(func, args, kwargs), inferred.written, strict=True):
+        if isinstance(target, Placeholder) and not target._pp_neighbours and layout == layout_of(target):
+            continue
+        if _calls.writes is None:
+            raise _unreadable(source.label, f"`{func.overloadpacket.__name__}`")
+        _calls.writes.append(_Write(target, layout, source.label))
+    device = kwargs.get("device") or next((t.device for t in inputs if t.device.type != "cpu"), source.device)
+
+    def wrap(result: Any) -> Any:
+        if isinstance(result, Layout):
+            made = _make(result, device, source.label)
+            if source._pp_neighbours and func.is_view:
+                made._pp_neighbours = source._pp_neighbours
+            return made
+        return result
+
+    if not func.is_view:
+        return inferred.rebuild(inputs, wrap)
+    # autograd shares a version counter between a view and its base, so both must be of the same kind.
+    with torch.inference_mode(source.is_inference()):
+        return inferred.rebuild(inputs, wrap)
+
+
+@cache
+def _is_pairwise(func: OpOverload) -> bool:
+    schema = func._schema
+    return schema.name.startswith(("aten::_foreach_", "aten::_fused_")) and "List" in str(schema.arguments[0].type)
+
+
+def _run_pairwise(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an operator on parallel lists: for real where a position holds no placeholder, on shapes elsewhere."""
+    count = len(args[0])
+    lists = [value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple) and value]
+    if any(len(value) != count for value in lists):
+        raise RuntimeError(f"The lists given to `{func.overloadpacket.__name__}` must have the same length.")
+
+    def at(positions: list[int]) -> tuple[list[Any], dict[str, Any]]:
+        def pick(value: Any) -> Any:
+            if isinstance(value, Tensor) and value.shape == (count,):
+                return value[positions]
+            return [value[i] for i in positions] if isinstance(value, list | tuple) and value else value
+
+        return [pick(value) for value in args], {key: pick(value) for key, value in kwargs.items()}
+
+    results = {i: _run(func, *at([i])) for i in range(count) if any(is_placeholder(value[i]) for value in lists)}
+    real = [i for i in range(count) if i not in results]
+    real_args, real_kwargs = at(real)
+    computed = iter((func(*real_args, **real_kwargs) if real else None) or ())
+    return [results[i][0] if i in results else next(computed) for i in range(count)] if func._schema.returns else None
+
+
+def _settle(write: _Write) -> None:
+    """Apply the effects of a write that was not computed."""
+    target, layout, label = write
+    with unobserved():
+        if not isinstance(target, Placeholder):
+            _infect(target, label)
+        else:
+            for neighbour in _real(target._pp_neighbours):
+                _infect(neighbour, label)
+        if layout != layout_of(target):
+            _SET_DATA(target, _make(layout, target.device, label))
+
+
+def _real(references: Sequence[weakref.ref[Tensor]]) -> Iterator[Tensor]:
+    return (t for t in (ref() for ref in references) if t is not None and not is_placeholder(t))
+
+
+def _infect(target: Tensor, label: str) -> None:
+    others = [t for t in sharers(target) if t is not target]
+    victims = [target, *(t for t in others if overlap(t, target))]
+    for victim in victims:
+        _refuse_if_protected(victim, label)
+    spared = [t for t in others if not overlap(t, target)]
+    # NumPy arrays, which make a storage unresizable, cannot become placeholders. Theirs must stay valid memory, and
+    # must not pass for a result.
+    memory = target.untyped_storage() if storage_id(target) and not target.untyped_storage().resizable() else None
+    if memory is not None and target.is_floating_point():
+        alias(target).fill_(torch.nan)
+    for victim in victims:
+        neighbours = [weakref.ref(t) for t in spared if overlap(t, victim)]
+        _vacate(victim, layout_of(victim), victim.device, label)
+        victim.__dict__.update(_pp_neighbours=neighbours, _pp_memory=memory)
+
+
+def _refuse_if_protected(tensor: Tensor, label: str) -> None:
+    if tensor in _protected:
+        raise PipelineError(
+            f"`{_protected[tensor]}`, which this rank owns, cannot be computed from `{label}`: {_REMEDY}."
+        )
+
+
+def _set_data(target: Placeholder, value: Tensor) -> None:
+    """`placeholder.data = value` takes the value's shape, dtype and device, as the owner's weight does."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
+    with unobserved():
+        device = target.device if value.device.type == "meta" else value.device
+        _SET_DATA(target, _make(layout_of(value), device, target.label))
+
+
+def _assign_to_real(target: Tensor, value: Tensor) -> None:
+    """`real.data = placeholder` rebinds one object; those that shared its memory keep their values."""
+    if isinstance(value, Placeholder) and not isinstance(target, Placeholder):
+        _refuse_if_protected(target, value.label)
+        with unobserved():
+            retire(_vacate(target, layout_of(value), value.device, value.label))
+
+
+on_data_assignment(_assign_to_real)
