@@ -7,7 +7,10 @@ from tests.harness import launch
 
 def members(pipeline_size, shard_count):
     mesh = Mesh(pipeline_size, torch.device("cpu"), shard_count=shard_count)
-    return [dist.get_process_group_ranks(group) for group in (mesh.pipeline, mesh.replicas, mesh.shards, mesh.across)]
+    return [
+        dist.get_process_group_ranks(group)
+        for group in (mesh.pipeline, mesh.replicas, mesh.shard_group, mesh.replicate_group)
+    ]
 
 
 def test_pipelines_are_adjacent_ranks():

@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader
 from workloads import WORK, Module, Work, torch_step
 
 from lightning_pp import PipelineShardingStrategy
-from lightning_pp.engine.model import SplitModel
+from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.replay import activations
 from lightning_pp.strategy.precision import Updates
 
@@ -137,7 +137,7 @@ def gpt2() -> tuple[Language, torch.Tensor]:
 def chosen_starts() -> list[int]:
     module, ids = gpt2()
     fit(module, DataLoader([ids], batch_size=None), {"schedule": "1f1b"})
-    split = SplitModel.of(module)
+    split = PartitionedModel.of(module)
     return [split.placement.chunk_of.index(stage) for stage in range(split.mesh.pipeline_size)]
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.distributed import ProcessGroup
 
-from lightning_pp.distributed.mesh import exchange
+from lightning_pp.distributed.mesh import all_gather_values
 from lightning_pp.errors import CheckpointError
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ def share(group: ProcessGroup, action: str, work: Callable[[], T]) -> list[T]:
         report: tuple[str | None, Any] = (None, require_plain(work(), "a value"))
     except Exception as error:
         cause, report = error, (describe(error), None)
-    reports = exchange(report, group)
+    reports = all_gather_values(report, group)
     for rank, (problem, _) in enumerate(reports):
         if problem is not None:
             raise CheckpointError(f"Cannot {action} (on rank {rank}): {problem}") from cause

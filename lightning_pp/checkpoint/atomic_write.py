@@ -13,17 +13,17 @@ import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from lightning_pp.checkpoint.filesystem import INDEX, Place
+from lightning_pp.checkpoint.filesystem import INDEX, FsPath
 from lightning_pp.errors import CheckpointError
 
 _OUR_FILE = re.compile(r"(?:__\d+|trainer|index)_(\w+)\.(?:distcp|pt|tmp).*")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-class Draft:
+class AtomicWrite:
     """One save. The file, or the folder's files, are to be written at ``place``."""
 
-    def __init__(self, target: Place, token: str, *, in_place: bool = False) -> None:
+    def __init__(self, target: FsPath, token: str, *, in_place: bool = False) -> None:
         self.target, self.token, self.in_place = target, token, in_place
         self._staging = target.parent / f"{target.beside('saving').name}-{token}"
         self.place = target if in_place else self._staging / target.name
@@ -118,12 +118,12 @@ def trainer_file(token: str) -> str:
     return f"trainer_{token}.pt"
 
 
-def is_replaceable(place: Place) -> bool:
+def is_replaceable(place: FsPath) -> bool:
     """False for a folder that holds something other than a checkpoint or the remains of one."""
     return not place.is_folder() or place.is_sharded() or all(map(_OUR_FILE.fullmatch, place.listing()))
 
 
-def current(place: Place) -> Place:
+def current(place: FsPath) -> FsPath:
     """Where the checkpoint for this path is: at the path, unless a change of form was interrupted."""
     if place.is_file() or place.is_sharded():
         return place
@@ -131,7 +131,7 @@ def current(place: Place) -> Place:
     return aside if aside.is_file() or aside.is_sharded() else place
 
 
-def remove_folder(place: Place, remove_trainer_file: Callable[[str], None]) -> None:
+def remove_folder(place: FsPath, remove_trainer_file: Callable[[str], None]) -> None:
     _aside(place).parent.delete()
     (place / INDEX).delete()
     for name in place.listing():
@@ -140,11 +140,11 @@ def remove_folder(place: Place, remove_trainer_file: Callable[[str], None]) -> N
     place.delete()
 
 
-def _aside(place: Place) -> Place:
+def _aside(place: FsPath) -> FsPath:
     return place.beside("replaced") / place.name
 
 
-def _transfer(source: Place, target: Place) -> None:
+def _transfer(source: FsPath, target: FsPath) -> None:
     if source.is_local or source.is_file():
         source.move(target)
         return

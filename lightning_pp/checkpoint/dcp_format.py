@@ -20,9 +20,9 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_pp.checkpoint.filesystem import INDEX, Place
-from lightning_pp.checkpoint.lazy_tensor import StoredTensor
-from lightning_pp.checkpoint.sharded_tensor import Spread
+from lightning_pp.checkpoint.filesystem import INDEX, FsPath
+from lightning_pp.checkpoint.lazy_tensor import LazyTensor
+from lightning_pp.checkpoint.sharded_tensor import ShardedTensorSpec
 from lightning_pp.errors import CheckpointError
 
 _HELD_OPEN = 256
@@ -54,7 +54,7 @@ def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[tuple[i
             start = index * row + end
 
 
-def write_shard(folder: Place, token: str, rank: int, spreads: Sequence[Spread]) -> list[tuple]:
+def write_shard(folder: FsPath, token: str, rank: int, spreads: Sequence[ShardedTensorSpec]) -> list[tuple]:
     """Write this rank's parts to one file, and list them as (index of the spread, checksum, *chunk)."""
     parts = [(i, s, part) for i, s in enumerate(spreads) for part in s.parts if part.rank == rank]
     if not parts:
@@ -77,7 +77,9 @@ def write_shard(folder: Place, token: str, rank: int, spreads: Sequence[Spread])
     return written
 
 
-def encode_index(token: str, spreads: dict[str, Spread], chunks: dict[Spread, list[Chunk]]) -> bytes:
+def encode_index(
+    token: str, spreads: dict[str, ShardedTensorSpec], chunks: dict[ShardedTensorSpec, list[Chunk]]
+) -> bytes:
     # The import takes about a second, and only sharded saves need it.
     from torch.distributed.checkpoint import metadata as dcp
     from torch.distributed.checkpoint.filesystem import _StorageInfo
@@ -118,7 +120,7 @@ class _IndexUnpickler(pickle.Unpickler):
 class ShardReader:
     """The tensors of a folder. ``checksums`` must be set, by file and offset, before any is read."""
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: FsPath) -> None:
         self.folder = folder
         self.checksums: dict[str, dict[int, int]] = {}
         self._streams: dict[str, IO[bytes]] = {}
@@ -152,13 +154,13 @@ class ShardReader:
         if self.folder.is_local and len(files) <= _HELD_OPEN:
             self._streams.update({file: open((self.folder / file).path, "rb") for file in files})  # noqa: SIM115
 
-    def tensor(self, name: str) -> StoredTensor:
+    def tensor(self, name: str) -> LazyTensor:
         if name not in self._entries:
             raise CheckpointError(f"its index lacks `{name}`. {DAMAGED}")
         shape, dtype = self._entries[name]
         if sum(math.prod(chunk.sizes) for chunk in self._chunks[name]) != math.prod(shape):
             raise CheckpointError(f"its index lacks a part of `{name}`. {DAMAGED}")
-        return StoredTensor(shape, dtype, partial(self._read, name), tuple(self._chunks[name]) or name)
+        return LazyTensor(shape, dtype, partial(self._read, name), tuple(self._chunks[name]) or name)
 
     def _read(self, name: str, start: int, stop: int) -> Tensor:
         shape, dtype = self._entries[name]
@@ -185,7 +187,7 @@ class ShardReader:
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
-def require_files(folder: Place, chunks: Sequence[Chunk], remedy: str) -> None:
+def require_files(folder: FsPath, chunks: Sequence[Chunk], remedy: str) -> None:
     sizes = folder.listing()
     for chunk in chunks:
         if chunk.file not in sizes:

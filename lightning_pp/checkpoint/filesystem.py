@@ -17,7 +17,7 @@ INDEX = ".metadata"
 
 
 @dataclass(frozen=True)
-class Place:
+class FsPath:
     """``path`` is what the filesystem object takes, and ``url`` is what anything else takes."""
 
     fs: Any
@@ -25,27 +25,27 @@ class Place:
     url: str
 
     @classmethod
-    def of(cls, url: str | os.PathLike[str]) -> Place:
+    def of(cls, url: str | os.PathLike[str]) -> FsPath:
         url = os.fspath(url).rstrip("/")
         fs, path = url_to_fs(url)
         return cls(fs, path, path if isinstance(fs, LocalFileSystem) else url)
 
-    def __truediv__(self, name: str) -> Place:
-        return Place(self.fs, f"{self.path}/{name}", f"{self.url}/{name}")
+    def __truediv__(self, name: str) -> FsPath:
+        return FsPath(self.fs, f"{self.path}/{name}", f"{self.url}/{name}")
 
     @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 
     @property
-    def parent(self) -> Place:
-        return Place(self.fs, self.path.rpartition("/")[0] or "/", self.url.rpartition("/")[0] or "/")
+    def parent(self) -> FsPath:
+        return FsPath(self.fs, self.path.rpartition("/")[0] or "/", self.url.rpartition("/")[0] or "/")
 
     @property
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
 
-    def beside(self, purpose: str) -> Place:
+    def beside(self, purpose: str) -> FsPath:
         """A hidden sibling. It lacks this name, because Lightning finds `last` and `hpc` checkpoints by name."""
         return self.parent / f".{purpose}-{zlib.crc32(self.name.encode()):08x}"
 
@@ -83,7 +83,7 @@ class Place:
             with open(self.path, "r+b") as stream:
                 os.fsync(stream.fileno())
 
-    def move(self, target: Place) -> None:
+    def move(self, target: FsPath) -> None:
         """Rename. A file replaces another in one step, locally and on object stores."""
         if self.is_local:
             os.replace(self.path, target.path)

@@ -13,9 +13,9 @@ import torch
 from lightning_pp.checkpoint import atomic_write
 from lightning_pp.checkpoint.agreement import describe
 from lightning_pp.checkpoint.dcp_format import DAMAGED, Chunk, ShardReader
-from lightning_pp.checkpoint.filesystem import INDEX, Place
-from lightning_pp.checkpoint.lazy_tensor import StoredTensor
-from lightning_pp.checkpoint.sharded_tensor import Spread
+from lightning_pp.checkpoint.filesystem import INDEX, FsPath
+from lightning_pp.checkpoint.lazy_tensor import LazyTensor
+from lightning_pp.checkpoint.sharded_tensor import ShardedTensorSpec
 from lightning_pp.errors import CheckpointError
 from lightning_pp.utils import trees
 from lightning_pp.utils.trees import Keys
@@ -37,17 +37,20 @@ def stamp(checkpoint: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
 
 
 def split(
-    checkpoint: dict[str, Any], plan: dict[Keys, Spread], written: list[tuple], spreads: list[Spread]
-) -> tuple[dict[str, Any], dict[str, Spread], dict[Spread, list[Chunk]]]:
+    checkpoint: dict[str, Any],
+    plan: dict[Keys, ShardedTensorSpec],
+    written: list[tuple],
+    spreads: list[ShardedTensorSpec],
+) -> tuple[dict[str, Any], dict[str, ShardedTensorSpec], dict[ShardedTensorSpec, list[Chunk]]]:
     """Give the trainer file's contents, and the index's names and chunks, for what `write_shard` has written."""
-    named: dict[str, Spread] = {}
+    named: dict[str, ShardedTensorSpec] = {}
     marks = {}
     for keys, spread in plan.items():
         name = trees.dotted(keys)
         while name in named:
             name += "_"
         named[name], marks[keys] = spread, MARK + name
-    chunks: dict[Spread, list[Chunk]] = {spread: [] for spread in spreads}
+    chunks: dict[ShardedTensorSpec, list[Chunk]] = {spread: [] for spread in spreads}
     checksums: dict[str, dict[int, int]] = {}
     for index, checksum, *fields in written:
         chunks[spreads[index]].append(chunk := Chunk(*fields))
@@ -83,8 +86,8 @@ def read_whole(url: str, load: Callable[[str], Any]) -> dict[str, Any]:
     return checkpoint
 
 
-def read_folder(folder: Place, load: Callable[[str], Any]) -> dict[str, Any]:
-    """Give the checkpoint with a `StoredTensor` for each tensor in the shards."""
+def read_folder(folder: FsPath, load: Callable[[str], Any]) -> dict[str, Any]:
+    """Give the checkpoint with a `LazyTensor` for each tensor in the shards."""
     if not folder.is_sharded():
         raise CheckpointError(f"the folder has no index ({INDEX}): it is no checkpoint, or a copy missed that file.")
     reader = ShardReader(folder)
@@ -111,21 +114,21 @@ def consolidate(
     """
 
     def load(url: str) -> Any:
-        place = Place.of(url)
+        place = FsPath.of(url)
         with place.fs.open(place.path, "rb") as stream:
             return torch.load(stream, map_location="cpu", weights_only=weights_only)
 
     values: dict[Any, torch.Tensor] = {}
 
     def read(_: Keys, leaf: Any) -> Any:
-        if not isinstance(leaf, StoredTensor):
+        if not isinstance(leaf, LazyTensor):
             return leaf
         if leaf.origin not in values:
             values[leaf.origin] = leaf.read()
         return values[leaf.origin]
 
     try:
-        folder, target = atomic_write.current(Place.of(source)), Place.of(destination)
+        folder, target = atomic_write.current(FsPath.of(source)), FsPath.of(destination)
         if not folder.exists():
             raise CheckpointError("it does not exist.")
         if folder.is_file():
@@ -133,7 +136,7 @@ def consolidate(
         if not atomic_write.is_replaceable(target):
             raise CheckpointError(f"{target.url}: {NOT_A_CHECKPOINT}")
         checkpoint = trees.map_leaves(read_folder(folder, load), read)
-        draft = atomic_write.Draft(target, new_token())
+        draft = atomic_write.AtomicWrite(target, new_token())
         try:
             draft.begin(())
             with draft.place.create() as stream:

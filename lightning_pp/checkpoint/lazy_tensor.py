@@ -19,7 +19,7 @@ _QUERIES = {
 }
 
 
-class StoredTensor(Tensor):
+class LazyTensor(Tensor):
     """Acts as a host tensor. Copying from it keeps nothing; any other use reads it once and keeps the value.
 
     Tensors with equal ``origin`` are the same bytes on disk, as tied weights are.
@@ -32,7 +32,7 @@ class StoredTensor(Tensor):
     @staticmethod
     def __new__(
         cls, shape: tuple[int, ...], dtype: torch.dtype, reader: Callable[[int, int], Tensor], origin: Hashable
-    ) -> StoredTensor:
+    ) -> LazyTensor:
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         self._reader, self.value, self.origin = reader, None, origin
         return self
@@ -57,7 +57,7 @@ class StoredTensor(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         if self.value is None:
-            return StoredTensor(tuple(self.shape), self.dtype, self._reader, self.origin)
+            return LazyTensor(tuple(self.shape), self.dtype, self._reader, self.origin)
         return self.value.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -65,14 +65,14 @@ class StoredTensor(Tensor):
 
 
 def _call(function: Any, args: Any, kwargs: Any, *, copying: bool) -> Any:
-    if copying and len(args) > 1 and not isinstance(args[0], StoredTensor):
+    if copying and len(args) > 1 and not isinstance(args[0], LazyTensor):
         return args[0] if is_placeholder(args[0]) else function(args[0], args[1].read(), *args[2:], **kwargs)
     args, kwargs = trees.map_leaves((args, kwargs), _keep)
     return function(*args, **kwargs)
 
 
 def _keep(_: Any, leaf: Any) -> Any:
-    if not isinstance(leaf, StoredTensor):
+    if not isinstance(leaf, LazyTensor):
         return leaf
     # The value may be changed in place later, outside the inference mode in which it happens to be read.
     with torch.inference_mode(False):

@@ -19,15 +19,15 @@ from torch.optim import Optimizer
 from lightning_pp.checkpoint import atomic_write, dcp_format, formats
 from lightning_pp.checkpoint import optimizer_state as states
 from lightning_pp.checkpoint.agreement import agree, describe, share
-from lightning_pp.checkpoint.atomic_write import Draft
-from lightning_pp.checkpoint.filesystem import Place
-from lightning_pp.checkpoint.lazy_tensor import StoredTensor
+from lightning_pp.checkpoint.atomic_write import AtomicWrite
+from lightning_pp.checkpoint.filesystem import FsPath
+from lightning_pp.checkpoint.lazy_tensor import LazyTensor
 from lightning_pp.checkpoint.modules import complete_modules
-from lightning_pp.checkpoint.save_planner import Catalog, is_absent
-from lightning_pp.checkpoint.sharded_tensor import Spread, gather
+from lightning_pp.checkpoint.save_planner import SavePlanner, is_absent
+from lightning_pp.checkpoint.sharded_tensor import ShardedTensorSpec, gather
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import CheckpointError
-from lightning_pp.sharding.param_shard import Piece, StateReader
+from lightning_pp.sharding.param_shard import ParamShard, StateReader
 from lightning_pp.tensors.placeholder import drop, is_placeholder
 from lightning_pp.utils import trees
 from lightning_pp.utils.trees import Keys
@@ -36,27 +36,27 @@ PathLike = str | os.PathLike[str]
 
 
 class Engine(Protocol):
-    def pieces(self) -> list[Piece]: ...
+    def pieces(self) -> list[ParamShard]: ...
 
 
-class Checkpoints:
+class CheckpointManager:
     """Saves in the form ``state_dict_type``, and loads either form. Only rank 0 writes through the CheckpointIO."""
 
     def __init__(self, state_dict_type: str) -> None:
         self.sharded = state_dict_type == "sharded"
         self.state_dict_type = state_dict_type
-        self._catalog: Catalog | None = None
+        self._catalog: SavePlanner | None = None
         self._resumed: tuple[weakref.ref[Optimizer], states.SavedStates] | None = None
         self._running: dict[str, str] = {}  # The path of each unfinished save, by its token.
         self._background: list[Future[None]] = []
         self._failures: list[CheckpointError] = []
 
-    def __reduce__(self) -> tuple[type[Checkpoints], tuple[str]]:
+    def __reduce__(self) -> tuple[type[CheckpointManager], tuple[str]]:
         return type(self), (self.state_dict_type,)
 
     def model_state(self, module: nn.Module, engine: Engine | None, mesh: Mesh) -> dict[str, Any]:
         """Give the state dict: whole on rank 0 in the full form, and otherwise with placeholders."""
-        self._catalog = Catalog(mesh)
+        self._catalog = SavePlanner(mesh)
         state, plan = self._catalog.model_state(module, _pieces(engine, mesh))
         if self.sharded:
             return state
@@ -68,7 +68,7 @@ class Checkpoints:
         self, module: nn.Module, optimizer: Optimizer, engine: Engine | None, mesh: Mesh
     ) -> dict[str, Any]:
         """Give the stock state dict: whole on rank 0 in the full form, and otherwise with placeholders."""
-        catalog = self._catalog = self._catalog or Catalog(mesh)
+        catalog = self._catalog = self._catalog or SavePlanner(mesh)
         action = "collect the optimizer's state"
         # Between a resume and the first step, the state is still only in the checkpoint.
         waiting = self._resumed[1] if self._resumed and self._resumed[0]() is optimizer else None
@@ -79,7 +79,7 @@ class Checkpoints:
         self._resumed = None
 
         located = states.locate_states(module, pieces, mesh)
-        spreads = list(trees.leaves(located, Spread).values())
+        spreads = list(trees.leaves(located, ShardedTensorSpec).values())
         values = {} if self.sharded else gather(spreads, mesh.world_host, action)
         for spread in spreads:
             if spread in values:
@@ -88,7 +88,9 @@ class Checkpoints:
                 values[spread] = torch.empty(spread.shape, dtype=spread.dtype, device="meta")
                 drop(values[spread], spread.name)
                 catalog.remember(spread, values[spread])
-        located = trees.map_leaves(located, lambda _, leaf: values[leaf] if isinstance(leaf, Spread) else leaf)
+        located = trees.map_leaves(
+            located, lambda _, leaf: values[leaf] if isinstance(leaf, ShardedTensorSpec) else leaf
+        )
         return agree(mesh.world_host, action, lambda: states.pack(module, optimizer, located))
 
     def save(
@@ -101,18 +103,18 @@ class Checkpoints:
         extra: dict[str, Any],
     ) -> None:
         group, first = mesh.world_host, mesh.rank == 0
-        catalog, self._catalog = self._catalog or Catalog(mesh), None
+        catalog, self._catalog = self._catalog or SavePlanner(mesh), None
         action = f"save the checkpoint {path}"
         checkpoint = formats.stamp(complete_modules(checkpoint, catalog, action), extra)
         plan = catalog.locate(checkpoint, action, everything=self.sharded)
         spreads = list(dict.fromkeys(plan.values()))
         write = partial(self._write, checkpoint_io, storage_options, action)
 
-        def write_file(whole: dict[Spread, Tensor]) -> None:
+        def write_file(whole: dict[ShardedTensorSpec, Tensor]) -> None:
             self._raise_failure()
             contents = trees.replace(checkpoint, {keys: whole[spread] for keys, spread in plan.items()})
             draft = self._draft_file(path, checkpoint_io)
-            write(contents, draft, path if not draft or draft.in_place else draft.place.url, Draft.publish_file)
+            write(contents, draft, path if not draft or draft.in_place else draft.place.url, AtomicWrite.publish_file)
 
         if not self.sharded:
             whole = gather(spreads, group, action)
@@ -120,7 +122,7 @@ class Checkpoints:
             return
 
         url, token, in_place = share(group, action, lambda: self._draft_folder(path) if first else ("", "", False))[0]
-        draft = agree(group, action, lambda: Draft(Place.of(url), token, in_place=in_place))
+        draft = agree(group, action, lambda: AtomicWrite(FsPath.of(url), token, in_place=in_place))
         try:
             written = share(group, action, lambda: dcp_format.write_shard(draft.place, token, mesh.rank, spreads))
         except CheckpointError:
@@ -215,7 +217,7 @@ class Checkpoints:
             raise CheckpointError(f"Cannot load the checkpoint's optimizer state: {describe(error)}") from error
         self._resumed = weakref.ref(optimizer), reader
 
-        def read(piece: Piece) -> dict[str, Any]:
+        def read(piece: ParamShard) -> dict[str, Any]:
             self._resumed = None
             return reader(piece)
 
@@ -234,7 +236,7 @@ class Checkpoints:
         else:
             agree(group, "finish saving", wait)
 
-    def _draft_file(self, path: PathLike, checkpoint_io: Any) -> Draft | None:
+    def _draft_file(self, path: PathLike, checkpoint_io: Any) -> AtomicWrite | None:
         """Stage a file, unless a custom CheckpointIO might give its path a meaning of its own."""
         place, stock = _place(path), _is_stock(checkpoint_io, "save_checkpoint")
         if place is None:
@@ -244,20 +246,20 @@ class Checkpoints:
                 raise CheckpointError(formats.NOT_A_CHECKPOINT)
             return None
         staged = (stock and place.is_local) or self._settled(place).exists()
-        return self._begin(Draft(place, formats.new_token(), in_place=not staged))
+        return self._begin(AtomicWrite(place, formats.new_token(), in_place=not staged))
 
     def _draft_folder(self, path: PathLike) -> tuple[str, str, bool]:
         self._raise_failure()
-        place = Place.of(path)
+        place = FsPath.of(path)
         if not atomic_write.is_replaceable(place):
             raise CheckpointError(formats.NOT_A_CHECKPOINT)
         # Renaming copies on a remote filesystem, so shards go straight to where they stay.
         in_place = not place.is_local and not self._settled(place).is_file()
-        draft = self._begin(Draft(place, formats.new_token(), in_place=in_place))
+        draft = self._begin(AtomicWrite(place, formats.new_token(), in_place=in_place))
         draft.place.fs.makedirs(draft.place.path, exist_ok=True)
         return place.url, draft.token, draft.in_place
 
-    def _settled(self, place: Place) -> Place:
+    def _settled(self, place: FsPath) -> FsPath:
         """Let an earlier save to the same path finish, for a decision that depends on what is there."""
         if place.path in list(self._running.values()):
             self._wait()
@@ -267,12 +269,12 @@ class Checkpoints:
         while self._background:
             self._background.pop(0).result()
 
-    def _begin(self, draft: Draft) -> Draft:
+    def _begin(self, draft: AtomicWrite) -> AtomicWrite:
         draft.begin(self._running)
         self._running[draft.token] = draft.target.path
         return draft
 
-    def _abandon(self, draft: Draft | None) -> None:
+    def _abandon(self, draft: AtomicWrite | None) -> None:
         if draft:
             draft.discard()
             self._running.pop(draft.token, None)
@@ -283,9 +285,9 @@ class Checkpoints:
         storage_options: Any,
         action: str,
         contents: dict[str, Any],
-        draft: Draft | None,
+        draft: AtomicWrite | None,
         url: PathLike,
-        publish: Callable[[Draft], None],
+        publish: Callable[[AtomicWrite], None],
     ) -> None:
         asynchronous, error = _asynchronous(checkpoint_io), None
         try:
@@ -339,7 +341,7 @@ class Checkpoints:
             raise failure
 
 
-def _pieces(engine: Engine | None, mesh: Mesh) -> list[Piece]:
+def _pieces(engine: Engine | None, mesh: Mesh) -> list[ParamShard]:
     # Every rank asks, in case the engine has ranks agree on something first.
     pieces = engine.pieces() if engine is not None else []
     return pieces if mesh.replica < mesh.shard_count else []
@@ -347,19 +349,19 @@ def _pieces(engine: Engine | None, mesh: Mesh) -> list[Piece]:
 
 def _compact(_: Keys, leaf: Any) -> Any:
     """Keep a view of a flat bucket from taking the whole bucket into the file."""
-    if isinstance(leaf, StoredTensor):
+    if isinstance(leaf, LazyTensor):
         return leaf.read()
     if type(leaf) not in (Tensor, nn.Parameter) or leaf.layout != torch.strided or is_absent(leaf):
         return leaf
     return leaf.detach().clone() if leaf.untyped_storage().nbytes() > leaf.nbytes else leaf
 
 
-def _place(path: PathLike) -> Place | None:
+def _place(path: PathLike) -> FsPath | None:
     """None for a download link, and for a scheme that only a custom CheckpointIO understands."""
     if os.fspath(path).startswith(("http://", "https://")):
         return None
     try:
-        return Place.of(path)
+        return FsPath.of(path)
     except (ValueError, ImportError):
         return None
 

@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_pp.checkpoint.agreement import agree
-from lightning_pp.checkpoint.save_planner import Catalog
+from lightning_pp.checkpoint.save_planner import SavePlanner
 from lightning_pp.checkpoint.sharded_tensor import gather
 from lightning_pp.utils import trees
 
 
-def complete_modules(checkpoint: dict[str, Any], catalog: Catalog, action: str) -> dict[str, Any]:
+def complete_modules(checkpoint: dict[str, Any], catalog: SavePlanner, action: str) -> dict[str, Any]:
     """On rank 0, replace each module that has placeholders by a copy that has their values."""
     group = catalog.mesh.world_host
     modules = {trees.dotted(keys): module for keys, module in trees.leaves(checkpoint, nn.Module).items()}

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_pp.checkpoint.agreement import require_plain, share
-from lightning_pp.checkpoint.lazy_tensor import StoredTensor
-from lightning_pp.checkpoint.sharded_tensor import Part, Spread
+from lightning_pp.checkpoint.lazy_tensor import LazyTensor
+from lightning_pp.checkpoint.sharded_tensor import Part, ShardedTensorSpec
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import CheckpointError
-from lightning_pp.sharding.param_shard import Piece
+from lightning_pp.sharding.param_shard import ParamShard
 from lightning_pp.utils import trees
 from lightning_pp.utils.trees import Keys
 
@@ -40,12 +40,12 @@ def pack(module: nn.Module, optimizer: Optimizer, states: dict[str, dict[str, An
     return {"state": state, "param_groups": groups}
 
 
-def locate_states(module: nn.Module, pieces: Sequence[Piece], mesh: Mesh) -> dict[str, dict[str, Any]]:
-    """Give every rank each parameter's state by name, with a `Spread` for each tensor that has dimensions."""
+def locate_states(module: nn.Module, pieces: Sequence[ParamShard], mesh: Mesh) -> dict[str, dict[str, Any]]:
+    """Each parameter's state by name, on every rank, with a `ShardedTensorSpec` for each tensor that has dimensions."""
     shapes = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
     local: dict[tuple[str, int], dict[Keys, Tensor]] = {}
 
-    def outline(piece: Piece) -> tuple:
+    def outline(piece: ParamShard) -> tuple:
         large = {keys: tensor for keys, tensor in trees.leaves(piece.state, Tensor).items() if tensor.dim()}
         local[piece.name, piece.start] = large
         small = trees.to_host(trees.replace(dict(piece.state), dict.fromkeys(large)))
@@ -63,13 +63,13 @@ def locate_states(module: nn.Module, pieces: Sequence[Piece], mesh: Mesh) -> dic
 
     reports = share(mesh.world_host, "collect the optimizer's state", lambda: [outline(p) for p in pieces if p.state])
     states: dict[str, dict[str, Any]] = {}
-    spreads: dict[str, dict[Keys, Spread]] = {}
+    spreads: dict[str, dict[Keys, ShardedTensorSpec]] = {}
     for rank, report in enumerate(reports):
         for name, offset, small, entries in report:
             states.setdefault(name, small)
             found = spreads.setdefault(name, {})
             for keys, (shape, dtype, start, stop) in entries.items():
-                spread = found.setdefault(keys, Spread(f"{trees.dotted(keys)} of {name}", shape, dtype))
+                spread = found.setdefault(keys, ShardedTensorSpec(f"{trees.dotted(keys)} of {name}", shape, dtype))
                 spread.parts.append(Part(start, stop, rank))
                 if rank == mesh.rank:
                     spread.local[start] = local[name, offset][keys]
@@ -122,20 +122,20 @@ class SavedStates:
         self.states = states
         self._shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
 
-    def __call__(self, piece: Piece) -> dict[str, Any]:
+    def __call__(self, piece: ParamShard) -> dict[str, Any]:
         state = dict(self.states.get(piece.name, {}))
         return trees.map_leaves(state, lambda keys, leaf: self._read(piece, keys[0], leaf))
 
-    def _read(self, piece: Piece, key: str | int, saved: Any) -> Any:
+    def _read(self, piece: ParamShard, key: str | int, saved: Any) -> Any:
         if not isinstance(saved, Tensor):
             return saved
         shape = self._shapes[piece.name]
         if piece.whole or (saved.dim() == 0 and (len(shape) > 0 or key in _COUNTERS)):
-            return saved.read() if isinstance(saved, StoredTensor) else saved
+            return saved.read() if isinstance(saved, LazyTensor) else saved
         if saved.shape != shape:
             raise CheckpointError(
                 f"The saved `{key}` of `{piece.name}` is not elementwise. Resume with sharding_layout='parameter'."
             )
-        if isinstance(saved, StoredTensor):
+        if isinstance(saved, LazyTensor):
             return saved.read_flat(piece.start, piece.stop)
         return saved.reshape(-1)[piece.start : piece.stop]

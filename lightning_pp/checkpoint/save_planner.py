@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp.checkpoint.agreement import agree, require_plain, share
-from lightning_pp.checkpoint.lazy_tensor import StoredTensor
-from lightning_pp.checkpoint.sharded_tensor import Part, Spread, is_dense
+from lightning_pp.checkpoint.lazy_tensor import LazyTensor
+from lightning_pp.checkpoint.sharded_tensor import Part, ShardedTensorSpec, is_dense
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import CheckpointError
-from lightning_pp.sharding.param_shard import Piece
+from lightning_pp.sharding.param_shard import ParamShard
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils import trees
 from lightning_pp.utils.trees import Keys
@@ -28,25 +28,27 @@ EXTRA_STATE = "_extra_state"
 
 
 def is_absent(tensor: Tensor) -> bool:
-    if isinstance(tensor, StoredTensor):
+    if isinstance(tensor, LazyTensor):
         return is_placeholder(tensor.value)
     return is_placeholder(tensor) or tensor.is_meta
 
 
-class Catalog:
+class SavePlanner:
     """What one checkpoint is made of. It refers to live tensors, so it must not outlast the save."""
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
-        self._spreads: list[Spread] = []
+        self._spreads: list[ShardedTensorSpec] = []
         self._known: dict[int, tuple[Tensor, int]] = {}
 
-    def remember(self, spread: Spread, *tensors: Tensor) -> None:
+    def remember(self, spread: ShardedTensorSpec, *tensors: Tensor) -> None:
         """Let these tensors stand for the spread. All ranks must remember the same spreads in the same order."""
         self._known.update({id(tensor): (tensor, len(self._spreads)) for tensor in tensors})
         self._spreads.append(spread)
 
-    def model_state(self, module: nn.Module, pieces: Sequence[Piece]) -> tuple[dict[str, Any], dict[Keys, Spread]]:
+    def model_state(
+        self, module: nn.Module, pieces: Sequence[ParamShard]
+    ) -> tuple[dict[str, Any], dict[Keys, ShardedTensorSpec]]:
         """Give the module's own state dict, and where the value of each tensor in it is."""
         mesh, action = self.mesh, "collect the model's state"
         state = agree(mesh.world_host, action, module.state_dict)
@@ -66,12 +68,12 @@ class Catalog:
             return listing, held, {key: require_plain(value, f"`{key}`") for key, value in extra.items()}
 
         listings, held, extra_states = zip(*share(mesh.world_host, action, report), strict=True)
-        by_name: dict[str, Spread] = {}
+        by_name: dict[str, ShardedTensorSpec] = {}
         for rank, rank_pieces in enumerate(held):
             for name, start, stop, dtype in rank_pieces:
                 if name not in parameters:
                     raise CheckpointError(f"The optimizer updates `{name}`, which the module lacks. Register it there.")
-                spread = by_name.setdefault(name, Spread(name, tuple(parameters[name].shape), dtype))
+                spread = by_name.setdefault(name, ShardedTensorSpec(name, tuple(parameters[name].shape), dtype))
                 spread.parts.append(Part(start, stop, rank))
                 if rank == mesh.rank:
                     spread.local[start] = masters[name, start]
@@ -92,7 +94,7 @@ class Catalog:
                 state.update({key: value for key, value in states.items() if key in state and key not in own})
         return state, plan
 
-    def locate(self, checkpoint: dict[str, Any], action: str, *, everything: bool) -> dict[Keys, Spread]:
+    def locate(self, checkpoint: dict[str, Any], action: str, *, everything: bool) -> dict[Keys, ShardedTensorSpec]:
         """Find the tensors that rank 0 lacks; with `everything`, also its share of those that are divided up."""
         mesh = self.mesh
         found: dict[Keys, Tensor] = {}
@@ -124,10 +126,10 @@ class Catalog:
         """Rank 0's sparse and quantized tensors cannot be cut into parts, and are saved as they stand."""
         return {keys: t for keys, t in trees.leaves(tree, Tensor).items() if self.mesh.rank or is_dense(t)}
 
-    def _whole(self, keys: Keys, outline: tuple, rank: int, found: dict[Keys, Tensor]) -> Spread:
+    def _whole(self, keys: Keys, outline: tuple, rank: int, found: dict[Keys, Tensor]) -> ShardedTensorSpec:
         shape, dtype = outline[:2]
         local = {0: found[keys]} if rank == self.mesh.rank else {}
-        return Spread(trees.dotted(keys), shape, dtype, [Part(0, math.prod(shape), rank)], local)
+        return ShardedTensorSpec(trees.dotted(keys), shape, dtype, [Part(0, math.prod(shape), rank)], local)
 
 
 def _outline(tensor: Tensor) -> tuple[tuple[int, ...], torch.dtype, bool]:
@@ -135,7 +137,7 @@ def _outline(tensor: Tensor) -> tuple[tuple[int, ...], torch.dtype, bool]:
 
 
 def _memory(tensor: Tensor) -> tuple | None:
-    if is_absent(tensor) or isinstance(tensor, StoredTensor) or not is_dense(tensor) or not tensor.data_ptr():
+    if is_absent(tensor) or isinstance(tensor, LazyTensor) or not is_dense(tensor) or not tensor.data_ptr():
         return None
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 

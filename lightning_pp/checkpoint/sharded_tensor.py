@@ -28,7 +28,7 @@ class Part(NamedTuple):
 
 
 @dataclass(eq=False)
-class Spread:
+class ShardedTensorSpec:
     """All ranks know the parts. ``local`` has the live tensors of this rank's parts, by their start."""
 
     name: str
@@ -58,13 +58,13 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_quantized
 
 
-def gather(spreads: Sequence[Spread], group: ProcessGroup, action: str) -> dict[Spread, Tensor]:
+def gather(spreads: Sequence[ShardedTensorSpec], group: ProcessGroup, action: str) -> dict[ShardedTensorSpec, Tensor]:
     """Copy the tensors to rank 0's host memory. The other ranks get an empty dict, and need one chunk of memory."""
     spreads, rank = list(dict.fromkeys(spreads)), group.rank()
     if not spreads:
         return {}
 
-    def allocate() -> tuple[dict[Spread, Tensor], Tensor]:
+    def allocate() -> tuple[dict[ShardedTensorSpec, Tensor], Tensor]:
         whole = {s: torch.empty(s.shape, dtype=s.dtype, device="cpu") for s in spreads if rank == 0}
         sizes = [(p.stop - p.start) * s.dtype.itemsize for s in spreads for p in s.parts if p.rank == rank != 0]
         return whole, torch.empty(min(CHUNK_BYTES, max(sizes, default=0)), dtype=torch.uint8, device="cpu")

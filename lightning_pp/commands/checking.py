@@ -171,13 +171,13 @@ def _check(project: Project, folder: Path, count: int, steps: int, deadline: flo
         effect = _overall(cut["gradients"], whole["gradients"])
 
     agrees = difference <= _TOLERANCE[half]
-    largest = f"The largest difference is {difference:.1e}, in `{worst}`; the limit is {_TOLERANCE[half]:.0e}."
+    all_reduce_max = f"The largest difference is {difference:.1e}, in `{worst}`; the limit is {_TOLERANCE[half]:.0e}."
     lines = [
         f"{len(ours['gradients'])} step(s) on the CPU: {size} pipeline rank(s) x {count // size} replica(s), "
         f"{parts} micro-batch(es), precision {precision}",
         "",
         f"(a) The gradients {'agree with' if agrees else 'DIFFER from'} {reference}.",
-        paragraph(largest if difference else "They are identical.", "    "),
+        paragraph(all_reduce_max if difference else "They are identical.", "    "),
         *([] if agrees else [paragraph(_suspects(theirs["unfixed_draws"]), "    ")]),
         *_cutting(effect, parts, ours["whole"], inexact),
         "",

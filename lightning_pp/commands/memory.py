@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_pp.commands.project import describe
 from lightning_pp.engine.config import Options
-from lightning_pp.partition.blocks import Anatomy
+from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
 from lightning_pp.sharding import DEFAULT_BUCKET_CAP_MB
 from lightning_pp.sharding.buckets import HALF, widened
@@ -81,7 +81,7 @@ class Footprint:
                 self._state[id(parameter)] = sum(sizes)
 
     def ranks(
-        self, anatomy: Anatomy, placement: Placement, shards: int, options: Options, precision: str
+        self, model_blocks: ModelBlocks, placement: Placement, shards: int, options: Options, precision: str
     ) -> tuple[RankMemory, ...]:
         def dtype(tensor: Tensor) -> torch.dtype:
             return _WEIGHT_DTYPES.get(precision, tensor.dtype) if tensor.is_floating_point() else tensor.dtype
@@ -93,12 +93,12 @@ class Footprint:
             master = options.offload_optimizer or dtype(tensor) in HALF
             return (tensor.numel() * master + self._state[id(tensor)]) * widened(dtype(tensor)).itemsize
 
-        placed = {id(weight.tensor) for weight in anatomy.weights}
-        common = [buffer for buffer in anatomy.model.buffers() if id(buffer) not in placed]
+        placed = {id(weight.tensor) for weight in model_blocks.weights}
+        common = [buffer for buffer in model_blocks.model.buffers() if id(buffer) not in placed]
         flat = options.sharding_layout == "flat" or (options.sharding_layout == "auto" and self._elementwise)
         result = []
         for rank in range(max(placement.ranks) + 1):
-            held = {i: weight.tensor for i, weight in enumerate(anatomy.weights) if rank in placement.holders[i]}
+            held = {i: weight.tensor for i, weight in enumerate(model_blocks.weights) if rank in placement.holders[i]}
             trained = {i: tensor for i, tensor in held.items() if id(tensor) in self._state}
             owned = [tensor for i, tensor in trained.items() if placement.owner(i) == rank]
             share, divisor = (owned, shards) if flat else (max(_deal(owned, shards), key=_elements), 1)

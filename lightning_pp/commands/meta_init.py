@@ -21,7 +21,7 @@ from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.strategy import lightning_compat
 
 
-def hollow_model(make: Callable[[], Any], notes: list[str]) -> Any:
+def meta_model(make: Callable[[], Any], notes: list[str]) -> Any:
     """The model that `make` builds, after `setup` and `configure_model`."""
     # A constructor may read values, as in `torch.linspace(0, rate, depth).tolist()`. Other errors will come again.
     with contextlib.suppress(Exception), torch.device("meta"), _without_weight_files():
@@ -63,7 +63,7 @@ def _build(make: Callable[[], Any], notes: list[str]) -> Any:
     return model
 
 
-def hollow_copy(model: nn.Module) -> Any:
+def meta_copy(model: nn.Module) -> Any:
     tensors = itertools.chain(model.parameters(), model.buffers())
     return copy.deepcopy(model, {id(tensor): _emptied(tensor) for tensor in tensors})
 
@@ -115,7 +115,7 @@ def _from_configuration(cls: Any, path: Any, *args: Any, config: Any = None, **k
     return model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype or torch.float32).eval()
 
 
-def hollow_optimizer(model: Any, notes: list[str]) -> Optimizer:
+def meta_optimizer(model: Any, notes: list[str]) -> Optimizer:
     """The user's optimizer. It is caught as it is made, because the scheduler that follows may need the data."""
     made: list[Optimizer] = []
     initialise = Optimizer.__init__

@@ -13,19 +13,19 @@ from torch import nn
 
 from lightning_pp.commands.config import parse_size
 from lightning_pp.commands.memory import Footprint, RankMemory
-from lightning_pp.commands.meta_init import hollow_copy, hollow_model, hollow_optimizer
+from lightning_pp.commands.meta_init import meta_copy, meta_model, meta_optimizer
 from lightning_pp.commands.project import Project, open_project, quiet
 from lightning_pp.commands.text import paragraph, size, table
 from lightning_pp.engine.config import Options, check_devices, parse_options
 from lightning_pp.engine.model import sharding_config
-from lightning_pp.engine.parallel_dims import Layout, resolve_layout
+from lightning_pp.engine.parallel_dims import ParallelDims, resolve_dims
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.partition.blocks import Anatomy
-from lightning_pp.partition.placement import Placement, Profile, Use
+from lightning_pp.partition.blocks import ModelBlocks
+from lightning_pp.partition.placement import Placement, Usage, Use
 from lightning_pp.pipeline.planner import choose
 from lightning_pp.pipeline.schedules import build_schedule
 from lightning_pp.pipeline.simulator import Costs, simulate
-from lightning_pp.replay.profiler import Lessons
+from lightning_pp.replay.profiler import StepProfile
 from lightning_pp.sharding import check_optimizer
 from lightning_pp.strategy import summary
 
@@ -83,8 +83,8 @@ def plan(
             raise ValueError("The number of devices is not known. Give `--devices N`, or set `trainer.devices`.")
         check_devices(project.options, project.devices * project.nodes)
         with quiet(), torch.random.fork_rng(devices=[]):
-            make = (lambda: hollow_copy(source)) if isinstance(source, nn.Module) else project.model
-            planner = _Planner(project, project.devices, hollow_model(make, project.notes))
+            make = (lambda: meta_copy(source)) if isinstance(source, nn.Module) else project.model
+            planner = _Planner(project, project.devices, meta_model(make, project.notes))
     given = planner.estimate({})
     microbatches, idle_share = planner.simulate(given)
     lines = planner.describe(given, microbatches, idle_share)
@@ -108,9 +108,9 @@ def _overlaps(options: Options) -> bool:
 class _Estimate(NamedTuple):
     changes: dict[str, Any]
     options: Options
-    layout: Layout
+    dims: ParallelDims
     schedule: str
-    anatomy: Anatomy
+    model_blocks: ModelBlocks
     placement: Placement
     ranks: tuple[RankMemory, ...]
 
@@ -125,34 +125,34 @@ class _Planner:
             raise UnsupportedError(
                 "The strategy cannot run manual optimization. Use automatic optimization with one optimizer."
             )
-        optimizer = hollow_optimizer(model, project.notes)
+        optimizer = meta_optimizer(model, project.notes)
         check_optimizer(optimizer, sharding_config(project.options))
         self._project, self._model, self._optimizer_name = project, model, type(optimizer).__name__
         self._node_size, self._world_size = node_size, node_size * project.nodes
         self._footprint = Footprint(optimizer, project.notes)
-        self._layout = resolve_layout(project.options, model, self._node_size, self._world_size)
-        self._splits: dict[Any, tuple[Anatomy, str, Placement]] = {}
+        self._dims = resolve_dims(project.options, model, self._node_size, self._world_size)
+        self._splits: dict[Any, tuple[ModelBlocks, str, Placement]] = {}
 
     def estimate(self, changes: dict[str, Any]) -> _Estimate:
         """Raises ValueError if the changes contradict the other options, the devices or the model."""
-        wanted = {**vars(self._project.options), "pipeline_parallel_size": self._layout.pipeline_size, **changes}
+        wanted = {**vars(self._project.options), "pipeline_parallel_size": self._dims.pipeline_size, **changes}
         precision = wanted.pop("precision", self._project.precision)
         options = parse_options(**wanted)
         check_devices(options, self._world_size)
-        layout = resolve_layout(options, self._model, self._node_size, self._world_size)
-        if layout.candidates not in self._splits:
-            anatomy, points = layout.anatomy(self._model, options), options.split_points or ()
-            microbatches, device = max(layout.microbatches(options), 2), torch.device("cuda")
-            chosen = choose(layout.candidates, anatomy, points, _guess_lessons(anatomy), microbatches, device)
-            self._splits[layout.candidates] = anatomy, *chosen
-        anatomy, schedule, placement = self._splits[layout.candidates]
-        ranks = self._footprint.ranks(anatomy, placement, layout.shard_count, options, precision)
-        return _Estimate(changes, options, layout, schedule, anatomy, placement, ranks)
+        dims = resolve_dims(options, self._model, self._node_size, self._world_size)
+        if dims.candidates not in self._splits:
+            model_blocks, points = dims.model_blocks(self._model, options), options.split_points or ()
+            microbatches, device = max(dims.microbatches(options), 2), torch.device("cuda")
+            chosen = choose(dims.candidates, model_blocks, points, _guess_profile(model_blocks), microbatches, device)
+            self._splits[dims.candidates] = model_blocks, *chosen
+        model_blocks, schedule, placement = self._splits[dims.candidates]
+        ranks = self._footprint.ranks(model_blocks, placement, dims.shard_count, options, precision)
+        return _Estimate(changes, options, dims, schedule, model_blocks, placement, ranks)
 
     def simulate(self, estimate: _Estimate) -> tuple[int, float]:
         """The micro-batches that go through the pipeline together, and the idle share."""
         window = self._project.accumulation if _overlaps(estimate.options) else 1
-        microbatches = estimate.layout.microbatches(estimate.options, window) * window
+        microbatches = estimate.dims.microbatches(estimate.options, window) * window
         route, costs = estimate.placement.ranks, estimate.placement.costs
         schedule = build_schedule(estimate.schedule, route, microbatches)
         return microbatches, simulate(schedule, route, Costs(costs, costs, costs)).idle_share
@@ -171,7 +171,7 @@ class _Planner:
 
     def _alternatives(self) -> Iterator[dict[str, Any]]:
         """All combinations of changes. The earlier a knob is listed, the longer it is left alone."""
-        options, precision, now = self._project.options, self._project.precision, self._layout.pipeline_size
+        options, precision, now = self._project.options, self._project.precision, self._dims.pipeline_size
         half = {"16-mixed": "16-true"}.get(precision, "bf16-true")
         longer = [length for length in range(now + 1, self._world_size + 1) if self._world_size % length == 0]
         knobs: dict[str, list[Any]] = {
@@ -187,20 +187,20 @@ class _Planner:
             yield {key: value for change in reversed(combination) for key, value in change.items()}
 
     def describe(self, estimate: _Estimate, microbatches: int, idle_share: float) -> list[str]:
-        layout, parameters = estimate.layout, list(self._model.parameters())
+        dims, parameters = estimate.dims, list(self._model.parameters())
         total, frozen = (sum(p.numel() for p in parameters if all_ or not p.requires_grad) for all_ in (True, False))
         lines = [
             f"{type(self._model).__name__}: {summary.count(total)} parameters"
             + (f" ({summary.count(frozen)} frozen)" if frozen else "")
             + f", {self._optimizer_name}, precision {self._project.precision}",
-            f"{self._world_size} device(s): {layout.pipeline_size} pipeline rank(s) x {layout.replica_count} "
+            f"{self._world_size} device(s): {dims.pipeline_size} pipeline rank(s) x {dims.replica_count} "
             f"replica(s), sharding stage {estimate.options.sharding_stage}",
-            *summary.stage_lines(estimate.anatomy, estimate.placement),
+            *summary.stage_lines(estimate.model_blocks, estimate.placement),
             "",
             *_memory_table(estimate.ranks),
             "Activations are not included, nor are the temporary tensors of the backward pass and the update.",
         ]
-        if layout.pipeline_size > 1:
+        if dims.pipeline_size > 1:
             text = (
                 f"Schedule {estimate.schedule} with {microbatches} micro-batch(es): ranks are idle {idle_share:.1%} of "
                 "the time, simulated without communication. A batch needs a row for each of its micro-batches."
@@ -214,16 +214,16 @@ class _Planner:
         return lines
 
 
-def _guess_lessons(anatomy: Anatomy) -> Lessons:
+def _guess_profile(model_blocks: ModelBlocks) -> StepProfile:
     """A step that calls each block once, in the order of registration, and only multiplies by its weights."""
     costs, layers = {}, 0
-    for index, (_, block) in enumerate(anatomy.blocks):
+    for index, (_, block) in enumerate(model_blocks.blocks):
         products = [module for module in block.modules() if not isinstance(module, nn.Embedding | nn.EmbeddingBag)]
         costs[2 * index] = 2.0 * _ASSUMED_TOKENS * sum(p.numel() for m in products for p in m.parameters(recurse=False))
         layers += sum(isinstance(module, nn.Linear) for module in products)
-    profile = Profile(tuple(Use(mark, mark // 2) for mark in costs), costs, frozenset())
+    usage = Usage(tuple(Use(position, position // 2) for position in costs), costs, frozenset())
     share, linear_size = float(layers > 0), sum(costs.values()) / max(layers, 1)
-    return Lessons(profile=profile, linear_share=share, linear_size=linear_size)
+    return StepProfile(usage=usage, linear_share=share, linear_size=linear_size)
 
 
 def _memory_table(ranks: tuple[RankMemory, ...]) -> list[str]:
@@ -250,11 +250,7 @@ def _advice(given: _Estimate, best: _Estimate, budget: int, planner: _Planner) -
         lines.append(
             f"Recommended: {changes}. Then it {room(best)}"
             + (f", and {size(host)} of host memory" if host else "")
-            + (
-                f"; ranks are idle {planner.simulate(best)[1]:.1%} of the time."
-                if best.layout.pipeline_size > 1
-                else "."
-            )
+            + (f"; ranks are idle {planner.simulate(best)[1]:.1%} of the time." if best.dims.pipeline_size > 1 else ".")
         )
         if {"precision", "grad_dtype"} & set(best.changes):
             lines.append("A lower precision changes the numbers that you train with.")

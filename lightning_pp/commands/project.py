@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from lightning_pp.commands import config
 from lightning_pp.engine.config import Options, parse_options
-from lightning_pp.engine.model import SplitModel
+from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.strategy.lightning_compat import PACKAGES
 
@@ -54,7 +54,7 @@ def open_project(
     """Inside, the user's modules are importable. `trainer`'s values, unless None, and `options` override the yaml's."""
     sections: dict[str, Any]
     if isinstance(source, _MODELS):
-        if SplitModel.of(source) is not None:
+        if PartitionedModel.of(source) is not None:
             raise UnsupportedError("This module has been run under the strategy and is divided. Pass a new instance.")
         sections, folders = {"trainer": {}}, []
     elif isinstance(source, str | os.PathLike):

@@ -69,7 +69,7 @@ class Trial:
             state = self._trainer.strategy._state
             cutting = state.fitting.cutting
             self._found.update(parts=cutting.most_parts, whole=cutting.whole, inexact=cutting.inexact)
-            self._found.update(pipeline_size=state.layout.pipeline_size)
+            self._found.update(pipeline_size=state.dims.pipeline_size)
         if dist.get_rank() == 0:
             torch.save(self._found, self.folder / self.name)
 

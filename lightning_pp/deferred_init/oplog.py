@@ -31,12 +31,12 @@ from lightning_pp.tensors.meta_ops import EXPOSES_MEMORY, READS_VALUES, map_leav
 from lightning_pp.tensors.placeholder import fill, is_placeholder
 from lightning_pp.tensors.swap import (
     alias,
-    become,
     disguise,
     on_data_assignment,
     real_class,
     retire,
     storage_id,
+    swap_parameter,
     unmask,
     unobserved,
     user_attributes,
@@ -366,7 +366,7 @@ def _assign_data(target: Tensor, value: Tensor) -> None:
                 cell.adopt(target)  # type: ignore[arg-type]
             else:
                 donor = plain_view(value, Cell.pin)
-                become(target, donor, type(target))
+                swap_parameter(target, donor, type(target))
             retire(donor)
 
 

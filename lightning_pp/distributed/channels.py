@@ -20,7 +20,7 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from lightning_pp.distributed.mesh import exchange
+from lightning_pp.distributed.mesh import all_gather_values
 from lightning_pp.errors import PeerError
 
 DEPTH = 3
@@ -29,7 +29,7 @@ _SMALLEST, _LARGEST = 1 << 16, 1 << 26
 _FRAME, _OVERFLOW = 0, 1
 
 
-class Frames(Protocol):
+class Channel(Protocol):
     def allocate(self, size: int) -> Any:
         """A buffer to fill."""
 
@@ -68,7 +68,7 @@ class _Capacities:
         return self.upcoming.popleft()
 
 
-class GlooFrames:
+class GlooChannel:
     """Over a gloo group of the two ranks.
 
     gloo moves nothing until the receive is posted, but accepts a message shorter than the posted buffer. So the
@@ -139,7 +139,7 @@ _NOTICE = struct.Struct("<QQ")  # The arena's number, and the frame's offset in 
 _ARENA = 1 << 24
 
 
-class SharedFrames:
+class SharedMemoryChannel:
     """Between two processes of one machine: frames lie in shared memory, and a Unix socket says where.
 
     No other thread takes part, and nothing has to be posted. The reader frees a frame by zeroing its size.
@@ -232,10 +232,10 @@ class SharedFrames:
             self._socket.shutdown(socket.SHUT_RDWR)
 
 
-def open_frames(group: dist.ProcessGroup, timeout: timedelta) -> Frames:
+def open_channel(group: dist.ProcessGroup, timeout: timedelta) -> Channel:
     """Connect the two ranks of a gloo group, through shared memory if they can reach each other's Unix sockets."""
     connection = _meet_locally(group)
-    return GlooFrames(group) if connection is None else SharedFrames(connection, timeout)
+    return GlooChannel(group) if connection is None else SharedMemoryChannel(connection, timeout)
 
 
 def _meet_locally(group: dist.ProcessGroup) -> socket.socket | None:
@@ -248,12 +248,12 @@ def _meet_locally(group: dist.ProcessGroup) -> socket.socket | None:
         own.bind(address)
         if first:
             own.listen()
-    addresses = exchange(own and address, group)
+    addresses = all_gather_values(own and address, group)
     with contextlib.suppress(OSError):
         if own is not None and not first and all(addresses):
             own.connect(addresses[0])
             connection = own
-    if exchange(connection is not None, group)[1] and first and own is not None:
+    if all_gather_values(connection is not None, group)[1] and first and own is not None:
         # Anyone on the machine can connect to such a socket, but only the peer from the address that it has bound.
         while (accepted := own.accept())[1] != addresses[1].encode():
             accepted[0].close()

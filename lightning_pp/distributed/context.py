@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from lightning_pp.distributed import rank_status
-from lightning_pp.distributed.mesh import Mesh, exchange
+from lightning_pp.distributed.mesh import Mesh, all_gather_values
 from lightning_pp.distributed.p2p import Transport, connect
-from lightning_pp.distributed.watchdog import Sideline, State, Status
+from lightning_pp.distributed.watchdog import RankState, RankStatus, Watchdog
 from lightning_pp.errors import PeerError, PipelineError, add_context
 
 _LONGEST_MEETING = timedelta(seconds=60)
@@ -25,14 +25,14 @@ _GROUP_NUMBERS = 1_000_000  # More groups than one cluster makes.
 _MOST_LINES = 16
 
 
-class Cluster:
+class DistributedContext:
     """Process groups are made once and reused by every fit, test and Trainer. Making them is collective."""
 
-    _current: ClassVar[Cluster | None] = None
+    _current: ClassVar[DistributedContext | None] = None
     _old_stores: ClassVar[list[dist.Store]] = []
 
     @classmethod
-    def join(cls, device: torch.device, timeout: timedelta) -> Cluster:
+    def join(cls, device: torch.device, timeout: timedelta) -> DistributedContext:
         current = cls._current
         if current is None or not current.usable or (current.device, current.timeout) != (device, timeout):
             cls._current = current = cls(device, timeout)
@@ -41,7 +41,7 @@ class Cluster:
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
         self.device, self.timeout = device, timeout
         self.world_host: Any = dist.new_group(backend="gloo", timeout=timeout)
-        self.sideline: Sideline | None = None
+        self.watchdog: Watchdog | None = None
         self._world = dist.group.WORLD
         self._first_group = dist.distributed_c10d._world.group_count
         self._main = threading.get_ident()
@@ -58,7 +58,7 @@ class Cluster:
         key = pipeline_size, shard_count
         if key not in self._meshes:
             # Making a group waits in the store, where no failure can end it, so first see that all ranks have come.
-            for rank, theirs in enumerate(keys := exchange(key, self.world_host)):
+            for rank, theirs in enumerate(keys := all_gather_values(key, self.world_host)):
                 if theirs != keys[0]:
                     raise PipelineError(
                         f"Rank 0 forms pipelines of {keys[0][0]} and rank {rank} of {theirs[0]}, so their models or "
@@ -73,7 +73,7 @@ class Cluster:
     def transport(self, mesh: Mesh) -> Transport:
         return self._transports[mesh.pipeline_size]
 
-    def meet(self, mesh: Mesh, what: str, remedy: str) -> None:
+    def checked_barrier(self, mesh: Mesh, what: str, remedy: str) -> None:
         """Wait, briefly, for the ranks of this pipeline to come to the same call, which users may make on one alone."""
         limit = min(self.timeout, _LONGEST_MEETING)
         code = zlib.crc32(what.encode())
@@ -93,15 +93,15 @@ class Cluster:
 
     def watch(self, group: dist.ProcessGroup) -> None:
         """From now on, a failure on any rank of the gloo `group` ends the waits of all. Collective."""
-        if self.sideline is None and group.size() > 1:
+        if self.watchdog is None and group.size() > 1:
             self._main = threading.get_ident()
-            self.sideline = Sideline(group, self.timeout, self._status, self._close)
+            self.watchdog = Watchdog(group, self.timeout, self._status, self._close)
 
     def unwatch(self) -> None:
-        sideline, self.sideline = self.sideline, None
-        if sideline is not None:
-            sideline.stop()
-        if sideline is None or not self._closed or self._world is not dist.group.WORLD:
+        watchdog, self.watchdog = self.watchdog, None
+        if watchdog is not None:
+            watchdog.stop()
+        if watchdog is None or not self._closed or self._world is not dist.group.WORLD:
             return
         if not self._world_closed:
             for group in self._groups():
@@ -117,7 +117,7 @@ class Cluster:
     @contextlib.contextmanager
     def watched(self, mesh: Mesh) -> Iterator[None]:
         """For a pipeline's work that may also happen after the Trainer has finished."""
-        if self.sideline is not None:
+        if self.watchdog is not None:
             yield
             return
         self.watch(mesh.pipeline_host)
@@ -137,51 +137,51 @@ class Cluster:
 
     def fail(self, error: BaseException) -> None:
         """Tell the other ranks about `error`, and put into it what they know of its cause."""
-        sideline = self.sideline
-        if self._failed or sideline is None:
+        watchdog = self.watchdog
+        if self._failed or watchdog is None:
             return
         self._failed = True
         own = self._status_after(error)
-        sideline.fail(own)
-        causes = [(rank, text) for rank, (state, text) in sideline.statuses.items() if state is State.FAILED]
+        watchdog.fail(own)
+        causes = [(rank, text) for rank, (state, text) in watchdog.statuses.items() if state is RankState.FAILED]
         news = "Rank {} failed first, with {}".format(*causes[0]) if causes else None
-        if own.state is not State.FAILED:
-            headline = f"Rank {sideline.rank} {_PHRASES[own.state]} {own.text}."
-            error.args = (news or "\n".join([headline, *self._explain(sideline), f"({error})"]),)
+        if own.state is not RankState.FAILED:
+            headline = f"Rank {watchdog.rank} {_PHRASES[own.state]} {own.text}."
+            error.args = (news or "\n".join([headline, *self._explain(watchdog), f"({error})"]),)
         elif news and causes[0][1].splitlines()[0] != own.text.splitlines()[0]:
             add_context(error, news)
 
-    def _status(self) -> Status:
+    def _status(self) -> RankStatus:
         stack = rank_status.stack_of(self._main)
         if (wait := self._transport_wait()) or rank_status.is_waiting(stack):
-            return Status(State.WAITING, wait or rank_status.describe_wait(stack))
-        return Status(State.BUSY, rank_status.describe_place(stack))
+            return RankStatus(RankState.WAITING, wait or rank_status.describe_wait(stack))
+        return RankStatus(RankState.BUSY, rank_status.describe_place(stack))
 
-    def _status_after(self, error: BaseException) -> Status:
+    def _status_after(self, error: BaseException) -> RankStatus:
         text = "\n".join([str(error), *getattr(error, "__notes__", [])])
         # gloo raises plain RuntimeErrors.
         from_gloo = type(error) is RuntimeError and ("gloo/transport" in text or "pair closure" in text)
         if not (from_gloo or isinstance(error, (PeerError, dist.DistBackendError, dist.DistNetworkError))):
-            return Status(State.FAILED, f"{type(error).__name__}: {text}")
+            return RankStatus(RankState.FAILED, f"{type(error).__name__}: {text}")
         wait = self._transport_wait() or rank_status.describe_wait(traceback.extract_tb(error.__traceback__))
-        return Status(State.TIMED_OUT if "timed out" in text.lower() else State.CUT_OFF, wait)
+        return RankStatus(RankState.TIMED_OUT if "timed out" in text.lower() else RankState.CUT_OFF, wait)
 
     def _transport_wait(self) -> str | None:
         return next(filter(None, (transport.describe_wait() for transport in list(self._transports.values()))), None)
 
-    def _explain(self, sideline: Sideline) -> list[str]:
+    def _explain(self, watchdog: Watchdog) -> list[str]:
         """The lines that say who held whom up, when no rank has an error of its own."""
-        statuses = sideline.statuses
+        statuses = watchdog.statuses
         if not statuses:
             return [
                 "The rendezvous store, which rank 0 or its torchrun holds, does not answer: that process has died, or "
                 "the network is down. Restart from the last checkpoint."
             ]
         lines = []
-        if silent := [rank for rank, status in statuses.items() if status.state is State.SILENT]:
+        if silent := [rank for rank, status in statuses.items() if status.state is RankState.SILENT]:
             lines.append(f"No answer from {_ranks(silent)}: killed (out of memory?), frozen, or out of reach.")
-        if any(status.state is State.TIMED_OUT for status in statuses.values()):
-            busy = [rank for rank, status in statuses.items() if status.state is State.BUSY]
+        if any(status.state is RankState.TIMED_OUT for status in statuses.values()):
+            busy = [rank for rank, status in statuses.items() if status.state is RankState.BUSY]
             culprit = f"The wait was for {_ranks(busy or silent)}. " if busy or silent else ""
             seconds = self.timeout.total_seconds()
             lines.append(f"{culprit}If it is only slow, raise the strategy's `timeout`, which is {seconds:g} s.")
@@ -194,8 +194,8 @@ class Cluster:
 
     def _close(self) -> None:
         """End every wait of this rank. The default group is spared if all ranks have left the Trainer by themselves."""
-        statuses = self.sideline.statuses.values() if self.sideline is not None else ()
-        self._world_closed = {status.state for status in statuses} != {State.FAILED}
+        statuses = self.watchdog.statuses.values() if self.watchdog is not None else ()
+        self._world_closed = {status.state for status in statuses} != {RankState.FAILED}
         self._closed = True
         for transport in list(self._transports.values()):
             transport.abort()
@@ -209,11 +209,11 @@ class Cluster:
 
 
 _PHRASES = {
-    State.TIMED_OUT: "timed out",
-    State.CUT_OFF: "lost its connection while",
-    State.WAITING: "was",
-    State.BUSY: "was busy",
-    State.SILENT: "did not answer",
+    RankState.TIMED_OUT: "timed out",
+    RankState.CUT_OFF: "lost its connection while",
+    RankState.WAITING: "was",
+    RankState.BUSY: "was busy",
+    RankState.SILENT: "did not answer",
 }
 
 

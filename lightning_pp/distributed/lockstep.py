@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.distributed import ProcessGroup
 
-from lightning_pp.distributed.mesh import exchange, largest
+from lightning_pp.distributed.mesh import all_gather_values, all_reduce_max
 
 
 class Lockstep:
@@ -21,7 +21,7 @@ class Lockstep:
         self.binding = group is not None
 
     def most(self, *values: int) -> list[int]:
-        return list(values) if self._group is None else [int(value) for value in largest(values, self._group)]
+        return list(values) if self._group is None else [int(value) for value in all_reduce_max(values, self._group)]
 
     def each(self, value: Any) -> list[Any]:
-        return [value] if self._group is None else exchange(value, self._group)
+        return [value] if self._group is None else all_gather_values(value, self._group)

@@ -64,9 +64,11 @@ class Mesh:
         self.replicas = self._group(columns)
         self.replicas_host = self._group(columns, host=True)
         groups = [chunk for column in columns for chunk in _chunks(column, count)]
-        self.shards = self._group(groups, apart="gradients")
-        self.shards_host = self._group(groups, host=True, apart="votes")
-        self.across = self._group([column[i::count] for column in columns for i in range(count)], apart="gradients")
+        self.shard_group = self._group(groups, apart="gradients")
+        self.shard_host = self._group(groups, host=True, apart="votes")
+        self.replicate_group = self._group(
+            [column[i::count] for column in columns for i in range(count)], apart="gradients"
+        )
 
     def _group(self, members: Sequence[Sequence[int]], *, host: bool = False, apart: str = "") -> ProcessGroup:
         """Each gloo group has a polling thread, so the same ranks share one, unless their traffic is kept `apart`."""
@@ -92,7 +94,7 @@ class Mesh:
         return group
 
 
-def exchange(value: Any, group: ProcessGroup) -> list[Any]:
+def all_gather_values(value: Any, group: ProcessGroup) -> list[Any]:
     """Give every rank of a gloo group every rank's value: builtins, dtypes and small host tensors, and nothing else."""
     if group.size() == 1:
         return [value]
@@ -111,7 +113,7 @@ def exchange(value: Any, group: ProcessGroup) -> list[Any]:
 
 
 def exchange_plain(value: Any, group: ProcessGroup) -> list[Any]:
-    """`exchange` for builtins only, in one collective if they are small."""
+    """`all_gather_values` for builtins only, in one collective if they are small."""
     if group.size() == 1:
         return [value]
     data = serialization.dumps(value)
@@ -119,10 +121,13 @@ def exchange_plain(value: Any, group: ProcessGroup) -> list[Any]:
     parts = [torch.empty(_SMALL_MESSAGE, dtype=torch.uint8, device="cpu") for _ in range(group.size())]
     dist.all_gather(parts, torch.frombuffer(bytearray(padded), dtype=torch.uint8), group=group)
     found = [part.numpy().tobytes() for part in parts]
-    return [serialization.loads(part) for part in (found if all(part[0] for part in found) else exchange(data, group))]
+    return [
+        serialization.loads(part)
+        for part in (found if all(part[0] for part in found) else all_gather_values(data, group))
+    ]
 
 
-def largest(values: Sequence[float], group: ProcessGroup) -> list[float]:
+def all_reduce_max(values: Sequence[float], group: ProcessGroup) -> list[float]:
     """The maximum of each value over the ranks of a gloo group."""
     tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
     dist.all_reduce(tensor, dist.ReduceOp.MAX, group)

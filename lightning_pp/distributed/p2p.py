@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_pp.distributed import serialization
-from lightning_pp.distributed.channels import Frames, open_frames
+from lightning_pp.distributed.channels import Channel, open_channel
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import PeerError, PipelineError
 
@@ -31,7 +31,7 @@ _MOST_VIEWS = 256
 Message = tuple[Any, list[Tensor]]
 
 
-class Channels(NamedTuple):
+class DeviceGroups(NamedTuple):
     """The device groups for sending to a neighbour and for receiving from it, and its index in them."""
 
     outgoing: Any
@@ -39,10 +39,10 @@ class Channels(NamedTuple):
     peer: int
 
 
-class Link:
+class PeerConnection:
     """Both directions between this rank and one neighbour."""
 
-    def __init__(self, frames: Frames, channels: Channels | None, device: torch.device) -> None:
+    def __init__(self, frames: Channel, channels: DeviceGroups | None, device: torch.device) -> None:
         self.frames, self._channels, self._device = frames, channels, device
         self.direct = channels is not None
         self._unconfirmed: deque[tuple[Callable[[], None] | None, Any, Tensor | None]] = deque()
@@ -76,7 +76,7 @@ class Link:
         self._unconfirmed.append((self.frames.dispatch(), work, payload))
         self._sent += 1
 
-    def _view(self, frame: Any, start: int, layout: serialization.Layout) -> Tensor:
+    def _view(self, frame: Any, start: int, layout: serialization.BufferLayout) -> Tensor:
         """Frames and shapes come round again, and making a tensor costs more than copying a small one."""
         if type(frame) is not memoryview:  # Only shared frames last.
             return serialization.host_view(frame, start, layout)
@@ -143,7 +143,7 @@ class Link:
 class Transport:
     """The links of one rank, addressed by pipeline rank. A message to itself is copied, not sent."""
 
-    def __init__(self, rank: int, links: dict[int, Link], world_ranks: Sequence[int]) -> None:
+    def __init__(self, rank: int, links: dict[int, PeerConnection], world_ranks: Sequence[int]) -> None:
         self.rank = rank
         self.size = len(world_ranks)
         self.waiting: tuple[int, Any] | None = None
@@ -204,10 +204,10 @@ class Transport:
 def connect(mesh: Mesh) -> Transport:
     """Link each rank of each pipeline to the next and the previous one, in a ring. Collective over the world."""
     direct = mesh.device.type != "cpu" and dist.get_backend() != "gloo"
-    return link_ranks(mesh, mesh.new_group if direct else lambda _: None)
+    return connect_ranks(mesh, mesh.new_group if direct else lambda _: None)
 
 
-def link_ranks(mesh: Mesh, device_group: Callable[[list[list[int]]], Any]) -> Transport:
+def connect_ranks(mesh: Mesh, device_group: Callable[[list[list[int]]], Any]) -> Transport:
     """`device_group` makes a group for each pair of ranks and returns this rank's. Without one, all goes in frames."""
     size, rank = mesh.pipeline_size, mesh.pipeline_rank
     links = {}
@@ -218,9 +218,9 @@ def link_ranks(mesh: Mesh, device_group: Callable[[list[list[int]]], Any]) -> Tr
             continue
         channels = None
         if upward is not None:
-            channels = Channels(upward, downward, 1) if rank == low else Channels(downward, upward, 0)
+            channels = DeviceGroups(upward, downward, 1) if rank == low else DeviceGroups(downward, upward, 0)
             for group in (upward, downward):  # NCCL connects on first use and blocks the host meanwhile.
                 operation = group.send if group is channels.outgoing else group.recv
                 operation([torch.zeros(1, device=mesh.device)], channels.peer, 0).wait()
-        links[low + high - rank] = Link(open_frames(host, mesh.timeout), channels, mesh.device)
+        links[low + high - rank] = PeerConnection(open_channel(host, mesh.timeout), channels, mesh.device)
     return Transport(rank, links, mesh.pipeline_ranks)

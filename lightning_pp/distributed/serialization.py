@@ -16,7 +16,7 @@ DTYPES: list[torch.dtype] = sorted({v for v in vars(torch).values() if isinstanc
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 ALIGNMENT = 64
 
-Layout = tuple[int, tuple[int, ...], tuple[int, ...], int, int]
+BufferLayout = tuple[int, tuple[int, ...], tuple[int, ...], int, int]
 """A tensor's place in a buffer: dtype code, shape, strides, elements, offset in bytes."""
 
 
@@ -39,7 +39,7 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def lay_out(tensor: Tensor, offset: int) -> tuple[Layout, int]:
+def lay_out(tensor: Tensor, offset: int) -> tuple[BufferLayout, int]:
     """Place a tensor at `offset`, keeping the order of its dimensions in memory. Also returns the next offset."""
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise UnsupportedError(
@@ -52,7 +52,7 @@ def lay_out(tensor: Tensor, offset: int) -> tuple[Layout, int]:
     return layout, offset + aligned(count * tensor.element_size())
 
 
-def host_view(buffer: Any, start: int, layout: Layout) -> Tensor:
+def host_view(buffer: Any, start: int, layout: BufferLayout) -> Tensor:
     """The tensor at `layout` in a writable Python buffer whose tensors begin at `start`."""
     code, shape, strides, count, offset = layout
     if not count:
@@ -60,19 +60,19 @@ def host_view(buffer: Any, start: int, layout: Layout) -> Tensor:
     return torch.frombuffer(buffer, dtype=DTYPES[code], count=count, offset=start + offset).as_strided(shape, strides)
 
 
-def device_view(buffer: Tensor, layout: Layout) -> Tensor:
+def device_view(buffer: Tensor, layout: BufferLayout) -> Tensor:
     """The tensor at `layout` in a tensor of bytes."""
     code, shape, strides, count, offset = layout
     dtype = DTYPES[code]
     return buffer[offset : offset + count * dtype.itemsize].view(dtype).as_strided(shape, strides)
 
 
-def pack_tensor(tensor: Tensor) -> tuple[Layout, bytes]:
+def pack_tensor(tensor: Tensor) -> tuple[BufferLayout, bytes]:
     layout, size = lay_out(tensor, 0)
     buffer = bytearray(size)
     host_view(buffer, 0, layout).copy_(tensor.detach())
     return layout, bytes(buffer)
 
 
-def unpack_tensor(layout: Layout, parts: Sequence[bytes]) -> Tensor:
+def unpack_tensor(layout: BufferLayout, parts: Sequence[bytes]) -> Tensor:
     return host_view(bytearray().join(parts), 0, layout).clone()

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_pp.distributed import serialization
-from lightning_pp.distributed.mesh import exchange
+from lightning_pp.distributed.mesh import all_gather_values
 from lightning_pp.errors import PeerError, PipelineError
 
 _SLOW_POLL, _FAST_POLL = 0.1, 0.005
@@ -28,7 +28,7 @@ _CHUNK = 1 << 22  # The store refuses larger values.
 _LONGEST_TEXT = 1 << 16
 
 
-class State(enum.Enum):
+class RankState(enum.Enum):
     FAILED = enum.auto()  # With an error of its own.
     TIMED_OUT = enum.auto()
     CUT_OFF = enum.auto()  # A peer's connection closed.
@@ -37,14 +37,14 @@ class State(enum.Enum):
     SILENT = enum.auto()
 
 
-class Status(NamedTuple):
+class RankStatus(NamedTuple):
     """What a rank was doing when the run failed."""
 
-    state: State
+    state: RankState
     text: str = ""
 
 
-class Sideline:
+class Watchdog:
     """Collective over `group`, a gloo group.
 
     On a failure it asks `status` what this rank is doing, and then calls `close`, on its own thread.
@@ -55,19 +55,19 @@ class Sideline:
     """
 
     def __init__(
-        self, group: dist.ProcessGroup, timeout: timedelta, status: Callable[[], Status], close: Callable[[], None]
+        self, group: dist.ProcessGroup, timeout: timedelta, status: Callable[[], RankStatus], close: Callable[[], None]
     ) -> None:
         self.rank, self._ranks = dist.get_rank(), dist.get_process_group_ranks(group)
         self.serve: Callable[[Any], Tensor | None] = lambda _: None
-        self.statuses: dict[int, Status] = {}
+        self.statuses: dict[int, RankStatus] = {}
         self.store_lost = False
         self._timeout, self._status, self._close = timeout, status, close
-        prefix = f"lightning_pp/{exchange(uuid.uuid4().hex, group)[0]}"
+        prefix = f"lightning_pp/{all_gather_values(uuid.uuid4().hex, group)[0]}"
         # torch's type stubs lack `clone`, and allow only text as values.
         store: Any = dist.distributed_c10d._get_default_store()
         self._requests: Any = dist.PrefixStore(prefix, store)
         self._store: Any = dist.PrefixStore(prefix, store.clone())  # A connection serves one call at a time.
-        self._own: Status | None = None
+        self._own: RankStatus | None = None
         self._stopping = False
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._listen, name="lightning_pp-sideline", daemon=True)
@@ -78,7 +78,7 @@ class Sideline:
         self._wake.set()
         self._thread.join(1)
 
-    def fail(self, status: Status) -> None:
+    def fail(self, status: RankStatus) -> None:
         """Tell all ranks that this one has failed, and wait for their statuses."""
         self._own = status
         self._wake.set()
@@ -153,8 +153,8 @@ class Sideline:
         keys = {rank: f"status/{rank}" for rank in (first, *self._ranks)}
         self._await(list(keys.values()))
         found = {rank: serialization.loads(store.get(key)) for rank, key in keys.items() if store.check([key])}
-        statuses = {rank: Status(State[name], text) for rank, (name, text) in found.items()}
-        self.statuses = {rank: statuses.get(rank, Status(State.SILENT)) for rank in keys}
+        statuses = {rank: RankStatus(RankState[name], text) for rank, (name, text) in found.items()}
+        self.statuses = {rank: statuses.get(rank, RankStatus(RankState.SILENT)) for rank in keys}
         store.set(f"read/{self.rank}", "")
         if self.rank == 0:  # The store usually lives in this process, which may exit next.
             self._await([f"read/{rank}" for rank in found], 1.0)

@@ -8,14 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_pp.engine.model import SplitModel
-from lightning_pp.sharding import Interim, ShardedOptimizer
+from lightning_pp.engine.model import PartitionedModel
+from lightning_pp.sharding import FirstStepReducer, ShardedOptimizer
 
 
 class GradientSink:
     """Passes gradients to the `receiver`. Without one, they stay in `.grad`. With `last`, an update follows."""
 
-    def __init__(self, split: SplitModel, receiver: ShardedOptimizer | Interim | None, *, last: bool = False) -> None:
+    def __init__(
+        self, split: PartitionedModel, receiver: ShardedOptimizer | FirstStepReducer | None, *, last: bool = False
+    ) -> None:
         self._receiver: Any = receiver
         self._last = last
         self._positions = {chunk: position for position, chunk in enumerate(split.chunks())}

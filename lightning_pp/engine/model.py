@@ -12,20 +12,20 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from lightning_pp.deferred_init.context import DeferredInit, is_deferred
-from lightning_pp.distributed.context import Cluster
+from lightning_pp.distributed.context import DistributedContext
 from lightning_pp.distributed.lockstep import Lockstep
 from lightning_pp.engine.config import Options
-from lightning_pp.engine.parallel_dims import Layout
+from lightning_pp.engine.parallel_dims import ParallelDims
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition import redistribute
 from lightning_pp.partition.placement import Placement, place
-from lightning_pp.partition.tied_weights import Ties
+from lightning_pp.partition.tied_weights import TiedWeights
 from lightning_pp.pipeline.executor import Recorder
 from lightning_pp.pipeline.recompute import Recomputed
-from lightning_pp.pipeline.runner import Job, Runner
+from lightning_pp.pipeline.runner import Microbatch, Runner
 from lightning_pp.replay.coroutine import Environment
 from lightning_pp.replay.patches import Wrapper
-from lightning_pp.replay.profiler import Lessons
+from lightning_pp.replay.profiler import StepProfile
 from lightning_pp.sharding import DEFAULT_BUCKET_CAP_MB, ShardedOptimizer, ShardingConfig, StateReader
 from lightning_pp.tensors.placeholder import drop, is_placeholder, protect, unprotect
 from lightning_pp.utils import rng
@@ -48,7 +48,7 @@ def sharding_config(options: Options) -> ShardingConfig:
     )
 
 
-class SplitModel:
+class PartitionedModel:
     """Construction distributes the weights as they are, and `settle` then converts them and takes over the modules.
 
     Attributes:
@@ -59,13 +59,18 @@ class SplitModel:
     """
 
     def __init__(
-        self, model: nn.Module, layout: Layout, options: Options, cluster: Cluster, deferred: DeferredInit | None
+        self,
+        model: nn.Module,
+        dims: ParallelDims,
+        options: Options,
+        cluster: DistributedContext,
+        deferred: DeferredInit | None,
     ) -> None:
-        self.model, self.layout, self.options, self.cluster = model, layout, options, cluster
-        self.mesh = mesh = cluster.mesh(layout.pipeline_size, layout.shard_count)
+        self.model, self.dims, self.options, self.cluster = model, dims, options, cluster
+        self.mesh = mesh = cluster.mesh(dims.pipeline_size, dims.shard_count)
         self.recorder = Recorder(mesh.rank, mesh.device)
         self.lockstep = Lockstep(mesh.replicas_host if sharding_config(options).scatters(mesh) else None)
-        self.engine: ShardedOptimizer | None = None
+        self.optimizer: ShardedOptimizer | None = None
         self.masters: dict[str, Tensor] = {}
         self.saved_state: StateReader | None = None
         self.runner: Runner | None = None
@@ -74,36 +79,36 @@ class SplitModel:
         self._calls = 0
 
         redistribute.check_same_model(model, mesh.world_host)
-        self.anatomy = layout.anatomy(model, options)
-        self.placement = place(self.anatomy, layout.candidates[0].ranks, options.split_points or ())
-        if (previous := SplitModel.of(model)) is not None:
+        self.model_blocks = dims.model_blocks(model, options)
+        self.placement = place(self.model_blocks, dims.candidates[0].ranks, options.split_points or ())
+        if (previous := PartitionedModel.of(model)) is not None:
             previous._dissolve()
         if deferred is not None:
-            deferred.materialize(redistribute.held_by(self.anatomy, self.placement, mesh.pipeline_rank))
-            for weight in self.anatomy.weights:
+            deferred.materialize(redistribute.held_by(self.model_blocks, self.placement, mesh.pipeline_rank))
+            for weight in self.model_blocks.weights:
                 if is_deferred(weight.tensor):
                     drop(weight.tensor, weight.name)
-        self.empty = redistribute.distribute(self.anatomy, self.placement, mesh)
+        self.empty = redistribute.distribute(self.model_blocks, self.placement, mesh)
         vars(model)[_ATTRIBUTE] = self
 
     @staticmethod
-    def of(model: nn.Module) -> SplitModel | None:
+    def of(model: nn.Module) -> PartitionedModel | None:
         split = vars(model).get(_ATTRIBUTE)
         return split if split is not None and split.model is model else None
 
     def __reduce__(self) -> Any:
         return type(None), ()
 
-    def suits(self, layout: Layout, options: Options, cluster: Cluster) -> bool:
+    def suits(self, dims: ParallelDims, options: Options, cluster: DistributedContext) -> bool:
         """Whether the weights can stay where they are."""
-        known = [id(weight.tensor) for weight in self.anatomy.weights if weight.is_parameter]
+        known = [id(weight.tensor) for weight in self.model_blocks.weights if weight.is_parameter]
         same = known == [id(parameter) for parameter in self.model.parameters()]
-        return same and (layout, options, cluster) == (self.layout, self.options, self.cluster)
+        return same and (dims, options, cluster) == (self.dims, self.options, self.cluster)
 
     def owned(self) -> list[dict[str, Any]]:
         """This rank's parameters, for each of its chunks, in the order of their use."""
         placement, position = self.placement, {block: index for index, block in enumerate(self.placement.order)}
-        weights = sorted(enumerate(self.anatomy.weights), key=lambda item: position.get(item[1].home, 0))
+        weights = sorted(enumerate(self.model_blocks.weights), key=lambda item: position.get(item[1].home, 0))
         return [
             {w.name: w.tensor for index, w in weights if w.is_parameter and placement.owner_of[index] == chunk}
             for chunk in self.chunks()
@@ -131,15 +136,15 @@ class SplitModel:
         self.model.to(self.mesh.device)
         self.masters.update({name: value.cpu() for name, value in exact.items() if owned[name].dtype in _HALF})
         # Converting replaces the buffers' objects.
-        for weight in self.anatomy.weights:
+        for weight in self.model_blocks.weights:
             if not weight.is_parameter:
                 weight.tensor = self.model.get_buffer(weight.name)
         if self.mesh.pipeline_size > 1:
             transport = self.cluster.transport(self.mesh)
-            self.runner = Runner(self.anatomy, self.placement, self.mesh, transport, self.recorder)
+            self.runner = Runner(self.model_blocks, self.placement, self.mesh, transport, self.recorder)
             self._wrappers += self.runner.weight_grads.wrappers
         if self.options.activation_checkpointing:
-            for _, block in self.anatomy.blocks:
+            for _, block in self.model_blocks.blocks:
                 attribute = "forward" if block._compiled_call_impl is None else "_compiled_call_impl"
                 if any(True for _ in block.children()):  # Recomputing a single layer saves nothing.
                     self._wrappers.append(Recomputed(block, attribute))
@@ -159,17 +164,17 @@ class SplitModel:
 
     def _adopt(self, placement: Placement) -> None:
         self.placement = placement
-        self.ties = Ties(self.anatomy, placement, self.mesh, self.options.grad_dtype)
+        self.ties = TiedWeights(self.model_blocks, placement, self.mesh, self.options.grad_dtype)
         if self.runner is not None:
             self.runner.relay.place(placement)
-            for index, weight in enumerate(self.anatomy.weights):
+            for index, weight in enumerate(self.model_blocks.weights):
                 unprotect(weight.tensor)
                 if placement.owner(index) == self.mesh.pipeline_rank:
                     protect(weight.tensor, weight.name)
 
     def take_gradients(self) -> dict[str, Tensor]:
         """Before there is an engine: take what is in `.grad` of this rank's parameters, and of their tied copies."""
-        names = {id(weight.tensor): weight.name for weight in self.anatomy.weights}
+        names = {id(weight.tensor): weight.name for weight in self.model_blocks.weights}
         gradients: dict[str, Tensor] = {}
 
         def keep(parameter: Tensor, gradient: Tensor) -> None:
@@ -185,12 +190,12 @@ class SplitModel:
 
     def move(self, placement: Placement, *gradients: dict[str, Tensor]) -> None:
         """Take up another placement, with the gradients so far. Only before there is an engine."""
-        redistribute.migrate(self.anatomy, self.placement, placement, self.mesh, *gradients, self.masters)
+        redistribute.migrate(self.model_blocks, self.placement, placement, self.mesh, *gradients, self.masters)
         self._adopt(placement)
 
-    def start_engine(self, optimizer: Optimizer) -> ShardedOptimizer:
-        if self.engine is None:
-            self.engine = ShardedOptimizer(
+    def start_optimizer(self, optimizer: Optimizer) -> ShardedOptimizer:
+        if self.optimizer is None:
+            self.optimizer = ShardedOptimizer(
                 optimizer,
                 chunks=self.owned(),
                 late=self.ties.lent,
@@ -202,15 +207,15 @@ class SplitModel:
             self.masters = {}
         if self.saved_state is not None:
             reader, self.saved_state = self.saved_state, None
-            self.engine.load_state(reader)
-        return self.engine
+            self.optimizer.load_state(reader)
+        return self.optimizer
 
-    def stop_engine(self, *, widen: bool) -> None:
+    def stop_optimizer(self, *, widen: bool) -> None:
         """Keep the master weights for the next engine: aside or, with `widen`, as the parameters' own values."""
-        if self.engine is not None:
-            self.masters = self.engine.full_masters() if self.cluster.usable else {}
-            self.engine.close()
-            self.engine = None
+        if self.optimizer is not None:
+            self.masters = self.optimizer.full_masters() if self.cluster.usable else {}
+            self.optimizer.close()
+            self.optimizer = None
         self.saved_state = None
         for name, parameter in self.parameters().items() if widen else ():
             if (master := self.masters.pop(name, None)) is not None:
@@ -219,26 +224,26 @@ class SplitModel:
 
     def _dissolve(self) -> None:
         """Leave each weight with its owner only, at full precision."""
-        self.stop_engine(widen=True)
+        self.stop_optimizer(widen=True)
         self._unwrap()
-        for index, weight in enumerate(self.anatomy.weights):
+        for index, weight in enumerate(self.model_blocks.weights):
             unprotect(weight.tensor)
             if self.placement.owner(index) != self.mesh.pipeline_rank and weight.is_parameter:
                 drop(weight.tensor, weight.name)
 
-    def connect_sideline(self) -> None:
-        runner, sideline = self.runner, self.cluster.sideline
-        if runner is not None and sideline is not None:
-            sideline.serve = lambda key: runner.relay.serve(*key)
-            runner.relay.fetch = lambda rank, *key: sideline.fetch(self.mesh.pipeline_ranks[rank], key)
+    def connect_fetcher(self) -> None:
+        runner, watchdog = self.runner, self.cluster.watchdog
+        if runner is not None and watchdog is not None:
+            watchdog.serve = lambda key: runner.relay.serve(*key)
+            runner.relay.fetch = lambda rank, *key: watchdog.fetch(self.mesh.pipeline_ranks[rank], key)
 
     @contextlib.contextmanager
     def _in_company(self, what: str, remedy: str) -> Iterator[None]:
         """For collective work that the user starts, during or after a run of the Trainer."""
-        self.cluster.meet(self.mesh, what, remedy)
-        idle = self.cluster.sideline is None
+        self.cluster.checked_barrier(self.mesh, what, remedy)
+        idle = self.cluster.watchdog is None
         with self.cluster.watched(self.mesh):
-            self.connect_sideline()
+            self.connect_fetcher()
             try:
                 yield
             finally:
@@ -280,6 +285,6 @@ class SplitModel:
                 runner.batch(Environment(device)),
                 rng.own_torch_stream(self.mesh.pipeline_rank, self._calls, device),
             ):
-                output = runner.alone(Job(lambda: forward(*args, **kwargs)), 0, Lessons())
+                output = runner.alone(Microbatch(lambda: forward(*args, **kwargs)), 0, StepProfile())
             rng.set_torch_states(runner.share(None, rng.torch_states(device))[1], device)
         return output

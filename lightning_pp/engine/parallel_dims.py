@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from lightning_pp.engine.config import Options
-from lightning_pp.partition.blocks import Anatomy
+from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.pipeline.planner import Candidate
 from lightning_pp.pipeline.schedules import stage_ranks
 
@@ -16,7 +16,7 @@ _MICROBATCHES_PER_RANK = 4
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelDims:
     """`candidates` are the schedules that the options allow. The first is used until a step has been seen."""
 
     pipeline_size: int
@@ -24,15 +24,15 @@ class Layout:
     shard_count: int
     candidates: tuple[Candidate, ...]
 
-    def anatomy(self, model: nn.Module, options: Options) -> Anatomy:
+    def model_blocks(self, model: nn.Module, options: Options) -> ModelBlocks:
         stages = len(self.candidates[0].ranks)
-        anatomy = Anatomy(model, stages, options.split_points or ())
-        if (stages > 1 and not anatomy.blocks) or stages > max(len(anatomy.blocks), self.pipeline_size):
+        model_blocks = ModelBlocks(model, stages, options.split_points or ())
+        if (stages > 1 and not model_blocks.blocks) or stages > max(len(model_blocks.blocks), self.pipeline_size):
             raise ValueError(
-                f"The model has {len(anatomy.blocks)} block(s) with parameters, too few for {stages} stages on "
+                f"The model has {len(model_blocks.blocks)} block(s) with parameters, too few for {stages} stages on "
                 f"{self.pipeline_size} ranks. Lower `pipeline_parallel_size` or `stages_per_rank`."
             )
-        return anatomy
+        return model_blocks
 
     def microbatches(self, options: Options, window: int = 1) -> int:
         """The parts to cut a batch into, where `window` batches go through the pipeline together."""
@@ -43,7 +43,7 @@ class Layout:
         return math.ceil(_MICROBATCHES_PER_RANK * self.pipeline_size / window)
 
 
-def resolve_layout(options: Options, model: nn.Module | None, node_size: int, world_size: int) -> Layout:
+def resolve_dims(options: Options, model: nn.Module | None, node_size: int, world_size: int) -> ParallelDims:
     """`model` may be None if `needs_model(options)` is false."""
     per_rank = {"interleaved": None, "auto": None, "zero_bubble_v": 2}.get(options.schedule, 1)
     per_rank = per_rank if options.stages_per_rank == "auto" else options.stages_per_rank
@@ -63,16 +63,15 @@ def resolve_layout(options: Options, model: nn.Module | None, node_size: int, wo
             )
     else:
         assert model is not None or world_size == 1
-        size = next(
-            size
-            for size in sizes
-            if size == 1
-            or (node_size % size == 0 and len(Anatomy(model, size * usual, open_layers=False).blocks) >= size * usual)  # type: ignore[arg-type]
-        )
+
+        def has_blocks_for(stages: int) -> bool:
+            return model is not None and len(ModelBlocks(model, stages, open_layers=False).blocks) >= stages
+
+        size = next(size for size in sizes if size == 1 or (node_size % size == 0 and has_blocks_for(size * usual)))
     replicas = world_size // size
     shard_count = 1 if options.sharding_stage == 0 else options.sharding_group_size or replicas
     per_rank = stages // size if stages is not None else per_rank
-    return Layout(size, replicas, shard_count, _candidates(options.schedule, size, per_rank, usual))
+    return ParallelDims(size, replicas, shard_count, _candidates(options.schedule, size, per_rank, usual))
 
 
 def needs_model(options: Options, world_size: int) -> bool:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lightning_pp.replay.refs import Ghost
+from lightning_pp.replay.refs import RemoteTensor
 from lightning_pp.tensors.placeholder import is_placeholder
 
 
 def is_here(tensor: Tensor) -> bool:
-    return type(tensor) is not Ghost and not is_placeholder(tensor)
+    return type(tensor) is not RemoteTensor and not is_placeholder(tensor)
 
 
 class Journal:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_pp.microbatch.watching import Watcher
-from lightning_pp.partition.blocks import Anatomy
+from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.replay.patches import Wrapper
 from lightning_pp.replay.refs import QUERIES
 from lightning_pp.replay.session import SETTINGS
@@ -20,10 +20,10 @@ from lightning_pp.replay.signature import name_of
 
 
 class Solo(TorchFunctionMode):
-    def __init__(self, anatomy: Anatomy) -> None:
+    def __init__(self, model_blocks: ModelBlocks) -> None:
         super().__init__()
         self.watcher: Watcher | None = None
-        self._anatomy = anatomy
+        self._model_blocks = model_blocks
 
     def run(self, watcher: Watcher, step: Callable[[], Any]) -> Any:
         with self._following(watcher):
@@ -38,7 +38,7 @@ class Solo(TorchFunctionMode):
     @contextlib.contextmanager
     def _following(self, watcher: Watcher) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for index, (_, block) in enumerate(self._anatomy.blocks):
+            for index, (_, block) in enumerate(self._model_blocks.blocks):
                 stack.callback(_Block(block, index, self).remove)
             stack.callback(setattr, self, "watcher", None)
             self.watcher = watcher

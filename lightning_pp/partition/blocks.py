@@ -33,7 +33,7 @@ class Weight:
     is_parameter: bool
 
 
-class Anatomy:
+class ModelBlocks:
     """A model cut into enough blocks for `stages` stages, in the order of their registration.
 
     Attributes:
@@ -154,28 +154,30 @@ def _ancestors(model: nn.Module, split_points: Sequence[str]) -> set[int]:
     return found
 
 
-def find_twins(anatomy: Anatomy, idle: set[int]) -> dict[int, int]:
+def find_twins(model_blocks: ModelBlocks, idle: set[int]) -> dict[int, int]:
     """Pair the blocks of a copy of a network (an average, a teacher, a reference) with those of the original.
 
     A copy has the original's parameter names and shapes, and is frozen or `idle`. Twins share a rank, so that code
     which walks both networks' parameters finds each pair in one place.
     """
-    listed = {id(child) for _, shell in anatomy.shells if isinstance(shell, _LISTS) for child in shell.children()}
+    listed = {id(child) for _, shell in model_blocks.shells if isinstance(shell, _LISTS) for child in shell.children()}
     families: dict[object, list[nn.Module]] = {}
-    for parts, by_parent in ((anatomy.shells, False), (anatomy.blocks, True)):
+    for parts, by_parent in ((model_blocks.shells, False), (model_blocks.blocks, True)):
         for name, module in parts:
             if id(module) not in listed:
                 shapes = tuple((key, tuple(value.shape)) for key, value in module.named_parameters())
                 families.setdefault((by_parent and name.rpartition(".")[0], shapes), []).append(module)
 
     def is_copy(module: nn.Module) -> bool:
-        return not any(p.requires_grad for p in module.parameters()) or idle.issuperset(anatomy.blocks_under(module))
+        return not any(p.requires_grad for p in module.parameters()) or idle.issuperset(
+            model_blocks.blocks_under(module)
+        )
 
     twins: dict[int, int] = {}
     for family in (family for family in families.values() if len(family) > 1):
         originals = [module for module in family if not is_copy(module)]
         for copy in (module for module in family if originals and module not in originals):
-            theirs, ours = anatomy.blocks_under(originals[0]), anatomy.blocks_under(copy)
+            theirs, ours = model_blocks.blocks_under(originals[0]), model_blocks.blocks_under(copy)
             if len(ours) == len(theirs):
                 twins.update((a, b) for a, b in zip(ours, theirs, strict=True) if a != b and a not in twins)
     return {copy: original for copy, original in twins.items() if original not in twins}

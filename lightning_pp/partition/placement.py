@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch import nn
 
 from lightning_pp.partition.balance import balance
-from lightning_pp.partition.blocks import Anatomy, find_twins
+from lightning_pp.partition.blocks import ModelBlocks, find_twins
 
 # What accumulating and updating one trainable parameter costs for a micro-batch, in forward operations.
 _PARAMETER_COST = 30
@@ -22,15 +22,15 @@ _MOST_LENDERS = 2
 
 
 class Use(NamedTuple):
-    """A call of `block` or, if that is None, an operation on `weights`. Inside a block, its `mark` is odd."""
+    """A call of `block` or, if that is None, an operation on `weights`. Inside a block, its `position` is odd."""
 
-    mark: int
+    position: int
     block: int | None
     weights: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
-class Profile:
+class Usage:
     """What one step was seen to do: its uses in order, the cost at each mark, and the weights that it changed."""
 
     uses: tuple[Use, ...]
@@ -66,18 +66,18 @@ class Placement:
 
 
 def place(
-    anatomy: Anatomy, ranks: Sequence[int], split_points: Sequence[str] = (), profile: Profile | None = None
+    model_blocks: ModelBlocks, ranks: Sequence[int], split_points: Sequence[str] = (), usage: Usage | None = None
 ) -> Placement:
-    """Place by a `profile` or, without one, by the order of registration and the sizes of the weights."""
-    blocks, weights = anatomy.blocks, anatomy.weights
+    """Place by a `usage` or, without one, by the order of registration and the sizes of the weights."""
+    blocks, weights = model_blocks.blocks, model_blocks.weights
     if len(ranks) == 1:
         order, here = tuple(range(len(blocks))), (frozenset({0}),) * len(weights)
         return Placement((0,), order, (0,) * len(blocks), (0,) * len(weights), here, (1.0,))
 
-    calls, costs, readers = _guess(anatomy) if profile is None else _measure(anatomy, profile)
+    calls, costs, readers = _guess(model_blocks) if usage is None else _measure(model_blocks, usage)
     for weight in weights:
         costs[weight.home] += weight.tensor.numel() * (_PARAMETER_COST if weight.tensor.requires_grad else 1)
-    twins = find_twins(anatomy, set(range(len(blocks))) - set(calls))
+    twins = find_twins(model_blocks, set(range(len(blocks))) - set(calls))
     if len(blocks) - len(twins) < len(ranks):
         twins = {}
     for copy, original in twins.items():
@@ -89,7 +89,7 @@ def place(
             units.insert(before + 1, block)
 
     unit_costs = [costs[unit] for unit in units]
-    starts = _chosen_starts(anatomy, split_points, units, twins) if split_points else balance(unit_costs, ranks)
+    starts = _chosen_starts(model_blocks, split_points, units, twins) if split_points else balance(unit_costs, ranks)
     spans = list(itertools.pairwise([*starts, len(units)]))
     chunks = {unit: chunk for chunk, (start, end) in enumerate(spans) for unit in units[start:end]}
     chunk_of = tuple(chunks[twins.get(block, block)] for block in range(len(blocks)))
@@ -108,54 +108,59 @@ Estimate = tuple[list[int], dict[int, float], dict[int, list[int]]]
 """The blocks in the order of their calls, their costs, and for each weight the other blocks beside which it is read."""
 
 
-def _guess(anatomy: Anatomy) -> Estimate:
-    costs = dict.fromkeys(range(len(anatomy.blocks)), 0.0)
-    for index, (_, block) in enumerate(anatomy.blocks):
+def _guess(model_blocks: ModelBlocks) -> Estimate:
+    costs = dict.fromkeys(range(len(model_blocks.blocks)), 0.0)
+    for index, (_, block) in enumerate(model_blocks.blocks):
         products = (module for module in block.modules() if not isinstance(module, (nn.Embedding, nn.EmbeddingBag)))
         costs[index] = 2.0 * _ASSUMED_TOKENS * sum(p.numel() for m in products for p in m.parameters(recurse=False))
     return list(costs), costs, {}
 
 
-def _measure(anatomy: Anatomy, profile: Profile) -> Estimate:
-    weights = anatomy.weights
-    called = {use.block for use in profile.uses}
-    lenders = Counter(mark for mark, _ in {(use.mark, weights[w].home) for use in profile.uses for w in use.weights})
+def _measure(model_blocks: ModelBlocks, usage: Usage) -> Estimate:
+    weights = model_blocks.weights
+    called = {use.block for use in usage.uses}
+    lenders = Counter(
+        position for position, _ in {(use.position, weights[w].home) for use in usage.uses for w in use.weights}
+    )
     calls: list[int] = []
     sharing: dict[int, list[int]] = {}  # The blocks that bear the cost of each mark.
     readers: dict[int, list[int]] = {}
-    for mark, block, used in profile.uses:
+    for position, block, used in usage.uses:
         # A block whose own `forward` is never called is at work where its weights are.
         working = [weights[w].home for w in used if weights[w].blocks and weights[w].home not in called]
-        for worker in [block] if block is not None else working * (mark % 2 == 0):
+        for worker in [block] if block is not None else working * (position % 2 == 0):
             calls.append(worker)
-            sharing.setdefault(mark, []).append(worker)
+            sharing.setdefault(position, []).append(worker)
         for w in used:
-            if not weights[w].blocks and w in profile.written and w in readers:
+            if not weights[w].blocks and w in usage.written and w in readers:
                 continue
-            if not weights[w].blocks or mark % 2 or (lenders[mark] <= _MOST_LENDERS and w not in profile.written):
+            if not weights[w].blocks or position % 2 or (lenders[position] <= _MOST_LENDERS and w not in usage.written):
                 readers.setdefault(w, []).append(calls[-1] if calls else -1)
     first = calls[0] if calls else 0
-    costs = dict.fromkeys(range(len(anatomy.blocks)), 0.0)
+    costs = dict.fromkeys(range(len(model_blocks.blocks)), 0.0)
     bearers = [first]
-    for mark in sorted({*profile.costs, *sharing}):
-        bearers = sharing.get(mark, bearers[-1:])
+    for position in sorted({*usage.costs, *sharing}):
+        bearers = sharing.get(position, bearers[-1:])
         for block in bearers:
-            costs[block] += profile.costs.get(mark, 0.0) / len(bearers)
+            costs[block] += usage.costs.get(position, 0.0) / len(bearers)
     return calls, costs, {w: [first if block < 0 else block for block in found] for w, found in readers.items()}
 
 
-def _chosen_starts(anatomy: Anatomy, points: Sequence[str], units: list[int], twins: dict[int, int]) -> list[int]:
-    names = [name for name, _ in anatomy.model.named_modules(remove_duplicate=False)]
-    block_names = {name: index for index, (name, _) in enumerate(anatomy.blocks)}
+def _chosen_starts(
+    model_blocks: ModelBlocks, points: Sequence[str], units: list[int], twins: dict[int, int]
+) -> list[int]:
+    names = [name for name, _ in model_blocks.model.named_modules(remove_duplicate=False)]
+    block_names = {name: index for index, (name, _) in enumerate(model_blocks.blocks)}
     starts = {0}
     for point in points:
         following = [block_names[name] for name in names[names.index(point) :] if name in block_names]
-        found = anatomy.blocks_under(anatomy.model.get_submodule(point)) or following[:1]
+        found = model_blocks.blocks_under(model_blocks.model.get_submodule(point)) or following[:1]
         start = min((units.index(twins.get(block, block)) for block in found), default=0)
         if start in starts:
+            choices = ", ".join(model_blocks.blocks[unit].name for unit in units[1:])
             raise ValueError(
                 f"The split point {point!r} would leave a stage without parameters. Name the modules at which the "
-                f"second and later stages begin, out of {', '.join(anatomy.blocks[unit].name for unit in units[1:])}."
+                f"second and later stages begin, out of {choices}."
             )
         starts.add(start)
     return sorted(starts)

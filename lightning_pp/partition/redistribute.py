@@ -10,33 +10,37 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_pp.distributed.mesh import Mesh, exchange
+from lightning_pp.distributed.mesh import Mesh, all_gather_values
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition import transfer
-from lightning_pp.partition.blocks import Anatomy
+from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
 from lightning_pp.tensors.placeholder import drop, fill, is_placeholder
 
 
-def held_by(anatomy: Anatomy, placement: Placement, rank: int) -> list[Tensor]:
+def held_by(model_blocks: ModelBlocks, placement: Placement, rank: int) -> list[Tensor]:
     """The weights of a pipeline rank, and the buffers that every rank has."""
-    own = [weight.tensor for weight, holders in zip(anatomy.weights, placement.holders, strict=True) if rank in holders]
-    return own + [buffer for _, buffer in _common_buffers(anatomy)]
+    own = [
+        weight.tensor
+        for weight, holders in zip(model_blocks.weights, placement.holders, strict=True)
+        if rank in holders
+    ]
+    return own + [buffer for _, buffer in _common_buffers(model_blocks)]
 
 
-def _common_buffers(anatomy: Anatomy) -> list[tuple[str, Tensor]]:
-    placed = {id(weight.tensor) for weight in anatomy.weights}
-    return [(name, buffer) for name, buffer in anatomy.model.named_buffers() if id(buffer) not in placed]
+def _common_buffers(model_blocks: ModelBlocks) -> list[tuple[str, Tensor]]:
+    placed = {id(weight.tensor) for weight in model_blocks.weights}
+    return [(name, buffer) for name, buffer in model_blocks.model.named_buffers() if id(buffer) not in placed]
 
 
-def distribute(anatomy: Anatomy, placement: Placement, mesh: Mesh) -> list[str]:
+def distribute(model_blocks: ModelBlocks, placement: Placement, mesh: Mesh) -> list[str]:
     """Give each weight's holders the values of the lowest rank that has any, and free it elsewhere.
 
     Returns the names of those that have no values on any rank, which are allocated but not initialised.
     """
     everyone = frozenset(range(mesh.pipeline_size))
-    items = [(w.name, w.tensor, holders) for w, holders in zip(anatomy.weights, placement.holders, strict=True)]
-    items += [(name, buffer, everyone) for name, buffer in _common_buffers(anatomy)]
+    items = [(w.name, w.tensor, holders) for w, holders in zip(model_blocks.weights, placement.holders, strict=True)]
+    items += [(name, buffer, everyone) for name, buffer in _common_buffers(model_blocks)]
     empty = []
     origins = transfer.sources([tensor for _, tensor, _ in items], mesh.world_host)
     for (name, tensor, holders), origin in zip(items, origins, strict=True):
@@ -57,11 +61,13 @@ def distribute(anatomy: Anatomy, placement: Placement, mesh: Mesh) -> list[str]:
     return empty
 
 
-def migrate(anatomy: Anatomy, old: Placement, new: Placement, mesh: Mesh, *extras: dict[str, Tensor]) -> None:
+def migrate(model_blocks: ModelBlocks, old: Placement, new: Placement, mesh: Mesh, *extras: dict[str, Tensor]) -> None:
     """Move weights within each pipeline. The `extras` are tensors by weight name, which follow the owner."""
     rank, world = mesh.pipeline_rank, mesh.pipeline_ranks
-    dtypes = exchange([{name: value.dtype for name, value in extra.items()} for extra in extras], mesh.pipeline_host)
-    for index, weight in enumerate(anatomy.weights):
+    dtypes = all_gather_values(
+        [{name: value.dtype for name, value in extra.items()} for extra in extras], mesh.pipeline_host
+    )
+    for index, weight in enumerate(model_blocks.weights):
         source, target, tensor = old.owner(index), new.owner(index), weight.tensor
         gaining = sorted(new.holders[index] - old.holders[index])
         if rank == source:
@@ -89,7 +95,7 @@ def _dense(tensor: Tensor) -> Sequence[int]:
 def gathered(model: nn.Module, mesh: Mesh, device: torch.device) -> Iterator[None]:
     """Give every rank of the pipeline all of the model's parameters and buffers, for the time being."""
     named = list(itertools.chain(model.named_parameters(), model.named_buffers()))
-    absent = exchange([is_placeholder(tensor) for _, tensor in named], mesh.pipeline_host)
+    absent = all_gather_values([is_placeholder(tensor) for _, tensor in named], mesh.pipeline_host)
     borrowed = []
     try:
         for (name, tensor), lacking in zip(named, zip(*absent, strict=True), strict=True):
@@ -111,7 +117,7 @@ def gathered(model: nn.Module, mesh: Mesh, device: torch.device) -> Iterator[Non
 
 
 def check_same_model(model: nn.Module, group: dist.ProcessGroup) -> None:
-    shapes = exchange({name: tuple(parameter.shape) for name, parameter in model.named_parameters()}, group)
+    shapes = all_gather_values({name: tuple(parameter.shape) for name, parameter in model.named_parameters()}, group)
     for rank, theirs in enumerate(shapes):
         if list(theirs.items()) != list(shapes[0].items()):
             name = next((n for n in {**shapes[0], **theirs} if shapes[0].get(n) != theirs.get(n)), next(iter(theirs)))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.partition import transfer
-from lightning_pp.partition.blocks import Anatomy
+from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
 
 
@@ -26,12 +26,14 @@ class _Tie(NamedTuple):
     borrowers: list[int]
 
 
-class Ties:
-    def __init__(self, anatomy: Anatomy, placement: Placement, mesh: Mesh, grad_dtype: torch.dtype | None) -> None:
+class TiedWeights:
+    def __init__(
+        self, model_blocks: ModelBlocks, placement: Placement, mesh: Mesh, grad_dtype: torch.dtype | None
+    ) -> None:
         self._mesh, self._grad_dtype = mesh, grad_dtype
         self._sums: dict[str, Tensor] = {}
         self._ties = []
-        for index, weight in enumerate(anatomy.weights):
+        for index, weight in enumerate(model_blocks.weights):
             holders, owner = placement.holders[index], placement.owner(index)
             if weight.is_parameter and len(holders) > 1 and mesh.pipeline_rank in holders:
                 borrowers = [mesh.pipeline_ranks[rank] for rank in sorted(holders - {owner})]

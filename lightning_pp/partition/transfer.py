@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_pp.distributed.mesh import Mesh, exchange
+from lightning_pp.distributed.mesh import Mesh, all_gather_values
 from lightning_pp.tensors.placeholder import is_placeholder
 
 
@@ -51,7 +51,7 @@ def sources(tensors: Sequence[Tensor], group: dist.ProcessGroup) -> list[tuple[i
     ranks = dist.get_process_group_ranks(group)
     return [
         next(((rank, dtype) for rank, dtype in zip(ranks, dtypes, strict=True) if dtype is not None), None)
-        for dtypes in zip(*exchange(here, group), strict=True)
+        for dtypes in zip(*all_gather_values(here, group), strict=True)
     ]
 
 

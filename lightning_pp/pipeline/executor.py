@@ -22,12 +22,12 @@ from lightning_pp.pipeline.schedules import Kind, build_schedule
 from lightning_pp.pipeline.simulator import lookahead
 from lightning_pp.pipeline.split_backward import Product, WeightGrads
 from lightning_pp.pipeline.timeline import Span
-from lightning_pp.replay.activations import Cut, Gradients
-from lightning_pp.replay.run import Run
+from lightning_pp.replay.activations import ActivationGrads, StageOutput
+from lightning_pp.replay.run import MicrobatchRun
 from lightning_pp.replay.tape import pack_segments, unpack_segment
 
 _ACTIVATIONS, _GRADIENTS = "activations", "gradients"
-_NOTHING = Cut([], [], [])
+_NOTHING = StageOutput([], [], [])
 _PASSES = {"F": "forward pass", "B": "backward pass", "W": "weight gradients", "update": "update"}
 
 
@@ -96,7 +96,7 @@ class Executor:
         self,
         name: str,
         route: Route,
-        runs: Sequence[Run],
+        runs: Sequence[MicrobatchRun],
         factors: Sequence[float],
         sink: Sink,
         first: int,
@@ -148,7 +148,7 @@ class Executor:
                 self._backward(run, route.ranks, stage, microbatch, gradients, factors[position], sink, products)
         return list(unfinished)
 
-    def circulate(self, run: Run, microbatch: int, holder: int = 0) -> None:
+    def circulate(self, run: MicrobatchRun, microbatch: int, holder: int = 0) -> None:
         """Pass a step round the ring, from `holder`, until every rank has seen its end."""
         following, previous = (self._rank + 1) % self._size, (self._rank - 1) % self._size
         key, tape = (_ACTIVATIONS, None, microbatch), run.tape
@@ -165,7 +165,7 @@ class Executor:
                 return
             has_turn = False
 
-    def retrace(self, run: Run, microbatch: int, factor: float, sink: Sink) -> None:
+    def retrace(self, run: MicrobatchRun, microbatch: int, factor: float, sink: Sink) -> None:
         """The backward pass of a step that has ended on every rank, back along the way that it took."""
         ranks = tuple(segment.rank for segment in run.tape.segments)
         stages = [stage for stage, rank in enumerate(ranks) if rank == self._rank]
@@ -187,17 +187,17 @@ class Executor:
 
     def _backward(
         self,
-        run: Run,
+        run: MicrobatchRun,
         ranks: tuple[int, ...],
         stage: int,
         microbatch: int,
-        gradients: Gradients,
+        gradients: ActivationGrads,
         factor: float,
         sink: Sink,
         products: list[Product] | None,
         tell: bool = True,
     ) -> None:
-        def work() -> Gradients:
+        def work() -> ActivationGrads:
             run.advance()
             seeded = stage == len(run.tape.segments) - 1 and not (run.watcher and run.watcher.forfeits)
             seeds = loss_seeds(run.output, factor) if seeded else []
@@ -221,7 +221,7 @@ class Executor:
             values = list(gradients), stage, pack_segments(news, tensors)
             self._transport.send(peer, (_GRADIENTS, stage - 1, microbatch), values, tensors)
 
-    def _send_forward(self, run: Run, peer: int, key: Any) -> None:
+    def _send_forward(self, run: MicrobatchRun, peer: int, key: Any) -> None:
         segments, cut = run.tape.segments, run.cut or _NOTHING
         start = next((stage + 1 for stage in reversed(range(len(segments))) if segments[stage].rank == peer), 0)
         tensors = list(cut.tensors)
@@ -229,12 +229,14 @@ class Executor:
         self._transport.send(peer, key, values, tensors)
         run.cut = None
 
-    def _receive_forward(self, run: Run, peer: int, key: Any) -> Cut:
+    def _receive_forward(self, run: MicrobatchRun, peer: int, key: Any) -> StageOutput:
         (numbers, aliases, start, packed), tensors = self._receive(peer, key)
         run.absorb(start, [unpack_segment(segment, tensors) for segment in packed])
-        return Cut(numbers, aliases, tensors[: len(numbers)])
+        return StageOutput(numbers, aliases, tensors[: len(numbers)])
 
-    def _receive_backward(self, run: Run, ranks: tuple[int, ...], stage: int, microbatch: int) -> Gradients:
+    def _receive_backward(
+        self, run: MicrobatchRun, ranks: tuple[int, ...], stage: int, microbatch: int
+    ) -> ActivationGrads:
         (keys, start, packed), tensors = self._receive(ranks[stage + 1], (_GRADIENTS, stage, microbatch))
         if packed:
             run.absorb(start, [unpack_segment(segment, tensors) for segment in packed])

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_pp.partition.blocks import Anatomy
+from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement, place
 from lightning_pp.pipeline.route import Route, find_route
 from lightning_pp.pipeline.schedules import build_schedule, splits_backward
 from lightning_pp.pipeline.simulator import Costs, simulate
-from lightning_pp.replay.profiler import Lessons
+from lightning_pp.replay.profiler import StepProfile
 
 # In operations: what a device computes in the time of one hand-over between stages, or of deferring one linear layer.
 _STAGE_OVERHEAD = {"cpu": 2e7, "cuda": 5e10}
@@ -28,9 +28,9 @@ class Candidate(NamedTuple):
 
 def choose(
     candidates: Sequence[Candidate],
-    anatomy: Anatomy,
+    model_blocks: ModelBlocks,
     split_points: Sequence[str],
-    lessons: Lessons,
+    profile: StepProfile,
     microbatches: int,
     device: torch.device,
     fixed: Placement | None = None,
@@ -38,19 +38,19 @@ def choose(
     """The fastest candidate and its placement. With `fixed`, the weights cannot move any more."""
     if fixed is not None:
         candidates = [candidate for candidate in candidates if candidate.ranks == fixed.ranks]
-    most = max(len(anatomy.blocks), len(candidates[0].ranks))
+    most = max(len(model_blocks.blocks), len(candidates[0].ranks))
     placements = {
-        ranks: fixed or place(anatomy, ranks, split_points, lessons.profile)
+        ranks: fixed or place(model_blocks, ranks, split_points, profile.usage)
         for ranks in {candidate.ranks for candidate in candidates if len(candidate.ranks) <= most}
     }
     simulated = min(microbatches, _SIMULATED_PER_STAGE * len(candidates[0].ranks))
     best: tuple[float, str, Placement] | None = None
     for name, ranks in (candidate for candidate in candidates if candidate.ranks in placements):
         placement = placements[ranks]
-        route = find_route(lessons.profile.uses, placement)
+        route = find_route(profile.usage.uses, placement)
         time = 0.0
         if len(candidates) > 1 and is_schedulable(route, placement):
-            costs = _costs(route, placement, lessons, splits_backward(name), device)
+            costs = _costs(route, placement, profile, splits_backward(name), device)
             time = simulate(build_schedule(name, route.ranks, simulated), route.ranks, costs).makespan
         if best is None or 0 < time < best[0] * _MARGIN:
             best = time, name, placement
@@ -63,11 +63,11 @@ def is_schedulable(route: Route, placement: Placement) -> bool:
     return len(route.ranks) <= 16 * len(placement.ranks)
 
 
-def _costs(route: Route, placement: Placement, lessons: Lessons, split: bool, device: torch.device) -> Costs:
+def _costs(route: Route, placement: Placement, profile: StepProfile, split: bool, device: torch.device) -> Costs:
     kind = "cpu" if device.type == "cpu" else "cuda"
     work = [0.0 if chunk is None else placement.costs[chunk] / route.chunks.count(chunk) for chunk in route.chunks]
-    share = min(lessons.linear_share, 1.0)
-    extra = share * _DEFERRAL_OVERHEAD[kind] / max(lessons.linear_size, 1.0) if split else 0.0
+    share = min(profile.linear_share, 1.0)
+    extra = share * _DEFERRAL_OVERHEAD[kind] / max(profile.linear_size, 1.0) if split else 0.0
     return Costs(
         forward=[cost * (1 + extra) + _STAGE_OVERHEAD[kind] for cost in work],
         backward=[cost * (2 - share + extra) + _STAGE_OVERHEAD[kind] for cost in work],

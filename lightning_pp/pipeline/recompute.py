@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.replay.patches import Wrapper
-from lightning_pp.replay.refs import Ghost
+from lightning_pp.replay.refs import RemoteTensor
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils.rng import host_state, set_host_state
 
@@ -78,7 +78,7 @@ class _State:
         copies: dict[int, Tensor] = {}
         for module in self._attributes:
             for name, buffer in module._buffers.items():
-                if buffer is None or type(buffer) is Ghost or is_placeholder(buffer) or buffer.requires_grad:
+                if buffer is None or type(buffer) is RemoteTensor or is_placeholder(buffer) or buffer.requires_grad:
                     self._buffers[module, name] = buffer
                 elif (module, name) in constant and not buffer.is_inference():
                     self._buffers[module, name], self._versions[module, name] = buffer, buffer._version
@@ -133,7 +133,7 @@ def _snapshot(value: Any, depth: int = 8, memo: dict[int, Any] | None = None) ->
     if isinstance(value, _PLAIN) or callable(value) or not depth:
         return value
     if isinstance(value, Tensor):
-        memo[id(value)] = None if type(value) is Ghost else value.detach().requires_grad_(value.requires_grad)
+        memo[id(value)] = None if type(value) is RemoteTensor else value.detach().requires_grad_(value.requires_grad)
         return memo[id(value)]
     if isinstance(value, (list, tuple)):
         items = [_snapshot(item, depth - 1, memo) for item in value]

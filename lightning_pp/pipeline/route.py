@@ -46,7 +46,7 @@ class _Builder:
         self.chunks: list[int | None] = [None]
         self.cuts: list[int] = []
 
-    def visit(self, rank: int, chunk: int | None, mark: int) -> None:
+    def visit(self, rank: int, chunk: int | None, position: int) -> None:
         if rank == self.ranks[-1] and (chunk is None or self.chunks[-1] in (None, chunk)):
             self.chunks[-1] = self.chunks[-1] if chunk is None else chunk
             return
@@ -56,7 +56,7 @@ class _Builder:
             self.chunks.append(None)
         self.ranks.append(rank)
         self.chunks.append(chunk)
-        self.cuts.append(mark)
+        self.cuts.append(position)
 
     def finish(self) -> Route:
         while len(set(self.ranks)) < self.size:
@@ -67,14 +67,14 @@ class _Builder:
 
 def find_route(uses: Sequence[Use], placement: Placement) -> Route:
     builder = _Builder(max(placement.ranks) + 1)
-    for mark, block, weights in uses:
+    for position, block, weights in uses:
         if block is not None:
             chunk = placement.chunk_of[block]
-            builder.visit(placement.ranks[chunk], chunk, mark)
+            builder.visit(placement.ranks[chunk], chunk, position)
             continue
         for group in [weights] if placement.holding(weights) else [(weight,) for weight in weights]:
             if builder.ranks[-1] not in (holders := placement.holding(group)):
-                builder.visit(min(holders), None, mark)
+                builder.visit(min(holders), None, position)
     return builder.finish()
 
 

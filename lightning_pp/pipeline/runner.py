@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from lightning_pp.distributed.lockstep import Lockstep
-from lightning_pp.distributed.mesh import Mesh, exchange
+from lightning_pp.distributed.mesh import Mesh, all_gather_values
 from lightning_pp.distributed.p2p import Transport
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.blocks import Anatomy
+from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
 from lightning_pp.pipeline.executor import Executor, Recorder, Sink
 from lightning_pp.pipeline.planner import is_schedulable
@@ -25,9 +25,9 @@ from lightning_pp.pipeline.split_backward import WeightGrads
 from lightning_pp.replay import codec
 from lightning_pp.replay.coroutine import Environment
 from lightning_pp.replay.patches import Outside, Patches, wrap_modules
-from lightning_pp.replay.profiler import Lessons, Observer, combine
-from lightning_pp.replay.run import Run
-from lightning_pp.replay.session import Relay
+from lightning_pp.replay.profiler import StepProfile, StepProfiler, combine
+from lightning_pp.replay.run import MicrobatchRun
+from lightning_pp.replay.session import ReplaySession
 from lightning_pp.replay.watcher import Watcher
 from lightning_pp.utils.rng import PrivateDraws
 
@@ -35,7 +35,7 @@ from lightning_pp.utils.rng import PrivateDraws
 _LEAST_DEFERRED = 0.75
 
 
-class Job(NamedTuple):
+class Microbatch(NamedTuple):
     """One micro-batch: its step, its tensors, the factor of its loss, and who follows its calls."""
 
     step: Callable[[], Any]
@@ -50,25 +50,25 @@ class Plan:
 
     schedule: str
     route: Route
-    lessons: Lessons
+    profile: StepProfile
     serial: str | None
     overran: bool = False
 
 
 class Runner:
     def __init__(
-        self, anatomy: Anatomy, placement: Placement, mesh: Mesh, transport: Transport, recorder: Recorder
+        self, model_blocks: ModelBlocks, placement: Placement, mesh: Mesh, transport: Transport, recorder: Recorder
     ) -> None:
-        self.relay = Relay(anatomy, placement, mesh.pipeline_rank, mesh.device)
-        self.relay.keeps_epilogues = mesh.replica == 0 and mesh.pipeline_rank != 0
+        self.relay = ReplaySession(model_blocks, placement, mesh.pipeline_rank, mesh.device)
+        self.relay.keeps_last_results = mesh.replica == 0 and mesh.pipeline_rank != 0
         self.transport = transport
-        self.weight_grads = WeightGrads(anatomy)
+        self.weight_grads = WeightGrads(model_blocks)
         self.stepping = False
         self._mesh = mesh
         self._executor = Executor(transport, self.weight_grads, recorder)
         self._wrappers: list[Any] = []
         self._patches: Patches | None = None
-        self._deferring: Lessons | None = None
+        self._deferring: StepProfile | None = None
         self._defers = False
 
     def wrap(self, outside: Outside) -> None:
@@ -138,50 +138,52 @@ class Runner:
             self.stepping = False
         self.transport.settle()
 
-    def alone(self, job: Job, microbatch: int, lessons: Lessons, sink: Sink | None = None) -> Any:
+    def alone(self, job: Microbatch, microbatch: int, profile: StepProfile, sink: Sink | None = None) -> Any:
         """Run one micro-batch by itself, with a backward pass if there is a `sink`."""
         self._defer(None)
-        return self._alone(self.relay.new_run(job.step, lessons, None, job.watcher), job, microbatch, sink)
+        return self._alone(self.relay.new_run(job.step, profile, None, job.watcher), job, microbatch, sink)
 
-    def rehearse(self, job: Job) -> tuple[Any, Callable[[float, Sink], None]]:
+    def rehearse(self, job: Microbatch) -> tuple[Any, Callable[[float, Sink], None]]:
         """The forward pass of one micro-batch with every block taped inside: its output, and its backward pass."""
         self._defer(None)
-        run = self.relay.new_run(job.step, Lessons(), None, job.watcher)
+        run = self.relay.new_run(job.step, StepProfile(), None, job.watcher)
         self._executor.circulate(run, 0)
         return run.output, partial(self._executor.retrace, run, 0)
 
-    def learn(self, job: Job, sink: Sink | None, *, with_replicas: bool) -> tuple[Any, Lessons]:
+    def learn(self, job: Microbatch, sink: Sink | None, *, with_replicas: bool) -> tuple[Any, StepProfile]:
         """`alone`, and what all ranks found out. Only with the replicas do all pipelines learn the same."""
         self._defer(None)
-        observer, nothing = Observer(self.relay.anatomy, job.tensors), Lessons()
+        profiler, nothing = StepProfiler(self.relay.model_blocks, job.tensors), StepProfile()
         with torch.compiler.set_stance("force_eager"):  # Also for what the backward pass recomputes.
-            output = self._alone(self.relay.new_run(job.step, nothing, observer, job.watcher), job, 0, sink)
+            output = self._alone(self.relay.new_run(job.step, nothing, profiler, job.watcher), job, 0, sink)
         group = self._mesh.world_host if with_replicas else self._mesh.pipeline_host
-        return output, combine(exchange(observer.report(nothing.requested), group), self.transport.size)
+        return output, combine(all_gather_values(profiler.report(nothing.requested), group), self.transport.size)
 
-    def _alone(self, run: Run, job: Job, microbatch: int, sink: Sink | None) -> Any:
+    def _alone(self, run: MicrobatchRun, job: Microbatch, microbatch: int, sink: Sink | None) -> Any:
         self._executor.circulate(run, microbatch)
         if sink is not None:
             self._executor.retrace(run, microbatch, job.factor, sink)
         return _take_output(run)
 
-    def plan(self, schedule: str, lessons: Lessons) -> Plan:
-        route = find_route(lessons.profile.uses, self.relay.placement)
-        reasons = [reason for first, last, reason in lessons.conflicts if route.separates(first, last)]
+    def plan(self, schedule: str, profile: StepProfile) -> Plan:
+        route = find_route(profile.usage.uses, self.relay.placement)
+        reasons = [reason for first, last, reason in profile.conflicts if route.separates(first, last)]
         if not is_schedulable(route, self.relay.placement):
             reasons.append(f"the step goes from rank to rank {len(route.ranks)} times")
-        return Plan(schedule, route, lessons, reasons[0] if reasons else None)
+        return Plan(schedule, route, profile, reasons[0] if reasons else None)
 
-    def train(self, plan: Plan, jobs: Sequence[Job], first: int, count: int, sink: Sink, *, ahead: bool) -> list[Any]:
+    def train(
+        self, plan: Plan, jobs: Sequence[Microbatch], first: int, count: int, sink: Sink, *, ahead: bool
+    ) -> list[Any]:
         """Forward and backward passes of micro-batches, numbered from `first`. No replica has more than `count`."""
         if plan.serial:
-            outputs = [self.alone(job, microbatch, plan.lessons, sink) for microbatch, job in enumerate(jobs, first)]
+            outputs = [self.alone(job, microbatch, plan.profile, sink) for microbatch, job in enumerate(jobs, first)]
             for _ in range(count - len(jobs)):
                 self._executor.stand_by(sink)
             return outputs
         split = self._splits(plan, sink.lockstep)
-        runs = [self.relay.new_run(job.step, plan.lessons, None, job.watcher) for job in jobs]
-        private = plan.route.separates(*plan.lessons.draws)
+        runs = [self.relay.new_run(job.step, plan.profile, None, job.watcher) for job in jobs]
+        private = plan.route.separates(*plan.profile.draws)
         for run in runs:
             run.alone, run.draws = len(runs) == 1, PrivateDraws() if private else None
         factors = [job.factor for job in jobs]
@@ -204,23 +206,25 @@ class Runner:
         """Whether this rank splits its backward passes in this batch. A hook on one replica can rule that out."""
         if not splits_backward(plan.schedule):
             return self._defer(None)
-        split = self._defer(plan.lessons, _LEAST_DEFERRED if lockstep.binding else 0.0)
+        split = self._defer(plan.profile, _LEAST_DEFERRED if lockstep.binding else 0.0)
         (whole,) = lockstep.most(not split)
         return self._defer(None) if split and whole else split
 
-    def _defer(self, lessons: Lessons | None, least_share: float = 0.0) -> bool:
+    def _defer(self, profile: StepProfile | None, least_share: float = 0.0) -> bool:
         """Switch the deferring of weight gradients, and return whether it is on."""
-        if lessons is not self._deferring:
+        if profile is not self._deferring:
             relay = self.relay
-            owned = [w.tensor for i, w in enumerate(relay.anatomy.weights) if relay.placement.owner(i) == relay.rank]
-            share = self.weight_grads.enable(lessons.closed if lessons else frozenset(), owned)
-            self._deferring, self._defers = lessons, share > least_share
+            owned = [
+                w.tensor for i, w in enumerate(relay.model_blocks.weights) if relay.placement.owner(i) == relay.rank
+            ]
+            share = self.weight_grads.enable(profile.opaque if profile else frozenset(), owned)
+            self._deferring, self._defers = profile, share > least_share
             if not self._defers:
                 self.weight_grads.enable(frozenset(), owned)
         return self._defers
 
 
-def _take_output(run: Run) -> Any:
+def _take_output(run: MicrobatchRun) -> Any:
     output, run.output = run.output, None
     return output
 

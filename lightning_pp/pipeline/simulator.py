@@ -168,8 +168,8 @@ def _check_finished(schedule: Schedule, route: tuple[int, ...], done: list[int])
 
 def _peak_live(order: Sequence[Action], split: bool) -> int:
     last_use = Kind.WEIGHT if split else Kind.BACKWARD
-    live = peak = 0
+    recording = peak = 0
     for action in order:
-        live += (action.kind is Kind.FORWARD) - (action.kind is last_use)
-        peak = max(peak, live)
+        recording += (action.kind is Kind.FORWARD) - (action.kind is last_use)
+        peak = max(peak, recording)
     return peak

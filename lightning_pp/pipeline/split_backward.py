@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.partition.blocks import Anatomy, forward_of, is_compiled
+from lightning_pp.partition.blocks import ModelBlocks, forward_of, is_compiled
 from lightning_pp.replay.patches import Wrapper
 from lightning_pp.utils.grad_hooks import is_hooked
 
@@ -58,11 +58,11 @@ class _Deferring(Wrapper):
 class WeightGrads:
     """While `products` is a list, backward passes add to it in place of computing weight gradients."""
 
-    def __init__(self, anatomy: Anatomy) -> None:
+    def __init__(self, model_blocks: ModelBlocks) -> None:
         self.products: list[Product] | None = None
         self.wrappers: list[Wrapper] = []
         self._blocks: dict[_Deferring, set[int]] = {}
-        for index, (_, block) in enumerate(anatomy.blocks):
+        for index, (_, block) in enumerate(model_blocks.blocks):
             for layer in plain_linears(block):
                 if "forward" not in vars(layer):
                     self.wrappers.append(_Deferring(layer, self))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, _engine_run_backward, get_gradient_edge
 
 from lightning_pp.errors import PipelineError, UnsupportedError
-from lightning_pp.replay.refs import EVERYWHERE, NOWHERE, Ghost, Slot, Table, become, is_held
+from lightning_pp.replay.refs import EVERYWHERE, NOWHERE, RefTable, RemoteTensor, TensorRef, is_held, swap_activation
 from lightning_pp.replay.tape import Segment
 
 _WORTH_FREEING = 1 << 16
@@ -18,11 +18,11 @@ _WORTH_FREEING = 1 << 16
 WEIGHT = -1
 """In a group of aliases, stands for a weight of the model."""
 
-Gradients = dict[tuple[int, int], Tensor]
+ActivationGrads = dict[tuple[int, int], Tensor]
 """By the stage that the tensor came from, and its slot number."""
 
 
-class Cut(NamedTuple):
+class StageOutput(NamedTuple):
     """The tensors that go to the next stage, and the groups of them that shared memory."""
 
     numbers: list[tuple[int, bool]]
@@ -30,13 +30,13 @@ class Cut(NamedTuple):
     tensors: list[Tensor]
 
 
-class Values:
+class ActivationStore:
     """`fetch(stage, number)` asks the rank that ran a stage for a tensor that it kept, detached, in `kept`."""
 
-    def __init__(self, table: Table, serial: int, fetch: Callable[[int, int], Tensor | None]) -> None:
+    def __init__(self, table: RefTable, serial: int, fetch: Callable[[int, int], Tensor | None]) -> None:
         self.table, self.serial, self._fetch = table, serial, fetch
         self.stage = 0
-        self.slots: dict[int, Slot] = {}
+        self.refs: dict[int, TensorRef] = {}
         self.kept: dict[int, Tensor] = {}
         self.weight_views: dict[int, int] = {}
         self.aliases: list[list[int]] = []
@@ -44,36 +44,36 @@ class Values:
         self._inbox: dict[int, Tensor] = {}
         self._holders: dict[int, tuple[int, bool]] = {}
         self._last_stage: int | None = None
-        self._leaves: dict[int, Gradients] = {}
+        self._leaves: dict[int, ActivationGrads] = {}
         self._edges: dict[int, dict[int, GradientEdge]] = {}
 
-    def add(self, tensor: Tensor, number: int, stage: int) -> Slot:
-        slot = self.slots[number] = self.table.add(tensor, self.serial, number, stage)
-        return slot
+    def add(self, tensor: Tensor, number: int, stage: int) -> TensorRef:
+        ref = self.refs[number] = self.table.add(tensor, self.serial, number, stage)
+        return ref
 
-    def own(self, tensor: Tensor) -> Slot | None:
-        slot = self.table.get(id(tensor))
-        return slot if slot is not None and slot.serial == self.serial else None
+    def own(self, tensor: Tensor) -> TensorRef | None:
+        ref = self.table.get(id(tensor))
+        return ref if ref is not None and ref.serial == self.serial else None
 
-    def rename(self, slot: Slot, number: int) -> None:
-        if slot.number in self.weight_views:
-            self.weight_views[number] = self.weight_views.pop(slot.number)
-        del self.slots[slot.number]
-        slot.number, self.slots[number] = number, slot
+    def rename(self, ref: TensorRef, number: int) -> None:
+        if ref.number in self.weight_views:
+            self.weight_views[number] = self.weight_views.pop(ref.number)
+        del self.refs[ref.number]
+        ref.number, self.refs[number] = number, ref
         if number in self._inbox:
             self._put(number, self._inbox.pop(number))
 
     def recall(self, number: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         """The object for a recorded result: the one that exists, the value that was sent, or a new stand-in."""
-        slot = self.slots.get(number)
-        if slot is not None and (tensor := slot()) is not None:
-            if slot.stage not in (self.stage, EVERYWHERE) and (tensor.shape != shape or tensor.dtype != dtype):
-                become(tensor, Ghost.make(shape, dtype, device))
+        ref = self.refs.get(number)
+        if ref is not None and (tensor := ref()) is not None:
+            if ref.stage not in (self.stage, EVERYWHERE) and (tensor.shape != shape or tensor.dtype != dtype):
+                swap_activation(tensor, RemoteTensor.make(shape, dtype, device))
             return tensor
         if (tensor := self._inbox.pop(number, None)) is not None:
             self.add(tensor, number, self.stage)
         else:
-            self.add(tensor := Ghost.make(shape, dtype, device), number, NOWHERE)
+            self.add(tensor := RemoteTensor.make(shape, dtype, device), number, NOWHERE)
         return tensor
 
     def learn(self, segment: Segment, stage: int) -> None:
@@ -88,7 +88,7 @@ class Values:
         for number, index in segment.delivered:
             self._put(number, segment.tensors[index].detach())
 
-    def enter(self, stage: int, cut: Cut | None) -> None:
+    def enter(self, stage: int, cut: StageOutput | None) -> None:
         self.stage = stage
         self._inbox.clear()
         if cut is not None:
@@ -105,16 +105,16 @@ class Values:
         return value
 
     def _put(self, number: int, value: Tensor) -> None:
-        slot = self.slots.get(number)
-        if slot is None or (tensor := slot()) is None:
+        ref = self.refs.get(number)
+        if ref is None or (tensor := ref()) is None:
             self._inbox[number] = value
         else:
-            become(tensor, value)
-            slot.stage = self.stage
+            swap_activation(tensor, value)
+            ref.stage = self.stage
 
-    def resolve(self, slot: Slot, *, required: bool = True) -> bool:
+    def resolve(self, ref: TensorRef, *, required: bool = True) -> bool:
         """Bring a tensor that was not sent, because no step has needed it here before."""
-        number = slot.number
+        number = ref.number
         if number in self.spoiled:
             raise UnsupportedError(
                 "Two tensors that share memory crossed from one stage to the next, one was changed in place there, "
@@ -131,16 +131,16 @@ class Values:
                 "`on_train_batch_end` or a similar hook. If `torch.vmap` or a native kernel reads it, call that inside "
                 "an `autograd.Function`."
             )
-        tensor = slot()
+        tensor = ref()
         assert tensor is not None
         value = value.to(tensor.device, copy=True)
         self._put(number, self._attach(value, source, number) if requires_grad else value)
         return True
 
-    def changed(self, slot: Slot) -> None:
+    def changed(self, ref: TensorRef) -> None:
         """A tensor was changed in place here, which the copies of its aliases have missed."""
         for group in self.aliases:
-            if slot.number not in group:
+            if ref.number not in group:
                 continue
             if WEIGHT in group:
                 raise UnsupportedError(
@@ -148,25 +148,25 @@ class Values:
                     "does not own it. Change weights in a hook such as `on_train_batch_end`."
                 )
             for number in group:
-                if number != slot.number and number in self.slots:
+                if number != ref.number and number in self.refs:
                     self.spoiled.add(number)
-                    self.slots[number].stage = NOWHERE
+                    self.refs[number].stage = NOWHERE
 
-    def alive(self) -> list[Slot]:
+    def alive(self) -> list[TensorRef]:
         """The slots that the step can still reach. The others are forgotten."""
-        self.slots = {number: slot for number, slot in self.slots.items() if slot() is not None}
-        return [s for s in self.slots.values() if s.stage != EVERYWHERE and self.table.get(s.key) is s and is_held(s)]
+        self.refs = {number: ref for number, ref in self.refs.items() if ref() is not None}
+        return [s for s in self.refs.values() if s.stage != EVERYWHERE and self.table.get(s.key) is s and is_held(s)]
 
-    def cut(self, wanted: Callable[[int], bool]) -> tuple[Cut, list[tuple[int, bool]]]:
+    def cut(self, wanted: Callable[[int], bool]) -> tuple[StageOutput, list[tuple[int, bool]]]:
         """End the stage: what to send on, and what is withheld."""
-        cut, withheld = Cut([], [], []), []
+        cut, withheld = StageOutput([], [], []), []
         edges = self._edges[self.stage] = {}
-        for slot in self.alive():
-            if slot.stage != self.stage or (tensor := slot()) is None:
+        for ref in self.alive():
+            if ref.stage != self.stage or (tensor := ref()) is None:
                 continue
             # A view that was taken under `no_grad` says that it requires a gradient, but has no way to pass one on.
             severed = tensor.grad_fn is None and tensor._base is not None and tensor._base.requires_grad
-            number, requires_grad = slot.number, tensor.requires_grad and not severed
+            number, requires_grad = ref.number, tensor.requires_grad and not severed
             if requires_grad:
                 edges[number] = get_gradient_edge(tensor)
             if wanted(number):
@@ -175,7 +175,7 @@ class Values:
             else:
                 withheld.append((number, requires_grad))
                 self.kept[number] = tensor.detach()
-            slot.stage = NOWHERE
+            ref.stage = NOWHERE
         numbers = [number for number, _ in cut.numbers]
         if len(numbers) > 1:
             cut.aliases.extend(_sharing(numbers, cut.tensors))
@@ -183,7 +183,9 @@ class Values:
         cut.aliases.extend(group for group in self.aliases if any(number in group for number in numbers))
         return cut, withheld
 
-    def backward(self, stage: int, gradients: Gradients, seeds: Iterable[tuple[Tensor, Tensor]]) -> Gradients:
+    def backward(
+        self, stage: int, gradients: ActivationGrads, seeds: Iterable[tuple[Tensor, Tensor]]
+    ) -> ActivationGrads:
         """Run a stage's backward pass. The result is `gradients`, less this stage's, plus those of its inputs."""
         edges = self._edges.pop(stage, {})
         pairs: list[tuple[Any, Tensor]] = list(seeds)

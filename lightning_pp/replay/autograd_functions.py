@@ -19,14 +19,14 @@ from torch.autograd.function import BackwardCFunction, Function, FunctionMeta, _
 
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.replay.calls import call_function
-from lightning_pp.replay.refs import Ghost
-from lightning_pp.replay.session import Relay
+from lightning_pp.replay.refs import RemoteTensor
+from lightning_pp.replay.session import ReplaySession
 
 # In torch 2.11 a checkpoint keeps its inputs in this function's node, so every rank needs a node of its own.
 _INPUT_SAVER = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
 
 
-def function_patches(relay: Relay) -> Iterator[tuple[Any, str, Any]]:
+def function_patches(relay: ReplaySession) -> Iterator[tuple[Any, str, Any]]:
     """The attributes to set while the relay is open, as (owner, name, value)."""
 
     def hook(cls: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -35,8 +35,8 @@ def function_patches(relay: Relay) -> Iterator[tuple[Any, str, Any]]:
         if run is not None and cls is _INPUT_SAVER:
             with torch._C.DisableTorchFunction():
                 return plain(torch.empty(0, requires_grad=True), *args[1:], **kwargs)
-        if run is None or run.muted:
-            for ghost in (value for value in args if type(value) is Ghost):  # Or it would get no gradient.
+        if run is None or run.paused:
+            for ghost in (value for value in args if type(value) is RemoteTensor):  # Or it would get no gradient.
                 relay.resolve(ghost)
             return plain(*args, **kwargs)
         return relay.enter(run, call_function, f"{cls.__name__}.apply", plain, args, kwargs)
@@ -47,7 +47,7 @@ def function_patches(relay: Relay) -> Iterator[tuple[Any, str, Any]]:
         if run is None or sys._getframe(1).f_globals is globals():
             return
         cls = context._forward_cls
-        if run.muted and cls.__module__.startswith("torch."):  # A block that was compiled earlier keeps an alias.
+        if run.paused and cls.__module__.startswith("torch."):  # A block that was compiled earlier keeps an alias.
             return
         raise UnsupportedError(
             f"`{cls.__name__}.apply` is called through an alias that the pipeline cannot follow, such as one in a "
@@ -90,6 +90,6 @@ def _is_native(value: Any) -> bool:
     return value.__name__ == "apply" and isinstance(value.__self__, FunctionMeta)
 
 
-def _namespaces(relay: Relay) -> list[Any]:
+def _namespaces(relay: ReplaySession) -> list[Any]:
     imported = [module for module in list(sys.modules.values()) if issubclass(type(module), types.ModuleType)]
     return [*imported, *relay.modules, *{base for module in relay.modules for base in type(module).__mro__}]

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 if TYPE_CHECKING:
-    from lightning_pp.replay.run import Run
+    from lightning_pp.replay.run import MicrobatchRun
 
 
-def across_ranks(run: Run, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def across_ranks(run: MicrobatchRun, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """A call on weights that no one rank has. A weight that it changes stays where it is, and the others come."""
     if not name.endswith("_") or name.endswith("__") or not args:
         return run.operate(name, function, *copies_of_weights(run, (args, kwargs)))
@@ -25,7 +25,7 @@ def across_ranks(run: Run, name: str, function: Callable[..., Any], args: Any, k
     return run.operate(name, function, (args[0], *others), kwargs)
 
 
-def copies_of_weights(run: Run, arguments: Any) -> Any:
+def copies_of_weights(run: MicrobatchRun, arguments: Any) -> Any:
     """For a call on weights of different ranks: turn each into a tensor of the step, which can travel."""
 
     def read(tensor: Tensor) -> Tensor:

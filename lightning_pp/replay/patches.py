@@ -20,8 +20,8 @@ from lightning_pp.partition.blocks import forward_of, is_compiled
 from lightning_pp.replay.attributes import plain_setattr
 from lightning_pp.replay.autograd_functions import fields_of, function_patches
 from lightning_pp.replay.calls import call_block
-from lightning_pp.replay.run import Run
-from lightning_pp.replay.session import Relay
+from lightning_pp.replay.run import MicrobatchRun
+from lightning_pp.replay.session import ReplaySession
 
 Outside = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Makes a call of `forward` that does not come from a running step."""
@@ -61,8 +61,10 @@ class Wrapper:
         return functools.partial, (self.inner,)
 
 
-class _Relayed(Wrapper):
-    def __init__(self, module: nn.Module, attribute: str, relay: Relay, block: int | None, outside: Outside) -> None:
+class _Replayed(Wrapper):
+    def __init__(
+        self, module: nn.Module, attribute: str, relay: ReplaySession, block: int | None, outside: Outside
+    ) -> None:
         super().__init__(module, attribute)
         self._relay, self._block, self._outside = relay, block, outside
 
@@ -72,39 +74,39 @@ class _Relayed(Wrapper):
         run = self._relay.current
         if run is None:
             return self._outside(self.inner, args, kwargs)
-        if self._block is None or run.muted or run.block is not None:
+        if self._block is None or run.paused or run.block is not None:
             return self.inner(*args, **kwargs)
         return self._relay.enter(run, call_block, self._block, self.inner, args, kwargs)
 
 
-def wrap_modules(relay: Relay, outside: Outside) -> list[Wrapper]:
-    anatomy = relay.anatomy
-    compiled = next((name for name, module in anatomy.shells if is_compiled(module)), None)
+def wrap_modules(relay: ReplaySession, outside: Outside) -> list[Wrapper]:
+    model_blocks = relay.model_blocks
+    compiled = next((name for name, module in model_blocks.shells if is_compiled(module)), None)
     if compiled is not None:
         raise UnsupportedError(
-            f"`{compiled or type(anatomy.model).__name__}` is compiled whole, and its blocks belong to different "
+            f"`{compiled or type(model_blocks.model).__name__}` is compiled whole, and its blocks belong to different "
             "pipeline ranks. Compile the blocks instead: `for block in model.layers: block.compile()`."
         )
-    for name, module in anatomy.model.named_modules():
+    for name, module in model_blocks.model.named_modules():
         if isinstance(module, torch.jit.ScriptModule) and [*module.parameters(), *module.buffers()]:
             raise UnsupportedError(
                 f"`{name}` is a TorchScript module with weights, which cannot move between pipeline ranks. "
                 "Leave it unscripted (`.compile()` works), or use `pipeline_parallel_size=1`."
             )
     wrappers: list[Wrapper] = []
-    for index, (_, module) in enumerate(anatomy.blocks):
+    for index, (_, module) in enumerate(model_blocks.blocks):
         attribute = "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
-        wrappers.append(_Relayed(module, attribute, relay, index, outside))
-    for _, module in anatomy.shells:
+        wrappers.append(_Replayed(module, attribute, relay, index, outside))
+    for _, module in model_blocks.shells:
         if forward_of(module) is not nn.Module.forward:
-            wrappers.append(_Relayed(module, "forward", relay, None, outside))
+            wrappers.append(_Replayed(module, "forward", relay, None, outside))
     return wrappers
 
 
 class Patches:
     """Changes to torch's classes and to aliases of their methods, in place while the relay is open."""
 
-    def __init__(self, relay: Relay) -> None:
+    def __init__(self, relay: ReplaySession) -> None:
         self._undo: list[tuple[Any, str, Any, Any]] = []
 
         def set_attribute(module: nn.Module, name: str, value: Any) -> None:
@@ -115,9 +117,9 @@ class Patches:
 
         def scripted(plain: Callable[..., Any]) -> Callable[..., Any]:
             def call(script: Any, *args: Any, **kwargs: Any) -> Any:
-                if (run := relay.current) is None or run.muted:
+                if (run := relay.current) is None or run.paused:
                     return plain(script, *args, **kwargs)
-                return relay.enter(run, Run.call, script.name, functools.partial(plain, script), args, kwargs)
+                return relay.enter(run, MicrobatchRun.call, script.name, functools.partial(plain, script), args, kwargs)
 
             return call
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_pp.errors import PipelineError
 
-MARK_SHIFT = 24
+POSITION_SHIFT = 24
 """A slot's number is ``mark << MARK_SHIFT | ordinal``. The mark goes up by one as each block is entered and left, so
 it is odd inside a block, and a number means the same in every step that calls the same blocks."""
 
@@ -33,7 +33,7 @@ QUERIES = {
 """What a stand-in can answer itself."""
 
 
-class Slot(weakref.ref):  # type: ignore[type-arg]
+class TensorRef(weakref.ref):  # type: ignore[type-arg]
     """A weak reference to a tensor that a step made.
 
     `stage` is the stage for which this rank's object has the current value, `NOWHERE` for a stand-in, or `EVERYWHERE`
@@ -48,21 +48,21 @@ class Slot(weakref.ref):  # type: ignore[type-arg]
     root: Tensor | None
 
 
-class Table(dict[int, Slot]):
+class RefTable(dict[int, TensorRef]):
     """The slots of the tensors that are alive, by `id`."""
 
-    def add(self, tensor: Tensor, serial: int, number: int, stage: int) -> Slot:
-        slot = Slot(tensor, self._forget)
-        slot.key, slot.serial, slot.number, slot.stage, slot.root = id(tensor), serial, number, stage, None
-        self[slot.key] = slot
-        return slot
+    def add(self, tensor: Tensor, serial: int, number: int, stage: int) -> TensorRef:
+        ref = TensorRef(tensor, self._forget)
+        ref.key, ref.serial, ref.number, ref.stage, ref.root = id(tensor), serial, number, stage, None
+        self[ref.key] = ref
+        return ref
 
-    def _forget(self, slot: Slot) -> None:
-        if self.get(slot.key) is slot:
-            del self[slot.key]
+    def _forget(self, ref: TensorRef) -> None:
+        if self.get(ref.key) is ref:
+            del self[ref.key]
 
 
-class Ghost(Tensor):
+class RemoteTensor(Tensor):
     """Stands for a tensor that another rank computed. If something reads it, its value is fetched or that fails."""
 
     resolve: ClassVar[Callable[[Tensor], None] | None] = None
@@ -70,7 +70,7 @@ class Ghost(Tensor):
 
     @staticmethod
     def make(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        return Tensor._make_wrapper_subclass(Ghost, shape, dtype=dtype, device=device)
+        return Tensor._make_wrapper_subclass(RemoteTensor, shape, dtype=dtype, device=device)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -81,19 +81,19 @@ class Ghost(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(Ghost, _value, (args, kwargs or {}))
+        args, kwargs = tree_map_only(RemoteTensor, _value, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<tensor of shape {tuple(self.shape)} on another pipeline rank>"
 
 
-def _value(ghost: Ghost) -> Tensor:
+def _value(ghost: RemoteTensor) -> Tensor:
     if ghost.successor is not None:
         return ghost.successor
-    if Ghost.resolve is not None:
-        Ghost.resolve(ghost)
-    if type(ghost) is Ghost:
+    if RemoteTensor.resolve is not None:
+        RemoteTensor.resolve(ghost)
+    if type(ghost) is RemoteTensor:
         raise PipelineError(
             f"A tensor of shape {tuple(ghost.shape)} was computed on another pipeline rank, for another micro-batch "
             "or an earlier step, and its value is not here. Pass it on as a local variable or a return value, keep "
@@ -102,21 +102,23 @@ def _value(ghost: Ghost) -> Tensor:
     return ghost
 
 
-def become(tensor: Tensor, value: Tensor) -> None:
+def swap_activation(tensor: Tensor, value: Tensor) -> None:
     """Give the Python object `tensor` the data and history of `value`, which must not be used afterwards.
 
     Whatever autograd saved keeps the old data and history, so this also cuts a tensor from an earlier stage's graph.
     """
     torch._C._swap_tensor_impl(tensor, value)
-    if Ghost in (type(tensor), type(value)):
+    if RemoteTensor in (type(tensor), type(value)):
         tensor.__class__, value.__class__ = type(value), type(tensor)
-    if type(value) is Ghost:  # Activation checkpointing may have saved the stand-in.
-        value.successor = tensor.detach().requires_grad_(tensor.requires_grad) if type(tensor) is not Ghost else None
+    if type(value) is RemoteTensor:  # Activation checkpointing may have saved the stand-in.
+        value.successor = (
+            tensor.detach().requires_grad_(tensor.requires_grad) if type(tensor) is not RemoteTensor else None
+        )
 
 
-def _references(slot: Any) -> int:
+def _references(ref: Any) -> int:
     """References to a slot's tensor, less the one that torch keeps while a graph or a view uses it."""
-    tensor = slot()
+    tensor = ref()
     return sys.getrefcount(tensor) - (tensor._use_count() > 1)
 
 
@@ -128,6 +130,6 @@ def _baseline() -> int:
 _ONE_REFERENCE = _baseline()
 
 
-def is_held(slot: Slot) -> bool:
+def is_held(ref: TensorRef) -> bool:
     """Whether Python code can still reach the tensor. A weak reference alone also counts autograd's."""
-    return slot() is not None and _references(slot) >= _ONE_REFERENCE
+    return ref() is not None and _references(ref) >= _ONE_REFERENCE

@@ -13,7 +13,7 @@ from lightning_pp.distributed.serialization import DTYPE_CODES, DTYPES
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition.blocks import Weight
 from lightning_pp.replay import codec
-from lightning_pp.replay.activations import Values
+from lightning_pp.replay.activations import ActivationStore
 from lightning_pp.replay.refs import EVERYWHERE, NOWHERE, is_alias
 from lightning_pp.replay.signature import Call
 from lightning_pp.replay.tape import Effects
@@ -33,7 +33,9 @@ class Results:
     """A tensor is encoded as a slot (number, shape, dtype, whether on the accelerator), as the position of an argument,
     or as the negative index of a weight."""
 
-    def __init__(self, values: Values, weights: Sequence[Weight], indices: dict[int, int], device: torch.device):
+    def __init__(
+        self, values: ActivationStore, weights: Sequence[Weight], indices: dict[int, int], device: torch.device
+    ):
         self._values, self._weights, self._indices, self._device = values, weights, indices, device
         self.counter = 0
         self.made: list[Tensor] = []
@@ -47,11 +49,11 @@ class Results:
 
     def _spec(self, tensor: Tensor, call: Call) -> Any:
         values = self._values
-        slot = values.table.get(id(tensor))
-        if slot is None or slot.serial != values.serial or slot.stage == EVERYWHERE:
-            for position in call.older:
-                if call.tensors[position] is tensor:
-                    return position
+        ref = values.table.get(id(tensor))
+        if ref is None or ref.serial != values.serial or ref.stage == EVERYWHERE:
+            for argument in call.older:
+                if call.tensors[argument] is tensor:
+                    return argument
             if (weight := self._indices.get(id(tensor))) is not None:
                 return -1 - weight
             if is_placeholder(tensor):
@@ -59,12 +61,12 @@ class Results:
                     f"A block computes with `{tensor.label}`, which lives on another pipeline rank and which it did "  # type: ignore[attr-defined]
                     "not use in the first step. Pass the weight to the block as an argument, or register it there too."
                 )
-            if slot is not None:  # It has a number from another step, which may still need it.
+            if ref is not None:  # It has a number from another step, which may still need it.
                 tensor, self._replaced = tensor.view_as(tensor), True
-            slot = values.add(tensor, self.number(), values.stage)
+            ref = values.add(tensor, self.number(), values.stage)
             self.made.append(tensor)
         form = tuple(tensor.shape), DTYPE_CODES[tensor.dtype], not tensor.is_cpu
-        return slot.number, self._forms.setdefault(form, form)
+        return ref.number, self._forms.setdefault(form, form)
 
     def _tensor(self, spec: Any, call: Call) -> Tensor:
         if type(spec) is int:
@@ -113,9 +115,9 @@ class Results:
         values, last = self._values, self.counter
 
         def visit(tensor: Tensor) -> None:
-            slot = values.own(tensor)
-            if slot is not None and first <= slot.number < last and slot.stage != EVERYWHERE:
-                values.rename(slot, self.number())
+            ref = values.own(tensor)
+            if ref is not None and first <= ref.number < last and ref.stage != EVERYWHERE:
+                values.rename(ref, self.number())
 
         try:
             codec.encode(result, visit, call.objects)
@@ -134,7 +136,7 @@ class Results:
         name = call.key[0]
         if versions == (after := versions_of(call.tensors)) and (not call.older or type(name) is int):
             return []
-        changed = [position for position, version in enumerate(versions) if version != after[position]]
+        changed = [argument for argument, version in enumerate(versions) if version != after[argument]]
         if type(name) is str and call.older and not changed:
             if name in _QUIET_WRITERS or name.startswith("distributed."):
                 return [at for at in call.older if name == "data=" or not call.tensors[at].requires_grad]
@@ -145,30 +147,30 @@ class Results:
     def effects(self, call: Call, changed: list[int], exclusive: Sequence[bool]) -> Effects:
         """Record changes. A weight that only this rank holds (`exclusive`) is nobody else's business."""
         values = self._values
-        slots, older = [], []
-        for position in changed:
-            tensor = call.tensors[position]
-            slot = values.own(tensor)
-            if slot is not None and position not in call.older:
-                slots.append(slot.number)
-                values.changed(slot)
+        refs, older = [], []
+        for argument in changed:
+            tensor = call.tensors[argument]
+            ref = values.own(tensor)
+            if ref is not None and argument not in call.older:
+                refs.append(ref.number)
+                values.changed(ref)
             elif (weight := self._indices.get(id(tensor))) is None or not exclusive[weight]:
                 numbers = [] if tensor.grad_fn is None else [self.number(), self.number()]
-                older.append((position, len(self.tensors), *numbers))
+                older.append((argument, len(self.tensors), *numbers))
                 self.tensors.append(tensor.detach().clone())
                 self._promote(tensor, numbers, values.stage)
-        for position, value in enumerate(call.objects):
+        for argument, value in enumerate(call.objects):
             if isinstance(value, torch.Generator):
-                older.append((-1 - position, len(self.tensors)))
+                older.append((-1 - argument, len(self.tensors)))
                 self.tensors.append(value.get_state())
-        return slots, older
+        return refs, older
 
     def apply(self, effects: Effects, call: Call) -> None:
-        for position, value, *numbers in effects[1]:
-            if position < 0:
-                call.objects[-1 - position].set_state(value)
+        for argument, value, *numbers in effects[1]:
+            if argument < 0:
+                call.objects[-1 - argument].set_state(value)
                 continue
-            tensor = call.tensors[position]
+            tensor = call.tensors[argument]
             if (tensor.shape, tensor.dtype) == (value.shape, value.dtype):
                 tensor.data.copy_(value)
             else:
@@ -178,9 +180,9 @@ class Results:
     def _promote(self, tensor: Tensor, numbers: Sequence[int], stage: int) -> None:
         """An older tensor that now has a gradient exists for autograd on one rank only, like any that the step made."""
         if numbers:
-            slot = self._values.own(tensor)
-            if slot is not None and slot.root is not None:
-                self._promoted(slot.root, numbers[1], stage)
+            ref = self._values.own(tensor)
+            if ref is not None and ref.root is not None:
+                self._promoted(ref.root, numbers[1], stage)
             self._promoted(tensor, numbers[0], stage)
 
     def _promoted(self, tensor: Tensor, number: int, stage: int) -> None:

@@ -18,11 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp.errors import PeerError, PipelineError, UnsupportedError
-from lightning_pp.replay.activations import Cut, Values
+from lightning_pp.replay.activations import ActivationStore, StageOutput
 from lightning_pp.replay.attributes import Attributes
 from lightning_pp.replay.borrowing import across_ranks
-from lightning_pp.replay.profiler import Lessons, Observer
-from lightning_pp.replay.refs import MARK_SHIFT, Ghost, is_alias
+from lightning_pp.replay.profiler import StepProfile, StepProfiler
+from lightning_pp.replay.refs import POSITION_SHIFT, RemoteTensor, is_alias
 from lightning_pp.replay.results import REPEAT, UNAVAILABLE, VALUE, Results, versions_of, views_of
 from lightning_pp.replay.signature import Call
 from lightning_pp.replay.tape import ABANDONED, PENDING, RETURN, Entry, Key, Segment, Tape
@@ -31,7 +31,7 @@ from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils.rng import PrivateDraws
 
 if TYPE_CHECKING:
-    from lightning_pp.replay.session import Relay
+    from lightning_pp.replay.session import ReplaySession
 
 _SMALL = 1 << 16  # Elements of a result that is kept for the whole batch in case rank 0 alone asks for it.
 _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -46,40 +46,40 @@ class _Abandoned(Exception):
     """The step has failed on another rank."""
 
 
-class Run:
+class MicrobatchRun:
     def __init__(
         self,
-        relay: Relay,
+        relay: ReplaySession,
         serial: int,
         step: Callable[[], Any],
-        lessons: Lessons,
-        observer: Observer | None = None,
+        profile: StepProfile,
+        profiler: StepProfiler | None = None,
         watcher: Watcher | None = None,
     ) -> None:
-        self.relay, self.serial, self.lessons, self.observer, self.watcher = relay, serial, lessons, observer, watcher
+        self.relay, self.serial, self.profile, self.profiler, self.watcher = relay, serial, profile, profiler, watcher
         self.tape = Tape()
-        self.values = Values(relay.table, serial, self._fetch)
-        self.results = Results(self.values, relay.anatomy.weights, relay.weight_indices, relay.device)
+        self.values = ActivationStore(relay.table, serial, self._fetch)
+        self.results = Results(self.values, relay.model_blocks.weights, relay.weight_indices, relay.device)
         self.attributes = Attributes()
         self.draws: PrivateDraws | None = None
         self.output: Any = None
         self.ended = False
         self.alone = True  # No other micro-batch is under way.
-        self.muted = False  # The relay's own code is running, or a block that is not taped inside.
-        self.cut: Cut | None = None
-        self.mark = 0
+        self.paused = False  # The relay's own code is running, or a block that is not taped inside.
+        self.cut: StageOutput | None = None
+        self.position = 0
         self.block: int | None = None
         self.block_writes: list[tuple[int, str, Any]] = []
-        self.live = relay.rank == 0
+        self.recording = relay.rank == 0
         self.entries: list[Entry] = []
         self.scope: tuple[int, int] | None = None
-        self.disturbances = 0  # Counts what makes a stretch of the step more than a function of its arguments.
+        self.side_effects = 0  # Counts what makes a stretch of the step more than a function of its arguments.
         self.last_results: dict[int, Tensor] = {}  # Made after the last block, for code that rank 0 alone runs.
         self._step = step
         self._worker: Any = None
         self._stop_chunk: int | None = None
         self._pending: Key | None = None
-        self._cut_mark = 0
+        self._cut_position = 0
         self._named: Any = None
         self._frozen: dict[int, tuple[Tensor, bool]] = {}
         self._replayed_hooks: Any = None
@@ -93,7 +93,7 @@ class Run:
             self.values.learn(segment, len(self.tape.segments))
             self.tape.extend(segment, replay=True)
 
-    def advance(self, cut: Cut | None = None, stop_chunk: int | None = None) -> None:
+    def advance(self, cut: StageOutput | None = None, stop_chunk: int | None = None) -> None:
         """Replay what has been absorbed and, unless that ends the step, run the next stage and seal its segment."""
         self.cut = None
         if self.ended:
@@ -118,14 +118,14 @@ class Run:
                 "The step switches `requires_grad` of a weight while other micro-batches are under way, as it did "
                 "not in the first step. Switch it in `on_train_batch_start`, or use `num_microbatches=1`."
             )
-        if self.ended and self.observer:
+        if self.ended and self.profiler:
             gc.collect()
         if not replaying:
             self._seal()
         elif self.ended:  # What only this rank has kept.
-            for slot in values.alive():
-                if type(slot()) is Ghost and slot.number not in values.spoiled:
-                    values.resolve(slot, required=False)
+            for ref in values.alive():
+                if type(ref()) is RemoteTensor and ref.number not in values.spoiled:
+                    values.resolve(ref, required=False)
         self.attributes.suspend(ended=self.ended)
 
     def _seal(self) -> None:
@@ -133,18 +133,18 @@ class Run:
         withheld: list[tuple[int, bool]] = []
         delivered = []
         if self.ended:
-            lasting = {slot.number: slot for slot in values.alive()}
-            if self.observer:
-                self.observer.outlive(lasting)
-            found = {n: value for n, value in self._epilogue.items() if n in self.lessons.requested}
-            for number, slot in lasting.items():
-                if slot.stage == values.stage or values.resolve(slot, required=False):
-                    found[number] = slot().detach()  # type: ignore[union-attr]
+            lasting = {ref.number: ref for ref in values.alive()}
+            if self.profiler:
+                self.profiler.outlive(lasting)
+            found = {n: value for n, value in self._epilogue.items() if n in self.profile.requested}
+            for number, ref in lasting.items():
+                if ref.stage == values.stage or values.resolve(ref, required=False):
+                    found[number] = ref().detach()  # type: ignore[union-attr]
             delivered = [(number, len(tensors) + index) for index, number in enumerate(found)]
             tensors += found.values()
             self.last_results = self._epilogue
         else:
-            self.cut, withheld = values.cut(lambda number: self.lessons.wanted(number, self._cut_mark))
+            self.cut, withheld = values.cut(lambda number: self.profile.wanted(number, self._cut_position))
             self._check_progress()
         fields = self.entries, self._pending, self.results.counter, withheld, list(values.spoiled), delivered, tensors
         segment = Segment(self.relay.rank, *fields)
@@ -178,20 +178,20 @@ class Run:
                 self.watcher.fail(error)
             if not self.tape.complete:
                 self.entries.append(((ABANDONED,), (VALUE, None), None))
-            self.muted, self.ended, self._pending, self._step = True, True, None, lambda: None
+            self.paused, self.ended, self._pending, self._step = True, True, None, lambda: None
 
     def _run_step(self) -> None:
         with self.relay.mode:
             output = self._step()
-        self.muted = True
+        self.paused = True
         call = self.describe(RETURN, (output,), None)
-        call.key = RETURN, *(slot.number for slot in call.slots)
+        call.key = RETURN, *(ref.number for ref in call.refs)
         if (entry := self.reach(call)) is None:
             raise self.mismatch(call.key)
         if entry is PENDING:
             self.entries.append((call.key, (VALUE, None), None))
-        if self.observer:
-            self.observer.boundary(self)
+        if self.profiler:
+            self.profiler.boundary(self)
         self.output, self.ended, self._step = output, True, lambda: None
 
     def describe(self, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Call:
@@ -212,16 +212,16 @@ class Run:
         """
         chunk_of = self.relay.placement.chunk_of
         while True:
-            if not self.live:
-                entry = self.tape.match(call.key, self.values.slots)
+            if not self.recording:
+                entry = self.tape.match(call.key, self.values.refs)
                 if entry is None and self.tape.abandoned:
                     raise _Abandoned
                 if entry is not PENDING:
                     return entry
-                self.live = True
+                self.recording = True
                 self.results.counter = self.tape.segments[-1].counter
             if block is None:
-                here = not any(is_placeholder(call.tensors[position]) for position in call.older)
+                here = not any(is_placeholder(call.tensors[argument]) for argument in call.older)
             else:
                 here = self.relay.placement.ranks[chunk_of[block]] == self.relay.rank
             if self.scope is not None:
@@ -231,23 +231,23 @@ class Run:
             if here:
                 self.bring(call)
                 return PENDING
-            self.live, self._pending, self._cut_mark = False, call.key, self.mark + (block is not None)
-            self.disturbances += 1
+            self.recording, self._pending, self._cut_position = False, call.key, self.position + (block is not None)
+            self.side_effects += 1
             self._worker.suspend()
 
     def _check_scope(self, here: bool) -> None:
         assert self.scope is not None
-        stage, mark = self.scope
-        if stage != self.values.stage if here else mark != self.mark:
+        stage, position = self.scope
+        if stage != self.values.stage if here else position != self.position:
             raise UnsupportedError(
                 "A reentrant checkpoint or another `autograd.Function` spans blocks on different pipeline ranks. "
                 "Checkpoint one block at a time, or use the strategy's `activation_checkpointing=True`."
             )
 
     def bring(self, call: Call) -> None:
-        for slot in call.slots:
-            if slot.stage != self.values.stage:
-                self.values.resolve(slot)
+        for ref in call.refs:
+            if ref.stage != self.values.stage:
+                self.values.resolve(ref)
 
     def call(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A torch call that the step makes."""
@@ -271,14 +271,14 @@ class Run:
         else:
             versions = versions_of(call.tensors)
             result = self.saving_plainly(function)(*args, **kwargs)
-            if call.slots or call.weights or call.foreign or not call.older or not views_of(result, call.tensors[0]):
+            if call.refs or call.weights or call.foreign or not call.older or not views_of(result, call.tensors[0]):
                 return self.record(call, result, versions)
             first = self.results.counter
             self.results.share(result, call, first)
             self.results.counter += len(result) if isinstance(result, (tuple, list)) else 1
             self.entries.append((call.key, (REPEAT, first), None))
-        if self.observer:
-            self.observer.call(self, call)
+        if self.profiler:
+            self.profiler.call(self, call)
         return result
 
     def record(self, call: Call, result: Any, versions: list[int]) -> Any:
@@ -287,7 +287,7 @@ class Run:
         draws = call.objects and torch.Generator in map(type, call.objects)
         effects = results.effects(call, changed, relay.exclusive) if changed or draws else None
         if effects is not None and effects[1]:
-            self.disturbances += 1
+            self.side_effects += 1
         encoded, result = results.encode(result, call)
         made, results.made = results.made, []
         if encoded[0] == UNAVAILABLE and type(call.key[0]) is int:
@@ -297,39 +297,39 @@ class Run:
             )
         self.entries.append((call.key, encoded, effects))
         written = self._follow_weight_views(call, changed, made) if call.weights or values.weight_views else []
-        if relay.keeps_epilogues and self.block is None:
+        if relay.keeps_last_results and self.block is None:
             self.keep_for_rank_zero(made)
-        if self.observer:
-            self.observer.call(self, call)
-            self.observer.computed(self, call, made, changed, written)
+        if self.profiler:
+            self.profiler.call(self, call)
+            self.profiler.computed(self, call, made, changed, written)
         return result
 
     def keep_for_rank_zero(self, tensors: Iterable[Tensor]) -> None:
         """In case no block follows, and code that only rank 0 runs asks for them."""
         for tensor in tensors:
-            slot = self.values.own(tensor)
-            if slot is None or slot.stage != self.values.stage:
+            ref = self.values.own(tensor)
+            if ref is None or ref.stage != self.values.stage:
                 continue
-            if self.alone or tensor.numel() <= _SMALL or slot.number in self.lessons.requested:
-                self._epilogue[slot.number] = tensor.detach()
+            if self.alone or tensor.numel() <= _SMALL or ref.number in self.profile.requested:
+                self._epilogue[ref.number] = tensor.detach()
 
     def _follow_weight_views(self, call: Call, changed: list[int], made: list[Tensor]) -> list[int]:
         """Note which new tensors are views of a weight, and return the weights that the call changed."""
         values, written = self.values, []
-        for position, tensor in enumerate(call.tensors):
-            slot = values.own(tensor)
-            weight = values.weight_views.get(slot.number) if slot else self.relay.weight_indices.get(id(tensor))
+        for argument, tensor in enumerate(call.tensors):
+            ref = values.own(tensor)
+            weight = values.weight_views.get(ref.number) if ref else self.relay.weight_indices.get(id(tensor))
             if weight is None:
                 continue
             for view in made:
                 if is_alias(view, tensor):
                     values.weight_views[values.table[id(view)].number] = weight
-            if position in changed:
+            if argument in changed:
                 written.append(weight)
-                if slot is not None and not self.relay.exclusive[weight] and self.block is None:
+                if ref is not None and not self.relay.exclusive[weight] and self.block is None:
                     raise UnsupportedError(
-                        f"The step changes `{self.relay.anatomy.weights[weight].name}`, which several pipeline ranks "
-                        "hold, through a view (such as `.data`). Change it in a hook such as `on_train_batch_end`."
+                        f"The step changes `{self.relay.model_blocks.weights[weight].name}`, which several pipeline "
+                        "ranks hold, through a view (such as `.data`). Do it in a hook such as `on_train_batch_end`."
                     )
         return written
 
@@ -346,8 +346,8 @@ class Run:
 
     def replay(self, entry: Entry, call: Call) -> Any:
         self._replayed_hooks = _saving_hooks(True) or self._replayed_hooks
-        if self.observer:
-            self.observer.call(self, call)
+        if self.profiler:
+            self.profiler.call(self, call)
         if entry[2] is not None:
             self.results.apply(entry[2], call)
         return self.results.decode(entry[1], call)
@@ -358,36 +358,36 @@ class Run:
             self.bring(call)
         except PipelineError as error:
             raise PipelineError(f"{error}\nIf all ranks should run that code: {self.mismatch(call.key)}") from None
-        self.lessons.requested.update(slot.number for slot in call.slots)
+        self.profile.requested.update(ref.number for ref in call.refs)
         versions = versions_of(call.tensors)
         result = function(*args, **kwargs)
-        if any(position not in call.older for position in self.results.changed(call, versions)):
+        if any(argument not in call.older for argument in self.results.changed(call, versions)):
             raise self.mismatch(call.key)
         return result
 
-    def set_mark(self, mark: int) -> None:
-        self.mark = mark
-        self.results.counter = mark << MARK_SHIFT
+    def set_position(self, position: int) -> None:
+        self.position = position
+        self.results.counter = position << POSITION_SHIFT
         if self._epilogue:
             self._epilogue = {}
 
     def note_freezing(self, parameter: Tensor) -> None:
         self._frozen.setdefault(id(parameter), (parameter, parameter.requires_grad))
-        if self.observer:
-            self.observer.freezing(self)
+        if self.profiler:
+            self.profiler.freezing(self)
 
     def set_attribute(self, module: nn.Module, index: int, name: str, old: Any, new: Any) -> None:
         self.attributes.note(module, name, old, new)
-        self.disturbances += 1
+        self.side_effects += 1
         if self.block is not None:
             self.block_writes.append((index, name, new))
-        if self.observer:
-            self.observer.attribute(self, module, name, old, new)
+        if self.profiler:
+            self.profiler.attribute(self, module, name, old, new)
 
     def _name(self, key: Key | None) -> str:
         if key is None or key[0] == RETURN:
             return RETURN
-        return f"block `{self.relay.anatomy.blocks[key[0]].name}`" if type(key[0]) is int else f"`{key[0]}`"
+        return f"block `{self.relay.model_blocks.blocks[key[0]].name}`" if type(key[0]) is int else f"`{key[0]}`"
 
     def mismatch(self, key: Key) -> PipelineError:
         expected = self.tape.expected()

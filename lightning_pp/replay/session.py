@@ -11,13 +11,13 @@ from torch._dynamo import eval_frame
 from torch.overrides import TorchFunctionMode
 
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.partition.blocks import Anatomy
+from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
 from lightning_pp.replay.attributes import MISSING, plain_setattr
 from lightning_pp.replay.coroutine import Environment, Pool, Worker
-from lightning_pp.replay.profiler import Lessons, Observer
-from lightning_pp.replay.refs import EVERYWHERE, QUERIES, Ghost, Table
-from lightning_pp.replay.run import Run
+from lightning_pp.replay.profiler import StepProfile, StepProfiler
+from lightning_pp.replay.refs import EVERYWHERE, QUERIES, RefTable, RemoteTensor
+from lightning_pp.replay.run import MicrobatchRun
 from lightning_pp.replay.signature import name_of
 from lightning_pp.replay.watcher import Watcher
 
@@ -34,25 +34,25 @@ _DIFFERENTIATION = (torch.autograd.grad, torch.autograd.backward, Tensor.backwar
 _EAGER = eval_frame.DynamoStance("force_eager")
 
 
-class Relay:
+class ReplaySession:
     """`fetch(rank, serial, number)` asks another pipeline rank for what its `serve` gives."""
 
-    def __init__(self, anatomy: Anatomy, placement: Placement, rank: int, device: torch.device) -> None:
-        self.anatomy, self.rank, self.device = anatomy, rank, device
+    def __init__(self, model_blocks: ModelBlocks, placement: Placement, rank: int, device: torch.device) -> None:
+        self.model_blocks, self.rank, self.device = model_blocks, rank, device
         self.size = max(placement.ranks) + 1
-        self.weight_indices = {id(weight.tensor): index for index, weight in enumerate(anatomy.weights)}
-        self.modules = list(anatomy.model.modules())
+        self.weight_indices = {id(weight.tensor): index for index, weight in enumerate(model_blocks.weights)}
+        self.modules = list(model_blocks.model.modules())
         self.module_indices = {id(module): index for index, module in enumerate(self.modules)}
-        self.table = Table()
+        self.table = RefTable()
         self.mode = _Mode(self)
-        self.current: Run | None = None
+        self.current: MicrobatchRun | None = None
         self.first_serial = 0
-        self.keeps_epilogues = False
+        self.keeps_last_results = False
         self.fetch: Callable[[int, int, int], Tensor | None] = lambda *_: None
         self._serial = 0
         self._pool = Pool()
         self._environment: Environment | None = None
-        self._runs: dict[int, Run] = {}
+        self._runs: dict[int, MicrobatchRun] = {}
         self._stance = eval_frame._stance
         self.place(placement)
 
@@ -67,11 +67,11 @@ class Relay:
     def new_run(
         self,
         step: Callable[[], Any],
-        lessons: Lessons,
-        observer: Observer | None = None,
+        profile: StepProfile,
+        profiler: StepProfiler | None = None,
         watcher: Watcher | None = None,
-    ) -> Run:
-        run = self._runs[self._serial] = Run(self, self._serial, step, lessons, observer, watcher)
+    ) -> MicrobatchRun:
+        run = self._runs[self._serial] = MicrobatchRun(self, self._serial, step, profile, profiler, watcher)
         self._serial += 1
         return run
 
@@ -79,7 +79,7 @@ class Relay:
         """Called on the sideline's thread. A tensor that was asked for once is sent unasked from then on."""
         if (run := self._runs.get(serial)) is None:
             return None
-        run.lessons.requested.add(number)
+        run.profile.requested.add(number)
         return run.values.kept.get(number, run.last_results.get(number))
 
     def start(self, job: Callable[[], None]) -> Worker:
@@ -87,25 +87,25 @@ class Relay:
         assert environment is not None
         return self._pool.assign(lambda: environment.run(job))
 
-    def resume(self, run: Run, worker: Worker) -> None:
+    def resume(self, run: MicrobatchRun, worker: Worker) -> None:
         """Let a step run. What is global to the process is set here, since steps do not end in the order of a stack."""
         assert self._environment is not None
         dtype = torch.get_default_dtype()
         if dtype is not self._environment.default_dtype:
             torch.set_default_dtype(self._environment.default_dtype)
         self._stance, eval_frame._stance = eval_frame._stance, _EAGER  # Only whole blocks run compiled.
-        self.current, Ghost.resolve = run, self.resolve
+        self.current, RemoteTensor.resolve = run, self.resolve
         try:
             worker.resume()
         finally:
-            self.current, Ghost.resolve = None, None
+            self.current, RemoteTensor.resolve = None, None
             eval_frame._stance = self._stance
             if dtype is not self._environment.default_dtype:
                 torch.set_default_dtype(dtype)
 
     def resolve(self, ghost: Tensor) -> None:
-        if self.current is not None and (slot := self.current.values.own(ghost)) is not None:
-            self.current.values.resolve(slot)
+        if self.current is not None and (ref := self.current.values.own(ghost)) is not None:
+            self.current.values.resolve(ref)
 
     def close(self) -> None:
         self._pool.close()
@@ -113,30 +113,30 @@ class Relay:
 
     # On a worker thread.
 
-    def enter(self, run: Run, handler: Callable[..., Any], *args: Any) -> Any:
+    def enter(self, run: MicrobatchRun, handler: Callable[..., Any], *args: Any) -> Any:
         """Call the relay's own code from the user's, with the function mode out of the way."""
         top = torch._C._pop_torch_function_stack() if torch._C._len_torch_function_stack() else None
         if top is not None and top is not self.mode:
             torch._C._push_on_torch_function_stack(top)
-        run.muted = True
+        run.paused = True
         try:
             return handler(run, *args)
         finally:
-            run.muted = False
+            run.paused = False
             if top is self.mode:
                 torch._C._push_on_torch_function_stack(top)
 
-    def taped(self, run: Run, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def taped(self, run: MicrobatchRun, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call the user's code from the relay's, with every torch call seen."""
         stack = [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
-        run.muted = False
+        run.paused = False
         try:
             if self.mode in stack:
                 return function(*args, **kwargs)
             with self.mode:
                 return function(*args, **kwargs)
         finally:
-            run.muted = True
+            run.paused = True
 
     def untaped(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         eval_frame._stance = self._stance
@@ -145,39 +145,39 @@ class Relay:
         finally:
             eval_frame._stance = _EAGER
 
-    def set_attribute(self, run: Run, index: int, name: str, value: Any) -> None:
+    def set_attribute(self, run: MicrobatchRun, index: int, name: str, value: Any) -> None:
         module = self.modules[index]
         if isinstance(getattr(type(module), name, None), property):  # Its setter does the writing.
             return plain_setattr(module, name, value)
         old = getattr(module, name, MISSING)
-        muted, run.muted = run.muted, True
+        paused, run.paused = run.paused, True
         try:
             plain_setattr(module, name, value)
             if not isinstance(value, nn.Module):
                 run.set_attribute(module, index, name, old, value)
         finally:
-            run.muted = muted
+            run.paused = paused
 
 
 class _Mode(TorchFunctionMode):
-    def __init__(self, relay: Relay) -> None:
+    def __init__(self, relay: ReplaySession) -> None:
         super().__init__()
         self._relay = relay
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = self._relay.current
         kwargs = kwargs or {}
-        if run is None or run.muted:
+        if run is None or run.paused:
             return func(*args, **kwargs)
         if func in QUERIES:
-            if run.observer and args:
-                run.observer.query(run, args[0])
+            if run.profiler and args:
+                run.profiler.query(run, args[0])
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         name = name_of(func)
         if name.startswith(SETTINGS):
             return func(*args, **kwargs)
-        if name in _PROPERTIES and args and ((slot := run.values.own(args[0])) is None or slot.stage == EVERYWHERE):
+        if name in _PROPERTIES and args and ((ref := run.values.own(args[0])) is None or ref.stage == EVERYWHERE):
             if name in ("requires_grad=", "requires_grad_") and isinstance(args[0], nn.Parameter):
                 run.note_freezing(args[0])
             return func(*args, **kwargs)
@@ -186,7 +186,7 @@ class _Mode(TorchFunctionMode):
                 f"The step calls `{name}`, but its graph is spread over the ranks of a pipeline. "
                 "Use `pipeline_parallel_size=1`, which keeps the sharded optimizer."
             )
-        run.muted = True
+        run.paused = True
         try:
             if name in _COMPARISONS and len(args) == 2 and isinstance(args[1], Tensor) and not kwargs:
                 # Python mirrors a comparison whose right side is of a subclass, as stand-ins are on some ranks.
@@ -195,4 +195,4 @@ class _Mode(TorchFunctionMode):
                 func = getattr(Tensor, name)
             return run.call(name, func, args, kwargs)
         finally:
-            run.muted = False
+            run.paused = False

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pp.replay.refs import EVERYWHERE, Ghost, Slot, Table
+from lightning_pp.replay.refs import EVERYWHERE, RefTable, RemoteTensor, TensorRef
 from lightning_pp.replay.tape import Key
 
 _ATOMS = frozenset({type(None), bool, int, bytes})
@@ -35,7 +35,7 @@ class Call:
 
     Attributes:
         tensors: The tensor arguments, in order.
-        slots: Those that this step made, and that may be on another rank.
+        refs: Those that this step made, and that may be on another rank.
         weights: The indices of the model's weights among them.
         older: The positions of those that are older than the step, or views of such, weights included.
         objects: The arguments that the key gives only by type.
@@ -51,16 +51,16 @@ class Call:
         "key",
         "objects",
         "older",
-        "slots",
+        "refs",
         "tensors",
         "weights",
     )
     key: Key
 
-    def __init__(self, table: Table, weights: dict[int, int], serial: int, first_serial: int) -> None:
+    def __init__(self, table: RefTable, weights: dict[int, int], serial: int, first_serial: int) -> None:
         self._table, self._indices, self._serial, self._first = table, weights, serial, first_serial
         self.tensors: list[Tensor] = []
-        self.slots: list[Slot] = []
+        self.refs: list[TensorRef] = []
         self.weights: list[int] = []
         self.older: list[int] = []
         self.objects: list[Any] = []
@@ -74,13 +74,13 @@ class Call:
             if len(value) == 1:
                 return (self.describe(value[0]),)
             return tuple([item if type(item) in _ATOMS else self.describe(item) for item in value])
-        if kind is Tensor or kind is Ghost or isinstance(value, Tensor):
-            slot = self._table.get(id(value))
+        if kind is Tensor or kind is RemoteTensor or isinstance(value, Tensor):
+            ref = self._table.get(id(value))
             self.tensors.append(value)
-            if slot is not None and slot.serial == self._serial and slot.stage != EVERYWHERE:
-                self.slots.append(slot)
-                return ("#", slot.number)
-            return self._describe_older(value, slot)
+            if ref is not None and ref.serial == self._serial and ref.stage != EVERYWHERE:
+                self.refs.append(ref)
+                return ("#", ref.number)
+            return self._describe_older(value, ref)
         if kind in _opaque:
             self.objects.append(value)
             return kind.__name__
@@ -92,14 +92,14 @@ class Call:
             return "cuda" if value.startswith("cuda") else value
         return self._describe_other(value)
 
-    def _describe_older(self, tensor: Tensor, slot: Slot | None) -> Any:
+    def _describe_older(self, tensor: Tensor, ref: TensorRef | None) -> Any:
         self.older.append(len(self.tensors) - 1)
         if (weight := self._indices.get(id(tensor))) is not None:
             self.weights.append(weight)
             return ("weight", weight)
-        if slot is not None and slot.serial >= self._first:
-            self.foreign |= slot.serial != self._serial
-            return ("#", slot.number, slot.serial)
+        if ref is not None and ref.serial >= self._first:
+            self.foreign |= ref.serial != self._serial
+            return ("#", ref.number, ref.serial)
         return ("tensor", *tensor.shape)
 
     def _describe_other(self, value: Any) -> Any:

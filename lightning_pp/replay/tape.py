@@ -91,7 +91,7 @@ class Tape:
                 self._cursor = index + 1
                 return entry
             effects = entry[2]
-            if type(entry[0][0]) is int or (effects and (effects[1] or any(slot in known for slot in effects[0]))):
+            if type(entry[0][0]) is int or (effects and (effects[1] or any(ref in known for ref in effects[0]))):
                 return None
         if key != self.pending:
             return None

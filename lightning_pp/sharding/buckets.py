@@ -28,7 +28,7 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF else dtype
 
 
-class Slot:
+class BucketParam:
     """One trained parameter. This rank updates its elements ``start:stop``, which may be none."""
 
     bucket: Bucket
@@ -68,7 +68,7 @@ class Slot:
 class Bucket:
     """Slots that are reduced and gathered together. Rank ``r`` updates ``bounds[r]:bounds[r + 1]``."""
 
-    slots: list[Slot]
+    slots: list[BucketParam]
     dtype: torch.dtype
     grad_dtype: torch.dtype
     whole: bool
@@ -76,7 +76,7 @@ class Bucket:
     start: int = 0
     stop: int = 0
     gaps: list[slice] = field(default_factory=list)
-    local: list[Slot] = field(default_factory=list)
+    local: list[BucketParam] = field(default_factory=list)
 
     @property
     def size(self) -> int:
@@ -95,7 +95,7 @@ class Bucket:
         return self.late, -min(slot.position for slot in self.slots)
 
 
-def plan(slots: list[Slot], loads: list[int], *, flat: bool, mesh: Mesh, config: ShardingConfig) -> list[Bucket]:
+def plan(slots: list[BucketParam], loads: list[int], *, flat: bool, mesh: Mesh, config: ShardingConfig) -> list[Bucket]:
     """Put new slots into new buckets. `loads` counts the elements of the whole tensors that each rank owns."""
     buckets = list(_fill(slots, flat, config))
     whole = [slot for bucket in buckets if bucket.whole for slot in bucket.slots]
@@ -107,7 +107,7 @@ def plan(slots: list[Slot], loads: list[int], *, flat: bool, mesh: Mesh, config:
     return buckets
 
 
-def _fill(slots: list[Slot], flat: bool, config: ShardingConfig) -> Iterator[Bucket]:
+def _fill(slots: list[BucketParam], flat: bool, config: ShardingConfig) -> Iterator[Bucket]:
     filling: dict[tuple[int, bool, torch.dtype, bool], Bucket] = {}
     sizes: dict[Bucket, int] = {}
     for slot in sorted(slots, key=lambda slot: -slot.position):

@@ -28,20 +28,20 @@ class Collectives:
         self._mesh = mesh
         self._inside_dtype = config.reduce_scatter_dtype or config.all_reduce_dtype
         self._across_dtype = config.all_reduce_dtype
-        self.has_across = mesh.replica_count > mesh.shard_count
-        self.native = mesh.device.type != "cpu" and dist.get_backend(mesh.shards) != "gloo"
+        self.has_replicate_group = mesh.replica_count > mesh.shard_count
+        self.native = mesh.device.type != "cpu" and dist.get_backend(mesh.shard_group) != "gloo"
         if self.native:
             # NCCL connects in a group's first collective and blocks the host for it, which a launch must never do.
-            for group in (mesh.shards, mesh.across):
+            for group in (mesh.shard_group, mesh.replicate_group):
                 if group.size() > 1:
                     dist.all_reduce(torch.zeros(1, device=mesh.device), group=group)
 
     def divides_first(self, bucket: Bucket) -> bool:
         inside = self._inside_dtype if self._mesh.shard_count > 1 else None
-        across = self._across_dtype if self.has_across else None
+        across = self._across_dtype if self.has_replicate_group else None
         return self._mesh.replica_count > 1 and torch.float16 in (bucket.grad_dtype, inside, across)
 
-    def sum_inside(self, bucket: Bucket, full: Tensor, *, divided: bool = False) -> Tensor:
+    def reduce_scatter(self, bucket: Bucket, full: Tensor, *, divided: bool = False) -> Tensor:
         """Sum `full` over the sharding group, overwriting it. Returns this rank's shard, in the wire dtype.
 
         Args:
@@ -51,7 +51,7 @@ class Collectives:
             return full
         wire = self._to_wire(bucket, full, self._inside_dtype, first=not divided)
         parts = [wire[start:stop] for start, stop in pairwise(bucket.bounds)]
-        own, group = parts[self._mesh.shard_rank], self._mesh.shards
+        own, group = parts[self._mesh.shard_rank], self._mesh.shard_group
         if not self.native:
             self._exchange_and_add(parts)
         elif bucket.whole:
@@ -62,17 +62,17 @@ class Collectives:
             (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(own, wire, group=group)
         return own
 
-    def sum_across(self, bucket: Bucket, shard: Tensor) -> Tensor:
+    def all_reduce(self, bucket: Bucket, shard: Tensor) -> Tensor:
         """Sum a shard over the sharding groups, overwriting it. Returns the sum, in the wire dtype."""
-        if not self.has_across or not shard.numel():
+        if not self.has_replicate_group or not shard.numel():
             return shard
         wire = self._to_wire(bucket, shard, self._across_dtype, first=self._mesh.shard_count == 1)
-        dist.all_reduce(wire, group=self._mesh.across)
+        dist.all_reduce(wire, group=self._mesh.replicate_group)
         return wire
 
     def gather(self, bucket: Bucket, full: Tensor) -> list[Work]:
         """Start filling `full` with every rank's shard of it. Wait for each result once, and no more."""
-        group = self._mesh.shards
+        group = self._mesh.shard_group
         if self._mesh.shard_count == 1:
             return []
         if self.native and not bucket.whole:
@@ -94,7 +94,7 @@ class Collectives:
     def stack_shards(self, value: Tensor) -> Tensor:
         """Stack the `value` of every rank in one copy of the model, so that all ranks can reduce it identically."""
         value = value.unsqueeze(0)
-        for group in (self._mesh.shards, self._mesh.pipeline):
+        for group in (self._mesh.shard_group, self._mesh.pipeline):
             if group.size() > 1:
                 parts = [torch.empty_like(value) for _ in range(group.size())]
                 dist.all_gather(parts, value, group=group)
@@ -122,7 +122,7 @@ class Collectives:
                 incoming = scratch[: own.numel()]
                 sent, received = [0] * count, [0] * count
                 sent[target], received[source] = outgoing.numel(), incoming.numel()
-                dist.all_to_all_single(incoming, outgoing, received, sent, group=self._mesh.shards)
+                dist.all_to_all_single(incoming, outgoing, received, sent, group=self._mesh.shard_group)
                 own.add_(incoming)
 
 

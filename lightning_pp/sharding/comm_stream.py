@@ -24,7 +24,7 @@ class _Job:
     error: BaseException | None = None
 
 
-class Lane:
+class CommStream:
     """An ordered queue whose `submit` never waits for another rank.
 
     A job is plain blocking code (cast, exchange, add), so only one job's scratch memory exists at a time. On CUDA it

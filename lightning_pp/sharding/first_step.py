@@ -11,25 +11,25 @@ from contextlib import AbstractContextManager
 from torch import Tensor, nn
 
 from lightning_pp.distributed.mesh import Mesh
-from lightning_pp.sharding.buckets import Slot, plan
+from lightning_pp.sharding.buckets import BucketParam, plan
 from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.sharding.config import ShardingConfig
-from lightning_pp.sharding.grad_accumulator import Capture
-from lightning_pp.sharding.zero2 import PassReduction
+from lightning_pp.sharding.grad_accumulator import GradAccumulator
+from lightning_pp.sharding.zero2 import Zero2Reducer
 
 
-class Interim:
+class FirstStepReducer:
     """Captures the gradients of the trainable `parameters` from its construction until `sums` or `close`."""
 
     def __init__(self, parameters: dict[str, nn.Parameter], mesh: Mesh, config: ShardingConfig) -> None:
         slots = [
-            Slot(name, param, chunk=0, position=position, late=False)
+            BucketParam(name, param, chunk=0, position=position, late=False)
             for position, (name, param) in enumerate(parameters.items())
             if param.requires_grad and param.is_floating_point() and param.numel()
         ]
         buckets = plan(slots, [0] * mesh.shard_count, flat=False, mesh=mesh, config=config)
-        self._reduction = PassReduction(buckets, Collectives(mesh, config), mesh, release=True)
-        self._capture = Capture(self._reduction, release=True)
+        self._reduction = Zero2Reducer(buckets, Collectives(mesh, config), mesh, release=True)
+        self._capture = GradAccumulator(self._reduction, release=True)
         self._reduction.begin_batch()
         self._capture.begin()
 

@@ -14,22 +14,22 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from lightning_pp.sharding.buckets import Bucket, Slot
-from lightning_pp.sharding.reducers import Reduction
+from lightning_pp.sharding.buckets import Bucket, BucketParam
+from lightning_pp.sharding.reducers import Reducer
 from lightning_pp.utils.grad_hooks import OwnHook
 
 # From this many elements, one hook call that copies the first gradient is cheaper than zeroing and adding.
 _COPY_FIRST = 2**16
 
 
-class Capture:
+class GradAccumulator:
     """Watches the trained parameters for the length of one batch."""
 
-    def __init__(self, reduction: Reduction, *, release: bool) -> None:
+    def __init__(self, reduction: Reducer, *, release: bool) -> None:
         self._reduction = reduction
         self._release = release
-        self._bound: dict[Slot, tuple[Tensor, int]] = {}
-        self._hooks: dict[Slot, RemovableHandle] = {}
+        self._bound: dict[BucketParam, tuple[Tensor, int]] = {}
+        self._hooks: dict[BucketParam, RemovableHandle] = {}
 
     @property
     def active(self) -> bool:
@@ -76,11 +76,11 @@ class Capture:
         yield
         self._reduction.end_pass(chunks, last)
 
-    def add(self, slot: Slot, grad: Tensor) -> None:
+    def add(self, slot: BucketParam, grad: Tensor) -> None:
         self._store(slot, grad)
         self._reduction.arrived(slot)
 
-    def add_product(self, slot: Slot, a: Tensor, b: Tensor) -> None:
+    def add_product(self, slot: BucketParam, a: Tensor, b: Tensor) -> None:
         a, b = a.detach(), b.detach()
         if a.dtype == b.dtype == slot.bucket.grad_dtype and (a.shape[0], b.shape[-1]) == slot.shape:
             self._note_additions(slot)
@@ -93,14 +93,14 @@ class Capture:
             self._store(slot, product(a, b).reshape(slot.shape))
         self._reduction.arrived(slot)
 
-    def _watch(self, slot: Slot) -> None:
+    def _watch(self, slot: BucketParam) -> None:
         if slot not in self._hooks and slot.param.requires_grad:
             self._hooks[slot] = slot.param.register_post_accumulate_grad_hook(OwnHook(self._on_gradient, slot))
 
     def _can_bind(self, bucket: Bucket) -> bool:
         return bucket.dtype == bucket.grad_dtype and not self._reduction.scatters and self._reduction.is_open(bucket)
 
-    def _bind(self, slot: Slot) -> None:
+    def _bind(self, slot: BucketParam) -> None:
         view = slot.param.grad = self._reduction.view(slot)
         self._bound[slot] = (view, view._version)
 
@@ -110,7 +110,7 @@ class Capture:
             handle.remove()
         self._hooks.clear()
 
-    def _on_gradient(self, slot: Slot, param: Tensor) -> None:
+    def _on_gradient(self, slot: BucketParam, param: Tensor) -> None:
         view, version = self._bound.get(slot, (None, 0))
         # The hook also fires when a backward function returns None for the parameter.
         if param.grad is None or (param.grad is view and param.grad._version == version):
@@ -127,14 +127,14 @@ class Capture:
         for slot in bucket.slots:
             self._collect(slot)
 
-    def _note_additions(self, slot: Slot) -> None:
+    def _note_additions(self, slot: BucketParam) -> None:
         if slot in self._bound:
             view, version = self._bound[slot]
             if view._version != version:
                 slot.used = True
                 self._reduction.filled.add(slot)
 
-    def _collect(self, slot: Slot) -> None:
+    def _collect(self, slot: BucketParam) -> None:
         """Account for whatever is in `.grad`, and leave it None."""
         self._note_additions(slot)
         view, _ = self._bound.pop(slot, (None, 0))
@@ -149,7 +149,7 @@ class Capture:
             self._reduction.filled.discard(slot)
         self._store(slot, grad)
 
-    def _store(self, slot: Slot, grad: Tensor) -> None:
+    def _store(self, slot: BucketParam, grad: Tensor) -> None:
         self._note_additions(slot)
         target, fresh = self._reduction.target(slot)
         grad = grad.detach()

@@ -61,7 +61,7 @@ class Summary:
         raise PipelineError(f"The gradient of `{self.name}` {state}, so {what} is not possible. {REMEDY}")
 
 
-class StandIn(Tensor):
+class GradProxy(Tensor):
     """Answers whole-tensor norms, passes scalar in-place edits on, and raises on everything else."""
 
     summary: Summary
@@ -69,7 +69,7 @@ class StandIn(Tensor):
     is_copy: bool
 
     @staticmethod
-    def __new__(cls, summary: Summary, like: Tensor, device: torch.device, is_copy: bool = False) -> StandIn:
+    def __new__(cls, summary: Summary, like: Tensor, device: torch.device, is_copy: bool = False) -> GradProxy:
         self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
         self.summary, self.is_copy = summary, is_copy
         return self
@@ -91,7 +91,7 @@ class StandIn(Tensor):
                 return func(*args, **kwargs)
         if name in _FOREACH:
             return _foreach(_FOREACH[name], args, kwargs)
-        if not args or not isinstance(args[0], StandIn):
+        if not args or not isinstance(args[0], GradProxy):
             _first(args, kwargs).summary.refuse(f"`{name}`")
         if name in _VIEWS or name in _CASTS:
             return args[0]._derive(func, name, args[1:], kwargs)
@@ -101,7 +101,7 @@ class StandIn(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         _first(args, kwargs or {}).summary.refuse(f"`{func}`")
 
-    def _derive(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> StandIn:
+    def _derive(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> GradProxy:
         like = torch.empty(self.shape, dtype=self.dtype, device="meta")
         if name == "to":
             dtypes = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)]
@@ -113,8 +113,8 @@ class StandIn(Tensor):
         if not like.is_floating_point():
             self.summary.refuse(f"a cast to {like.dtype}")
         if like.dtype == self.dtype:
-            return StandIn(self.summary, like, self.device, self.is_copy)
-        return StandIn(Summary(self.summary.name, self.summary.norms, self.summary.apply), like, self.device, True)
+            return GradProxy(self.summary, like, self.device, self.is_copy)
+        return GradProxy(Summary(self.summary.name, self.summary.norms, self.summary.apply), like, self.device, True)
 
     def _call(self, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
         summary = self.summary
@@ -159,7 +159,7 @@ def _foreach(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     results = []
     for index, tensor in enumerate(args[0]):
         rest = [value[index] if isinstance(value, (list, tuple)) else value for value in args[1:]]
-        if isinstance(tensor, StandIn):
+        if isinstance(tensor, GradProxy):
             results.append(tensor._call(name, rest, kwargs))
         elif name == "linalg_vector_norm":
             results.append(torch.linalg.vector_norm(tensor, *rest, **kwargs))
@@ -169,18 +169,18 @@ def _foreach(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 
 def _same_gradient(*tensors: Any) -> bool:
-    return all(isinstance(tensor, StandIn) and tensor.summary is tensors[0].summary for tensor in tensors)
+    return all(isinstance(tensor, GradProxy) and tensor.summary is tensors[0].summary for tensor in tensors)
 
 
 def _is_scalar(value: Any) -> bool:
     if isinstance(value, Tensor):
-        return not isinstance(value, StandIn) and value.numel() == 1
+        return not isinstance(value, GradProxy) and value.numel() == 1
     return value is None or isinstance(value, (int, float))
 
 
-def _first(args: Any, kwargs: dict[str, Any]) -> StandIn:
+def _first(args: Any, kwargs: dict[str, Any]) -> GradProxy:
     pending = [*args, *kwargs.values()]
-    while not isinstance(value := pending.pop(0), StandIn):
+    while not isinstance(value := pending.pop(0), GradProxy):
         if isinstance(value, (list, tuple)):
             pending.extend(value)
     return value

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.sharding.buckets import Slot
-from lightning_pp.sharding.grad_proxy import REMEDY, StandIn, Summary
-from lightning_pp.sharding.gradients import ORDERS, Edit, Gradients
-from lightning_pp.sharding.reducers import Reduction
+from lightning_pp.sharding.buckets import BucketParam
+from lightning_pp.sharding.grad_proxy import REMEDY, GradProxy, Summary
+from lightning_pp.sharding.gradients import ORDERS, Edit, ReducedGrads
+from lightning_pp.sharding.reducers import Reducer
 
 
-class Display:
+class GradView:
     """Shows nothing readable: each trainable parameter gets a stand-in that raises. Needs no communication."""
 
-    def __init__(self, parameters: dict[str, nn.Parameter], slots: dict[int, Slot], reduction: Reduction) -> None:
+    def __init__(self, parameters: dict[str, nn.Parameter], slots: dict[int, BucketParam], reduction: Reducer) -> None:
         unique: dict[int, tuple[str, nn.Parameter]] = {}
         for name, param in parameters.items():
             unique.setdefault(id(param), (name, param))
@@ -48,7 +48,7 @@ class Display:
                     del self._summaries[name]
                     summary.apply = None
                     self._drop(name)
-            elif not isinstance(grad, StandIn) or grad.summary is not summary:
+            elif not isinstance(grad, GradProxy) or grad.summary is not summary:
                 raise PipelineError(
                     f"A hook assigned a tensor to the gradient of `{name}`, which this rank does not hold whole. "
                     f"Scale or clamp it in place instead. {REMEDY}"
@@ -70,7 +70,7 @@ class Display:
     def _stand_in(self, summary: Summary) -> None:
         param = self._parameters[summary.name]
         self._summaries[summary.name] = summary
-        param.grad = StandIn(summary, param, param.device)
+        param.grad = GradProxy(summary, param, param.device)
 
     def _drop(self, name: str) -> None:
         slot = self._slots[name]
@@ -81,10 +81,12 @@ class Display:
             )
 
 
-class UnreadableDisplay(Display):
+class OpaqueGradView(GradView):
     """Stand-ins that raise on every read, for reduced gradients where a collective cannot be risked."""
 
-    def __init__(self, parameters: dict[str, nn.Parameter], slots: dict[int, Slot], gradients: Gradients) -> None:
+    def __init__(
+        self, parameters: dict[str, nn.Parameter], slots: dict[int, BucketParam], gradients: ReducedGrads
+    ) -> None:
         super().__init__(parameters, slots, gradients.reduction)
         self._gradients = gradients
 
@@ -94,7 +96,7 @@ class UnreadableDisplay(Display):
             slot.used = False
 
 
-class NormDisplay(UnreadableDisplay):
+class NormGradView(OpaqueGradView):
     """Stand-ins that know their global norms. Opening is collective over the world, and nothing after it is."""
 
     def open(self) -> None:
@@ -118,7 +120,7 @@ class NormDisplay(UnreadableDisplay):
             self._gradients.edit(slot, edit)
 
 
-class RealDisplay(UnreadableDisplay):
+class RealGradView(OpaqueGradView):
     """The gradients themselves, where this rank holds them all."""
 
     def open(self) -> None:
@@ -138,5 +140,5 @@ class RealDisplay(UnreadableDisplay):
                 if grad.layout != torch.strided or not grad.is_set_to(view):
                     slot.param.grad = view.copy_(grad.detach().to_dense().clone())
 
-    def _view(self, slot: Slot) -> Tensor:
+    def _view(self, slot: BucketParam) -> Tensor:
         return slot.within(self._reduction.ensure_shard(slot.bucket)).data

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from lightning_pp.distributed.mesh import Mesh
-from lightning_pp.sharding.buckets import HALF, Bucket, Slot, widened
+from lightning_pp.sharding.buckets import HALF, Bucket, BucketParam, widened
 from lightning_pp.sharding.collectives import Collectives
-from lightning_pp.sharding.reducers import Reduction
+from lightning_pp.sharding.reducers import Reducer
 
 Edit = Callable[[Tensor], object]
 """An in-place, elementwise change to a gradient."""
@@ -19,7 +19,7 @@ Edit = Callable[[Tensor], object]
 ORDERS = (1.0, 2.0, math.inf)
 
 
-class Gradients:
+class ReducedGrads:
     """This rank's shards of one step's averaged, unscaled gradients.
 
     Half-precision storage is never edited, because the unscaled values could underflow. Its edits are kept, and
@@ -30,7 +30,7 @@ class Gradients:
         norms: Global norms by order. Whoever changes a gradient clears this, on all ranks alike.
     """
 
-    def __init__(self, reduction: Reduction, collectives: Collectives, mesh: Mesh, scale: float) -> None:
+    def __init__(self, reduction: Reducer, collectives: Collectives, mesh: Mesh, scale: float) -> None:
         self.reduction = reduction
         self.complete = mesh.pipeline_size == mesh.shard_count == 1 and all(
             bucket.dtype == bucket.grad_dtype != torch.float16 for bucket in reduction.buckets
@@ -38,13 +38,13 @@ class Gradients:
         self.norms: dict[float, Tensor] = {}
         self._collectives = collectives
         self.device = mesh.device
-        self._deferred: dict[Slot, list[Edit]] = {}
+        self._deferred: dict[BucketParam, list[Edit]] = {}
         for bucket in reduction.shards:
             divisor = scale if collectives.divides_first(bucket) else scale * mesh.replica_count
             if divisor != 1:
                 self._edit_bucket(bucket, multiply(1 / divisor))
 
-    def value(self, slot: Slot) -> Tensor:
+    def value(self, slot: BucketParam) -> Tensor:
         """This rank's part of a used slot's gradient, in at least fp32."""
         value = slot.within_shard(self.reduction.shards[slot.bucket])
         value = value.to(widened(value.dtype))
@@ -60,7 +60,7 @@ class Gradients:
             return []
         return [slot.name for slots in self._used() for slot in slots if not self.value(slot).isfinite().all()]
 
-    def edit(self, slot: Slot, edit: Edit) -> None:
+    def edit(self, slot: BucketParam, edit: Edit) -> None:
         if not slot.used or slot.start == slot.stop:
             return
         if self._defers(slot.bucket):
@@ -83,7 +83,7 @@ class Gradients:
             self.norms[order] = torch.linalg.vector_norm(ranks, order).to(self._norm_dtype())
         return self.norms[order]
 
-    def table(self, slots: list[Slot | None]) -> list[Tensor | None]:
+    def table(self, slots: list[BucketParam | None]) -> list[Tensor | None]:
         """For each parameter of the model, its global norms in `ORDERS`, or None if it has no gradient. Collective."""
         rows = {slot: row for row, slot in enumerate(slots) if slot is not None}
         local = torch.zeros(len(ORDERS) + 1, len(slots), dtype=torch.float64, device=self.device)
@@ -102,10 +102,10 @@ class Gradients:
         dtypes = {bucket.grad_dtype for bucket in self.reduction.buckets}
         return torch.float64 if dtypes == {torch.float64} else torch.float32
 
-    def _norms(self, slots: list[Slot], order: float) -> list[Tensor]:
+    def _norms(self, slots: list[BucketParam], order: float) -> list[Tensor]:
         return list(torch._foreach_norm([self.value(slot) for slot in slots], order))
 
-    def _used(self) -> Iterator[list[Slot]]:
+    def _used(self) -> Iterator[list[BucketParam]]:
         """The local slots with a gradient, a bucket at a time, which bounds the fp32 copies."""
         for bucket in self.reduction.buckets:
             if slots := [slot for slot in bucket.local if slot.used]:

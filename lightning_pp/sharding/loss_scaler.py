@@ -14,7 +14,7 @@ _PATIENCE = 8
 _LONGEST_STREAK = 200
 
 
-class LossScale:
+class LossScaler:
     """Shrinks on overflow and grows after `growth_interval` good steps. Every rank must see the same updates."""
 
     def __init__(

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.sharding.buckets import HALF, Bucket, Slot, widened
+from lightning_pp.sharding.buckets import HALF, Bucket, BucketParam, widened
 from lightning_pp.sharding.collectives import Collectives
 
 
-class Weights:
+class MasterWeights:
     """The parameters are the truth: a master only adds the low bits of elements that still round to their weight.
 
     Attributes:
@@ -20,7 +20,7 @@ class Weights:
 
     def __init__(self, device: torch.device, *, offload: bool) -> None:
         self.flat: dict[Bucket, Tensor] = {}
-        self.masters: dict[Slot, nn.Parameter] = {}
+        self.masters: dict[BucketParam, nn.Parameter] = {}
         self._device = device
         self._offload = offload
 
@@ -93,11 +93,11 @@ class Weights:
                 if slot.param.untyped_storage().data_ptr() == flat.untyped_storage().data_ptr():
                     slot.param.data = slot.param.detach().clone()
 
-    def _weight(self, slot: Slot) -> Tensor:
+    def _weight(self, slot: BucketParam) -> Tensor:
         bucket = slot.bucket
         return slot.within_shard(self.flat[bucket][bucket.start : bucket.stop])
 
-    def _is_in_place(self, slot: Slot) -> bool:
+    def _is_in_place(self, slot: BucketParam) -> bool:
         param, flat = slot.param, self.flat[slot.bucket]
         address = flat.data_ptr() + slot.offset * flat.element_size()
         return param.data_ptr() == address and param.stride() == slot.strides and param.shape == slot.shape

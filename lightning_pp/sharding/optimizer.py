@@ -14,21 +14,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_pp.distributed.mesh import Mesh, exchange
+from lightning_pp.distributed.mesh import Mesh, all_gather_values
 from lightning_pp.errors import PipelineError
 from lightning_pp.sharding.collectives import Collectives, any_rank
 from lightning_pp.sharding.config import ShardingConfig, check_optimizer
-from lightning_pp.sharding.grad_accumulator import Capture, product
-from lightning_pp.sharding.grad_views import Display, NormDisplay, RealDisplay, UnreadableDisplay
-from lightning_pp.sharding.gradients import Gradients, clamp, multiply
-from lightning_pp.sharding.master_weights import Weights
-from lightning_pp.sharding.param_registry import Roster
-from lightning_pp.sharding.param_shard import Piece, StateReader
-from lightning_pp.sharding.pending_gathers import Arrivals
-from lightning_pp.sharding.reducers import StepReduction
+from lightning_pp.sharding.grad_accumulator import GradAccumulator, product
+from lightning_pp.sharding.grad_views import GradView, NormGradView, OpaqueGradView, RealGradView
+from lightning_pp.sharding.gradients import ReducedGrads, clamp, multiply
+from lightning_pp.sharding.master_weights import MasterWeights
+from lightning_pp.sharding.param_registry import ParamRegistry
+from lightning_pp.sharding.param_shard import ParamShard, StateReader
+from lightning_pp.sharding.pending_gathers import PendingGathers
+from lightning_pp.sharding.reducers import Zero1Reducer
 from lightning_pp.sharding.state import placed, tensors_in
 from lightning_pp.sharding.update import Updater
-from lightning_pp.sharding.zero2 import PassReduction
+from lightning_pp.sharding.zero2 import Zero2Reducer
 
 
 @contextmanager
@@ -66,15 +66,15 @@ class ShardedOptimizer:
         self.optimizer = optimizer
         self._mesh = mesh
         self._collectives = Collectives(mesh, config)
-        self._weights = Weights(mesh.device, offload=config.offload)
-        self._arrivals = Arrivals(model if mesh.shard_count > 1 else None, mesh.device)
+        self._weights = MasterWeights(mesh.device, offload=config.offload)
+        self._arrivals = PendingGathers(model if mesh.shard_count > 1 else None, mesh.device)
         self._updater = Updater(optimizer, self._weights, self._collectives)
-        self._roster = Roster(optimizer, chunks, late, self._weights, mesh, config)
-        kind = PassReduction if config.scatters(mesh) else StepReduction
+        self._roster = ParamRegistry(optimizer, chunks, late, self._weights, mesh, config)
+        kind = Zero2Reducer if config.scatters(mesh) else Zero1Reducer
         self._reduction = kind(self._roster.buckets, self._collectives, mesh, release=config.release_grads)
-        self._capture = Capture(self._reduction, release=config.release_grads)
-        self._gradients: Gradients | None = None
-        self._display: Display | None = None
+        self._capture = GradAccumulator(self._reduction, release=config.release_grads)
+        self._gradients: ReducedGrads | None = None
+        self._display: GradView | None = None
         self._non_finite: list[str] = []
         self._before_passes = False
         self._roster.refresh(masters)
@@ -137,8 +137,8 @@ class ShardedOptimizer:
         return any(states[: len(dormant)]) and sum(flags) == len(states)
 
     def take_sums(self, sums: dict[str, Tensor]) -> None:
-        """Before a batch's first pass: consume the sums of an `Interim`. Collective over the sharding group."""
-        assert isinstance(self._reduction, PassReduction)
+        """Before a batch's first pass: consume a `FirstStepReducer`'s sums. Collective over the sharding group."""
+        assert isinstance(self._reduction, Zero2Reducer)
         slots = [slot for slot in self._roster.slots.values() if slot.trainable and slot.name in sums]
         taken = {slot: sums.pop(slot.name) for slot in slots}
         sums.clear()
@@ -163,7 +163,7 @@ class ShardedOptimizer:
         """Average over the replicas and divide by `scale`. With `check`: did any rank see a non-finite gradient?"""
         if self._gradients is None:
             self._reduction.finish()
-            self._gradients = Gradients(self._reduction, self._collectives, self._mesh, scale)
+            self._gradients = ReducedGrads(self._reduction, self._collectives, self._mesh, scale)
         if not check:
             return False
         self._non_finite = self._gradients.non_finite()
@@ -172,7 +172,7 @@ class ShardedOptimizer:
     def non_finite_names(self) -> list[str]:
         """The parameters that the last check found non-finite, in forward order by rank. Collective over the world."""
         names = sorted(self._non_finite, key=self._roster.positions.__getitem__)
-        return list(dict.fromkeys(name for found in exchange(names, self._mesh.world_host) for name in found))
+        return list(dict.fromkeys(name for found in all_gather_values(names, self._mesh.world_host) for name in found))
 
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:
         """The whole model's gradient norm. Collective over the world."""
@@ -212,12 +212,12 @@ class ShardedOptimizer:
             raise PipelineError("Gradients cannot be shown while autograd is writing them. Call `end_batch` first.")
         if ready:
             gradients = self._finished()
-            kind = RealDisplay if gradients.complete else NormDisplay
-            display: Display = kind(parameters, self._roster.slots, gradients)
+            kind = RealGradView if gradients.complete else NormGradView
+            display: GradView = kind(parameters, self._roster.slots, gradients)
         elif self._gradients is not None:
-            display = UnreadableDisplay(parameters, self._roster.slots, self._gradients)
+            display = OpaqueGradView(parameters, self._roster.slots, self._gradients)
         else:
-            display = Display(parameters, self._roster.slots, self._reduction)
+            display = GradView(parameters, self._roster.slots, self._reduction)
         with self._showing(display):
             yield
 
@@ -232,7 +232,7 @@ class ShardedOptimizer:
         args: tuple = (optimizer,)
         if hooks := self._updater.pre_hooks():
             # A step hook may be registered on one rank only, so its view of the gradients cannot need a collective.
-            kind = RealDisplay if gradients.complete else UnreadableDisplay
+            kind = RealGradView if gradients.complete else OpaqueGradView
             with self._showing(kind(self._roster.listed_by_name(), self._roster.slots, gradients)):
                 for hook in hooks:
                     if (result := hook(optimizer, args, kwargs)) is not None:
@@ -253,21 +253,21 @@ class ShardedOptimizer:
         self.optimizer._opt_called = True  # type: ignore[attr-defined]
 
     @_untracked()
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[ParamShard]:
         """Everything that this rank updates, in forward order. Then, on one rank, frozen parameters that have state."""
         updated = self._updated_pieces()
         frozen = [] if self._mesh.shard_rank else self._roster.frozen_pieces()
         # State from before the first step is the constructor's, which makes it again.
         return updated + [piece for piece in frozen if piece.state and piece.state.get("step", 1) != 0]
 
-    def _updated_pieces(self) -> list[Piece]:
+    def _updated_pieces(self) -> list[ParamShard]:
         self._arrivals.wait()
         self._roster.refresh({})
         for bucket in self._roster.buckets:
             self._weights.take_edits(bucket)
         state = self.optimizer.state
         return [
-            Piece(slot.name, slot.start, slot.stop, slot.bucket.whole, master.detach(), state.get(master, {}))
+            ParamShard(slot.name, slot.start, slot.stop, slot.bucket.whole, master.detach(), state.get(master, {}))
             for slot, master in sorted(self._weights.masters.items(), key=lambda item: item[0].position)
         ]
 
@@ -323,7 +323,7 @@ class ShardedOptimizer:
         self._weights.close()
         self._roster.close()
 
-    def _finished(self) -> Gradients:
+    def _finished(self) -> ReducedGrads:
         if self._gradients is None:
             raise PipelineError(
                 "The gradients are complete only just before the optimizer step. "
@@ -334,7 +334,7 @@ class ShardedOptimizer:
         return self._gradients
 
     @contextmanager
-    def _showing(self, display: Display) -> Iterator[None]:
+    def _showing(self, display: GradView) -> Iterator[None]:
         try:
             display.open()
             self._display = display

@@ -10,14 +10,14 @@ from torch.optim import Optimizer
 
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.sharding.buckets import Bucket, Slot, plan
+from lightning_pp.sharding.buckets import Bucket, BucketParam, plan
 from lightning_pp.sharding.config import ShardingConfig, is_elementwise
-from lightning_pp.sharding.master_weights import Weights
-from lightning_pp.sharding.param_shard import Piece, StateReader
+from lightning_pp.sharding.master_weights import MasterWeights
+from lightning_pp.sharding.param_shard import ParamShard, StateReader
 from lightning_pp.sharding.state import parked, placed, sliced
 
 
-class Roster:
+class ParamRegistry:
     """Gives a parameter a slot when it first becomes trainable. It keeps the slot, and its state, if frozen again.
 
     Attributes:
@@ -32,12 +32,12 @@ class Roster:
         optimizer: Optimizer,
         chunks: list[dict[str, nn.Parameter]],
         late: set[str],
-        weights: Weights,
+        weights: MasterWeights,
         mesh: Mesh,
         config: ShardingConfig,
     ) -> None:
         self.buckets: list[Bucket] = []
-        self.slots: dict[int, Slot] = {}
+        self.slots: dict[int, BucketParam] = {}
         self.idle: dict[int, nn.Parameter] = {}
         self.positions: dict[str, int] = {}
         self._owned: dict[int, tuple[str, int]] = {}
@@ -80,7 +80,7 @@ class Roster:
         if thawed := [param for param in self.idle.values() if self.is_thawed(param)]:
             self._enrol(thawed)
 
-    def trained(self, param: nn.Parameter) -> Slot | None:
+    def trained(self, param: nn.Parameter) -> BucketParam | None:
         slot = self.slots.get(id(param))
         return slot if slot is not None and slot.listed and (slot.trainable or param.requires_grad) else None
 
@@ -108,10 +108,10 @@ class Roster:
             for index, param in enumerate(group["params"])
         }
 
-    def frozen_pieces(self) -> list[Piece]:
+    def frozen_pieces(self) -> list[ParamShard]:
         """The optimizer's parameters that have no slot yet, with any state that waits for them to thaw."""
         return [
-            Piece(self._owned[key][0], 0, param.numel(), True, param.detach(), self._parked.get(key, {}))
+            ParamShard(self._owned[key][0], 0, param.numel(), True, param.detach(), self._parked.get(key, {}))
             for key, param in self.idle.items()
             if key in self._groups and param.numel()
         ]
@@ -143,7 +143,7 @@ class Roster:
                     f"`{name}` shares its memory with another parameter, and sharding would untie them. "
                     "Tie weights by assigning the same Parameter object to both modules."
                 )
-            slots.append(Slot(name, param, chunk=chunk, position=self.positions[name], late=name in self._late))
+            slots.append(BucketParam(name, param, chunk=chunk, position=self.positions[name], late=name in self._late))
         for bucket in plan(slots, self._loads, flat=self._flat, mesh=self._mesh, config=self._config):
             self._unplaced.append(bucket)
             self.buckets.append(bucket)
@@ -165,6 +165,6 @@ class Roster:
             elif id(param) in self.idle and param.numel():
                 self._parked[id(param)] = parked(whole, param)
 
-    def _give_state(self, slot: Slot, whole: dict[str, Any]) -> None:
+    def _give_state(self, slot: BucketParam, whole: dict[str, Any]) -> None:
         if (master := self._weights.masters.get(slot)) is not None:
             self._optimizer.state[master] = placed(sliced(whole, slot), master, self.group_of(slot.param))

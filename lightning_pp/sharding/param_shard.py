@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 @dataclass
-class Piece:
+class ParamShard:
     """Elements ``start:stop`` of the flattened parameter ``name``, which this rank updates.
 
     With ``whole``, ``master`` has the parameter's shape and ``state`` is whatever the optimizer keeps for it.
@@ -26,5 +26,5 @@ class Piece:
     state: dict[str, Any]
 
 
-StateReader = Callable[[Piece], dict[str, Any]]
-"""Gives the saved optimizer state of a piece, shaped as ``Piece.state`` is; empty if none was saved."""
+StateReader = Callable[[ParamShard], dict[str, Any]]
+"""Gives the saved optimizer state of a piece, shaped as ``ParamShard.state`` is; empty if none was saved."""

@@ -82,7 +82,7 @@ class _Parameters(UserDict):
         return dict, (list(self.items()),)
 
 
-class Arrivals:
+class PendingGathers:
     """The gathers that are under way. Without a `model`, none ever is."""
 
     def __init__(self, model: nn.Module | None, device: torch.device) -> None:

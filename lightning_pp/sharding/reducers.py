@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from lightning_pp.distributed.mesh import Mesh
-from lightning_pp.sharding.buckets import Bucket, Slot
+from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.collectives import Collectives, any_rank
-from lightning_pp.sharding.comm_stream import Lane
+from lightning_pp.sharding.comm_stream import CommStream
 
 _BUCKETS_IN_FLIGHT = 2
 
 
-class Reduction(ABC):
+class Reducer(ABC):
     """The gradient storage of one rank.
 
     Attributes:
@@ -35,20 +35,20 @@ class Reduction(ABC):
 
     def __init__(self, buckets: list[Bucket], collectives: Collectives, mesh: Mesh, *, release: bool) -> None:
         self.buckets = buckets
-        self.filled: set[Slot] = set()
+        self.filled: set[BucketParam] = set()
         self.shards: dict[Bucket, Tensor] = {}
         self.before_launch: Callable[[Bucket], None] | None = None
         self._collectives = collectives
         self._mesh = mesh
         self._release = release
-        self._lane = Lane(mesh.device, threaded=not collectives.native)
+        self._lane = CommStream(mesh.device, threaded=not collectives.native)
         self._storage: dict[Bucket, Tensor] = {}  # What is kept between steps, unless it is released.
-        self._views: dict[Slot, Tensor] = {}
-        self._aside: dict[Slot, Tensor] = {}
+        self._views: dict[BucketParam, Tensor] = {}
+        self._aside: dict[BucketParam, Tensor] = {}
         self._aside_bytes = 0
         # The buckets that are launched in an order which all replicas know, and the slots that each still waits for.
         self._queue: deque[Bucket] = deque()
-        self._waiting: dict[Bucket, set[Slot]] = {}
+        self._waiting: dict[Bucket, set[BucketParam]] = {}
         self._by_chunk: dict[int, list[Bucket]] = {}
 
     @abstractmethod
@@ -58,7 +58,7 @@ class Reduction(ABC):
     def end_batch(self) -> None: ...
 
     @abstractmethod
-    def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[Slot]:
+    def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[BucketParam]:
         """Let the buckets of `chunks` launch as their gradients arrive. Returns the slots that they wait for."""
 
     @abstractmethod
@@ -80,14 +80,14 @@ class Reduction(ABC):
     @abstractmethod
     def _launch(self, bucket: Bucket) -> None: ...
 
-    def view(self, slot: Slot) -> Tensor:
+    def view(self, slot: BucketParam) -> Tensor:
         """The slot's place in its bucket, with a version counter of its own."""
         view = self._views.get(slot)
         if view is None:
             view = self._views[slot] = slot.within(self._full(slot.bucket)).data
         return view
 
-    def target(self, slot: Slot) -> tuple[Tensor, bool]:
+    def target(self, slot: BucketParam) -> tuple[Tensor, bool]:
         """Where the slot's next gradient belongs, and whether it is to overwrite what is there."""
         slot.used = True
         if self.is_open(slot.bucket):
@@ -101,7 +101,7 @@ class Reduction(ABC):
             self._aside_bytes += self._aside[slot].nbytes
         return self._aside[slot], fresh
 
-    def arrived(self, slot: Slot) -> None:
+    def arrived(self, slot: BucketParam) -> None:
         waiting = self._waiting.get(slot.bucket)
         if waiting:
             waiting.discard(slot)
@@ -117,7 +117,7 @@ class Reduction(ABC):
             self.shards[bucket] = self._shard_storage(bucket).zero_()
         return self.shards[bucket]
 
-    def discard(self, slot: Slot) -> bool:
+    def discard(self, slot: BucketParam) -> bool:
         """Between batches: forget the slot's gradient. Fails if it is being reduced, as the peers may not be there."""
         if slot.bucket in self.shards:
             if not self.scatters:
@@ -173,7 +173,7 @@ class Reduction(ABC):
     def _buckets_of(self, chunks: Sequence[int]) -> list[Bucket]:
         return [bucket for chunk in chunks for bucket in self._by_chunk.get(chunk, ())]
 
-    def _await(self, buckets: list[Bucket], expected: set[int] | None, skipped: set[Slot]) -> list[Slot]:
+    def _await(self, buckets: list[Bucket], expected: set[int] | None, skipped: set[BucketParam]) -> list[BucketParam]:
         for bucket in buckets:
             slots = {slot for slot in bucket.slots if slot.trainable}
             self._waiting[bucket] = (
@@ -190,7 +190,7 @@ class Reduction(ABC):
     def _allocate(self, bucket: Bucket, size: int) -> Tensor:
         return torch.empty(size, dtype=bucket.grad_dtype, device=self._mesh.device)
 
-    def _take_aside(self, slot: Slot) -> Tensor | None:
+    def _take_aside(self, slot: BucketParam) -> Tensor | None:
         if (aside := self._aside.pop(slot, None)) is not None:
             self._aside_bytes -= aside.nbytes
         return aside
@@ -250,7 +250,7 @@ class Reduction(ABC):
             self._lane.wait(keep=_BUCKETS_IN_FLIGHT)
 
 
-class StepReduction(Reduction):
+class Zero1Reducer(Reducer):
     """Stages 0 and 1: a bucket is open until its one launch in a step, behind the last backward pass if it can be."""
 
     scatters = False
@@ -265,7 +265,7 @@ class StepReduction(Reduction):
     def end_batch(self) -> None:
         self._waiting.clear()
 
-    def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[Slot]:
+    def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[BucketParam]:
         return self._await(self._launching(chunks, last), expected, set())
 
     def end_pass(self, chunks: Sequence[int], last: bool) -> None:
@@ -309,7 +309,7 @@ class StepReduction(Reduction):
             return
 
         def summed() -> Tensor:
-            return collectives.sum_across(bucket, collectives.sum_inside(bucket, full))
+            return collectives.all_reduce(bucket, collectives.reduce_scatter(bucket, full))
 
         # The step's own launch must not wait: a peer that has had no last pass launches only in `finish`.
         self._submit(bucket, full, summed, throttle=not in_place)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_pp.sharding.buckets import Slot
+from lightning_pp.sharding.buckets import BucketParam
 
 # torch.optim's per-parameter scalars, which a zero-dimensional parameter's shape cannot tell from elementwise state.
 _SCALARS = {"step", "mu_product", "eta", "mu"}
 
 
-def sliced(state: dict[str, Any], slot: Slot) -> dict[str, Any]:
+def sliced(state: dict[str, Any], slot: BucketParam) -> dict[str, Any]:
     """This rank's part of a whole parameter's state."""
     return {key: slot.part_of(value) if _has_shape(key, value, slot.shape) else value for key, value in state.items()}
 

@@ -10,18 +10,18 @@ from torch.distributed import Work
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from lightning_pp.sharding.buckets import Bucket, Slot
+from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.sharding.config import is_elementwise
-from lightning_pp.sharding.gradients import Gradients
-from lightning_pp.sharding.master_weights import Weights
+from lightning_pp.sharding.gradients import ReducedGrads
+from lightning_pp.sharding.master_weights import MasterWeights
 from lightning_pp.sharding.state import unshared
 
 
 class Updater:
     """Swaps the shards into the optimizer's groups for the length of each call to its `step`."""
 
-    def __init__(self, optimizer: Optimizer, weights: Weights, collectives: Collectives) -> None:
+    def __init__(self, optimizer: Optimizer, weights: MasterWeights, collectives: Collectives) -> None:
         self.elementwise = is_elementwise(optimizer)
         self._optimizer = optimizer
         self._weights = weights
@@ -34,7 +34,7 @@ class Updater:
         return [*self._optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()]
 
     def update(
-        self, buckets: list[Bucket], gradients: Gradients, args: tuple, kwargs: dict[str, Any]
+        self, buckets: list[Bucket], gradients: ReducedGrads, args: tuple, kwargs: dict[str, Any]
     ) -> dict[Bucket, list[Work]]:
         """Update the weights, without calling the step hooks, and start to gather them in the order of their use."""
         buckets = buckets[::-1]
@@ -62,7 +62,7 @@ class Updater:
                         gathers[bucket] = self._collectives.gather(bucket, self._weights.flat[bucket])
         return gathers
 
-    def _step(self, slots: list[Slot], gradients: Gradients, args: tuple, kwargs: dict[str, Any]) -> None:
+    def _step(self, slots: list[BucketParam], gradients: ReducedGrads, args: tuple, kwargs: dict[str, Any]) -> None:
         state = self._optimizer.state
         given = {}
         try:
@@ -80,10 +80,12 @@ class Updater:
                     state[master] = unshared(state[master], gradient)
 
     @contextmanager
-    def _swapped_in(self, slots: list[Slot], places: dict[int, tuple[int, int]]) -> Iterator[None]:
+    def _swapped_in(self, slots: list[BucketParam], places: dict[int, tuple[int, int]]) -> Iterator[None]:
         optimizer = self._optimizer
         groups = optimizer.param_groups
-        members: dict[int, list[Slot]] = {} if self.elementwise else {number: [] for number in range(len(groups))}
+        members: dict[int, list[BucketParam]] = (
+            {} if self.elementwise else {number: [] for number in range(len(groups))}
+        )
         for slot in slots:
             members.setdefault(places[id(slot.param)][0], []).append(slot)
         keys: list[str] = ["params", "param_names"]

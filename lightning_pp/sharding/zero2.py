@@ -19,16 +19,16 @@ from functools import partial
 from torch import Tensor
 
 from lightning_pp.distributed.mesh import Mesh
-from lightning_pp.sharding.buckets import Bucket, Slot
+from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.collectives import Collectives, any_rank
-from lightning_pp.sharding.reducers import Reduction
+from lightning_pp.sharding.reducers import Reducer
 
 # The open buckets, and the gradients set aside, may each be this many buckets or this share of all, whichever is more.
 _SPARE_BUCKETS = 2
 _SPARE_SHARE = 1 / 16
 
 
-class PassReduction(Reduction):
+class Zero2Reducer(Reducer):
     scatters = True
 
     def __init__(self, buckets: list[Bucket], collectives: Collectives, mesh: Mesh, *, release: bool) -> None:
@@ -37,7 +37,7 @@ class PassReduction(Reduction):
         self._budget: float | None = None  # None if all the gradients fit into it.
         self._in_pass = False
         # Waiting for a parameter that is never used would hold every later bucket up, so a round learns from the last.
-        self._missed: set[Slot] = set()
+        self._missed: set[BucketParam] = set()
         self._heard = False
 
     def begin_batch(self) -> None:
@@ -54,12 +54,12 @@ class PassReduction(Reduction):
         self._queue.clear()
         self._in_pass = False
 
-    def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[Slot]:
+    def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[BucketParam]:
         self._in_pass, self._heard = True, False
         self._queue.extend(buckets := self._buckets_of(chunks))
         return self._await(buckets, expected, self._missed)
 
-    def arrived(self, slot: Slot) -> None:
+    def arrived(self, slot: BucketParam) -> None:
         self._heard = True
         self._missed.discard(slot)
         super().arrived(slot)
@@ -80,7 +80,7 @@ class PassReduction(Reduction):
         while self._budget is not None and self._vote(set()):
             pass
 
-    def take_sums(self, sums: dict[Slot, Tensor]) -> None:
+    def take_sums(self, sums: dict[BucketParam, Tensor]) -> None:
         """Before a batch's first pass: add gradients that are reduced already, each of which one replica has."""
         for bucket in self.buckets:
             for slot in bucket.slots:
@@ -90,10 +90,10 @@ class PassReduction(Reduction):
                     self.view(slot).copy_(sums.pop(slot))
             self._launch(bucket, divided=True)
 
-    def hand_over(self) -> dict[Slot, Tensor]:
+    def hand_over(self) -> dict[BucketParam, Tensor]:
         """After `end_batch`: give up this rank's shards as one tensor for each used slot, freeing them one by one."""
         self._agree_on_use()
-        sums: dict[Slot, Tensor] = {}
+        sums: dict[BucketParam, Tensor] = {}
         while self.shards:
             bucket, shard = self.shards.popitem()
             del self._storage[bucket]
@@ -103,9 +103,9 @@ class PassReduction(Reduction):
     def finish(self) -> None:
         used, leftovers = self._agree_on_use()
         self._launch_flagged(leftovers)
-        for bucket in used if self._collectives.has_across else ():
+        for bucket in used if self._collectives.has_replicate_group else ():
             shard = self.ensure_shard(bucket)
-            self._lane.submit(partial(self._sum_across, bucket, shard), shard)
+            self._lane.submit(partial(self._all_reduce, bucket, shard), shard)
         self._lane.wait()
 
     def is_open(self, bucket: Bucket) -> bool:
@@ -132,7 +132,7 @@ class PassReduction(Reduction):
 
     def _vote(self, wanted: set[Bucket]) -> bool:
         """Reduce the buckets that any replica wants. Only one that is still in its pass wants any: is there one?"""
-        flags = any_rank([bucket in wanted for bucket in self.buckets], self._mesh.shards_host)
+        flags = any_rank([bucket in wanted for bucket in self.buckets], self._mesh.shard_host)
         self._launch_flagged(flags)
         return any(flags)
 
@@ -158,7 +158,9 @@ class PassReduction(Reduction):
         del self._open[bucket]
         for slot in bucket.slots:
             self._views.pop(slot, None)
-        self._submit(bucket, full, partial(self._collectives.sum_inside, bucket, full, divided=divided), throttle=True)
+        self._submit(
+            bucket, full, partial(self._collectives.reduce_scatter, bucket, full, divided=divided), throttle=True
+        )
 
-    def _sum_across(self, bucket: Bucket, shard: Tensor) -> None:
-        shard.copy_(self._collectives.sum_across(bucket, shard))
+    def _all_reduce(self, bucket: Bucket, shard: Tensor) -> None:
+        shard.copy_(self._collectives.all_reduce(bucket, shard))

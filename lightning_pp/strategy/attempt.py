@@ -21,7 +21,7 @@ from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.microbatch.tracer import Tracer
 from lightning_pp.microbatch.watching import Address, Watcher
 from lightning_pp.pipeline.executor import loss_of
-from lightning_pp.pipeline.runner import Job
+from lightning_pp.pipeline.runner import Microbatch
 from lightning_pp.strategy.host import StepHost
 from lightning_pp.strategy.logs import LogCall, logged_values, merge_logs
 from lightning_pp.strategy.steps import Bookmark, Passes
@@ -48,7 +48,7 @@ def train_whole(work: Sequence[Batch], passes: Passes, watchers: Sequence[Watche
     for batch, watcher in itertools.zip_longest(work, watchers):
         batch.parts, batch.logs = 1, []
         step = partial(_step, passes, batch.logs, batch.arguments, batch.value)
-        jobs.append(Job(step, tensors(batch.value), 1.0, watcher))
+        jobs.append(Microbatch(step, tensors(batch.value), 1.0, watcher))
     for batch, output in zip(work, passes.run(jobs), strict=True):
         batch.output = output
 
@@ -131,7 +131,7 @@ class Attempt:
             for index, part in enumerate(cut.parts):
                 step = partial(cut.run, index, partial(_step, passes, logs[index], batch.arguments))
                 tracer = cut.tracers[index] if self._traced else None
-                jobs.append(Job(step, tensors(part), cut.weights[index], tracer))
+                jobs.append(Microbatch(step, tensors(part), cut.weights[index], tracer))
         with self._metrics.intercepted():
             if not jobs:
                 self._metrics.save_all()

@@ -21,7 +21,7 @@ from lightning_pp.microbatch.reports import Way
 from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.microbatch.trial import GRADIENT_HOOK, HOST_DRAWS, Trial, Verdict, telling_rows
 from lightning_pp.microbatch.watching import Address
-from lightning_pp.partition.blocks import Anatomy, is_compiled
+from lightning_pp.partition.blocks import ModelBlocks, is_compiled
 from lightning_pp.strategy import summary
 from lightning_pp.strategy.attempt import Attempt, Batch, take_back
 from lightning_pp.strategy.host import StepHost
@@ -60,7 +60,7 @@ class Cutting:
         self.asked_for = self._options.num_microbatches != "auto" or self._options.microbatch_weight is not None
         self._cutter = Cutter()
         self._snapshot: Snapshot | None = None
-        self._settings = _settings_of_blocks(self._split.anatomy)
+        self._settings = _settings_of_blocks(self._split.model_blocks)
         self._batches = self._setbacks = self._misses = 0
         self._nudged: set[Address] = set()
         self._warned: set[Any] = set()
@@ -130,7 +130,7 @@ class Cutting:
             return False
 
         self.host.arguments, options = batch.arguments, self._options
-        compiled = self._split.runner is None and any(is_compiled(m) for _, m in self._split.anatomy.shells)
+        compiled = self._split.runner is None and any(is_compiled(m) for _, m in self._split.model_blocks.shells)
         earlier = self.verdict.rules if self.verdict else None
         traced = options.microbatch_weight is None and not compiled
         trial = Trial(
@@ -234,10 +234,10 @@ class Cutting:
         return GRADIENT_HOOK if hooked else None
 
 
-def _settings_of_blocks(anatomy: Anatomy) -> dict[int, tuple[dict[str, Any], set[int]]]:
+def _settings_of_blocks(model_blocks: ModelBlocks) -> dict[int, tuple[dict[str, Any], set[int]]]:
     """By `id`, the attributes of the modules in blocks and of the objects that these hold, with the blocks."""
     found: dict[int, tuple[dict[str, Any], set[int]]] = {}
-    for index, (_, block) in enumerate(anatomy.blocks):
+    for index, (_, block) in enumerate(model_blocks.blocks):
         for fields in map(vars, block.modules()):
             held = (getattr(value, "__dict__", value) for value in fields.values() if not callable(value))
             for settings in (fields, *(value for value in held if type(value) is dict)):

@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lightning_pp.distributed.mesh import exchange
+from lightning_pp.distributed.mesh import all_gather_values
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.microbatch.cutter import Cutter, UncuttableError, tensors
 from lightning_pp.pipeline import timeline
@@ -62,11 +62,11 @@ class Fitting:
             self._groups = groups
             validation.check_parameters(self._split.model, optimizer)
         scale = self.updates.begin(window_start=index % accumulation == 0)
-        cutting, layout, options = self.cutting, self._split.layout, self._split.options
-        count = layout.microbatches(options, accumulation if self.overlap.on else 1)
+        cutting, dims, options = self.cutting, self._split.dims, self._split.options
+        count = dims.microbatches(options, accumulation if self.overlap.on else 1)
         # Batches that are cut only as far as that is exact fill the pipeline by themselves.
         overlap = self.overlap.on and (count == 1 or cutting.asked_for or cutting.whole is not None)
-        count = count if overlap else layout.microbatches(options)
+        count = count if overlap else dims.microbatches(options)
         later, last = prefetch.rest_of_window(trainer) if overlap else ([], not lightning_compat.accumulating(trainer))
         work = [Batch(args[0], args[1:])]
         for offset, batch in enumerate(later, 1):
@@ -101,7 +101,7 @@ class Fitting:
         trainer, rows = self._trainer, None
         with contextlib.suppress(UncuttableError):
             rows = Cutter().rows(batch.value)
-        run = summary.Run(
+        run = summary.Batching(
             rows=rows,
             parts=batch.parts,
             accumulation=trainer.accumulate_grad_batches,
@@ -122,7 +122,11 @@ class Fitting:
     def save_timeline(self, path: Path) -> None:
         recorder, mesh = self._split.recorder, self._split.mesh
         own, recorder.spans = recorder.spans or [], None
-        spans = [timeline.Span(*span) for found in exchange([tuple(s) for s in own], mesh.world_host) for span in found]
+        spans = [
+            timeline.Span(*span)
+            for found in all_gather_values([tuple(s) for s in own], mesh.world_host)
+            for span in found
+        ]
         if mesh.rank == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
             title = self._steps.plan.schedule if self._steps.plan else "no pipeline"

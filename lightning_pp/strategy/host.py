@@ -16,7 +16,7 @@ from lightning_pp.distributed.mesh import exchange_plain
 from lightning_pp.microbatch.side_effects import Fields, Snapshot
 from lightning_pp.microbatch.watching import Obstacle, Watcher
 from lightning_pp.pipeline.executor import loss_seeds
-from lightning_pp.pipeline.runner import Job
+from lightning_pp.pipeline.runner import Microbatch
 from lightning_pp.replay.activations import run_backward
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.logs import LogCall, logged_values
@@ -56,7 +56,7 @@ class StepHost:
         return Snapshot(roots, (package.Trainer, package.loggers.Logger), thorough=thorough)
 
     def parameters(self) -> list[Tensor]:
-        weights = (weight.tensor for weight in self._split.anatomy.weights if weight.is_parameter)
+        weights = (weight.tensor for weight in self._split.model_blocks.weights if weight.is_parameter)
         return [weight for weight in weights if not is_placeholder(weight) and weight.requires_grad]
 
     def current(self) -> Any:
@@ -132,7 +132,7 @@ class StepHost:
                     output = self._steps.solo.run(watcher, step)
             else:
                 with runner.batch(self._steps.environment(context)):
-                    output, retrace = runner.rehearse(Job(step, watcher=watcher))
+                    output, retrace = runner.rehearse(Microbatch(step, watcher=watcher))
 
         def backward(factor: float) -> None:
             if runner is not None:

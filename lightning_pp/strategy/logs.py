@@ -20,7 +20,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_pp.microbatch.merging import mean
 from lightning_pp.replay.calls import agree_on_log
-from lightning_pp.replay.session import Relay
+from lightning_pp.replay.session import ReplaySession
 
 
 @dataclass
@@ -43,7 +43,7 @@ class LogCall:
 class LogCollector:
     """Keeps the `self.log` calls of each micro-batch, in place of making them."""
 
-    def __init__(self, model: nn.Module, relay: Relay | None, watcher: Callable[[], Any]) -> None:
+    def __init__(self, model: nn.Module, relay: ReplaySession | None, watcher: Callable[[], Any]) -> None:
         self._relay, self._watcher = relay, watcher
         self.modules = [module for module in model.modules() if hasattr(module, "_current_fx_name")]
         self._metrics = [module for module in model.modules() if isinstance(module, Metric)]
@@ -95,7 +95,7 @@ class LogCollector:
 
     def _log(self, module: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
         if self._relay is not None and (run := self._relay.current) is not None:
-            if run.muted:
+            if run.paused:
                 agree_on_log(run, name, value)
             else:
                 self._relay.enter(run, agree_on_log, name, value)

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from lightning_pp.distributed.mesh import exchange
-from lightning_pp.engine.model import SplitModel
+from lightning_pp.distributed.mesh import all_gather_values
+from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.errors import PipelineError
 from lightning_pp.pipeline.executor import loss_of
-from lightning_pp.sharding import LossScale
+from lightning_pp.sharding import LossScaler
 from lightning_pp.strategy import lightning_compat
 
 _SUSPICIOUS_STREAK = 4
@@ -25,7 +25,7 @@ _SUSPICIOUS_STREAK = 4
 class Updates:
     """The precision plugin stays Lightning's own. For one fit, its clipping is redirected and its scaler is steered."""
 
-    def __init__(self, split: SplitModel, trainer: Any, scale: LossScale | None) -> None:
+    def __init__(self, split: PartitionedModel, trainer: Any, scale: LossScaler | None) -> None:
         self._split, self._trainer, self.scale = split, trainer, scale
         self._plugin = trainer.precision_plugin
         self._scaler = getattr(self._plugin, "scaler", None)
@@ -40,8 +40,8 @@ class Updates:
     def close(self) -> None:
         vars(self._plugin).pop("clip_gradients", None)
         self._remove_probes()
-        if self._split.engine is not None:
-            self._split.engine.rest()
+        if self._split.optimizer is not None:
+            self._split.optimizer.rest()
 
     def begin(self, *, window_start: bool) -> float:
         """Before a batch's passes. Returns the loss scale."""
@@ -88,27 +88,27 @@ class Updates:
         return result
 
     def _update(self, **kwargs: Any) -> None:
-        assert self._split.engine is not None
+        assert self._split.optimizer is not None
         overlap = self._split.mesh.shard_count > 1 and not lightning_compat.hooks_follow_update(self._trainer)
-        self._split.engine.step(overlap, **kwargs)
+        self._split.optimizer.step(overlap, **kwargs)
         self._split.ties.refresh()
 
     def _finish(self) -> None:
         if self._overflow is None:
-            assert self._split.engine is not None
+            assert self._split.optimizer is not None
             scale = self.scale.value if self.scale else 1.0
-            finish = partial(self._split.engine.finish, scale, check=self.scale is not None)
+            finish = partial(self._split.optimizer.finish, scale, check=self.scale is not None)
             self._overflow = self._split.recorder.call("reduce", None, None, finish)
 
     def _reset(self, *, zero: bool) -> None:
-        if zero and self._split.engine is not None:
-            self._split.engine.zero()
+        if zero and self._split.optimizer is not None:
+            self._split.optimizer.zero()
             self._split.ties.discard()
         self._overflow, self._accumulated = None, False
 
     @contextlib.contextmanager
     def _showing(self, *hooks: str, ready: bool) -> Iterator[None]:
-        engine = self._split.engine
+        engine = self._split.optimizer
         if engine is None or not any(lightning_compat.anyone_overrides(self._trainer, hook) for hook in hooks):
             yield
             return
@@ -116,21 +116,21 @@ class Updates:
             yield
 
     def _clip(self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm") -> None:
-        engine = self._split.engine
+        engine = self._split.optimizer
         if clip_val > 0 and engine is not None and not self._overflow:
             if gradient_clip_algorithm == "value":
                 engine.clip_by_value(clip_val)
             else:
                 engine.clip_by_norm(clip_val)
 
-    def _watch_overflows(self, scale: LossScale) -> None:
+    def _watch_overflows(self, scale: LossScaler) -> None:
         if scale.overflows_in_a_row == 0:
             self._remove_probes()
         elif scale.overflows_in_a_row >= _SUSPICIOUS_STREAK and not self._probes:
             split = self._split
             self._probes = [
                 block.register_forward_hook(partial(self._probe, name, split.placement.order.index(index)))
-                for index, (name, block) in enumerate(split.anatomy.blocks)
+                for index, (name, block) in enumerate(split.model_blocks.blocks)
                 if split.placement.chunk_of[index] in split.chunks()
             ]
         if scale.exhausted:
@@ -146,11 +146,11 @@ class Updates:
         while self._probes:
             self._probes.pop().remove()
 
-    def _diagnosis(self, scale: LossScale) -> str:
+    def _diagnosis(self, scale: LossScaler) -> str:
         split = self._split
-        assert split.engine is not None
-        names = split.engine.non_finite_names()
-        found = exchange((self._origin, _finite(self._loss)), split.mesh.world_host)
+        assert split.optimizer is not None
+        names = split.optimizer.non_finite_names()
+        found = all_gather_values((self._origin, _finite(self._loss)), split.mesh.world_host)
         # A rank with several stages may see only what an earlier stage on a higher rank has passed on.
         origins = [(origin[0], rank, origin[1]) for rank, (origin, _) in enumerate(found) if origin]
         bad_losses = [rank for rank, (_, finite) in enumerate(found) if not finite]

@@ -11,15 +11,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_pp.checkpoint.manager import Checkpoints
+from lightning_pp.checkpoint.manager import CheckpointManager
 from lightning_pp.deferred_init.context import DeferredInit
-from lightning_pp.distributed.context import Cluster
-from lightning_pp.distributed.mesh import Mesh, exchange, largest
+from lightning_pp.distributed.context import DistributedContext
+from lightning_pp.distributed.mesh import Mesh, all_gather_values, all_reduce_max
 from lightning_pp.engine.config import Options
-from lightning_pp.engine.model import SplitModel, sharding_config
-from lightning_pp.engine.parallel_dims import Layout, needs_model, resolve_layout
+from lightning_pp.engine.model import PartitionedModel, sharding_config
+from lightning_pp.engine.parallel_dims import ParallelDims, needs_model, resolve_dims
 from lightning_pp.errors import PipelineError, UnsupportedError
-from lightning_pp.sharding import LossScale, ShardedOptimizer, check_optimizer
+from lightning_pp.sharding import LossScaler, ShardedOptimizer, check_optimizer
 from lightning_pp.strategy import lightning_compat, logs, validation
 from lightning_pp.strategy.fitting import Fitting
 from lightning_pp.strategy.precision import Updates
@@ -29,21 +29,21 @@ from lightning_pp.tensors.placeholder import is_placeholder
 _HALF = (torch.float16, torch.bfloat16)
 
 
-class RunState:
+class Session:
     """The layout, the mesh and the split come into being when they are first needed."""
 
     steps: Steps
     fitting: Fitting
 
     def __init__(
-        self, options: Options, model: Any, node_size: int, world_size: int, cluster: Cluster | None = None
+        self, options: Options, model: Any, node_size: int, world_size: int, cluster: DistributedContext | None = None
     ) -> None:
         self.cluster = cluster
         self.requeue_signals: list[int] = []
         self._options, self._model, self._sizes = options, model, (node_size, world_size)
         self._deferred: DeferredInit | None = None
         self._built = model is not None and (
-            not lightning_compat.overrides(model, "configure_model") or SplitModel.of(model) is not None
+            not lightning_compat.overrides(model, "configure_model") or PartitionedModel.of(model) is not None
         )
         self._undo = contextlib.ExitStack()
         self._checked_epoch: int | None = None
@@ -56,30 +56,30 @@ class RunState:
     def world_host(self) -> dist.ProcessGroup:
         return self._connected().world_host
 
-    def _connected(self) -> Cluster:
+    def _connected(self) -> DistributedContext:
         if self.cluster is None:
             raise PipelineError("The ranks are not connected yet. Call this during or after `fit`, `test` or the like.")
         return self.cluster
 
     @cached_property
-    def layout(self) -> Layout:
+    def dims(self) -> ParallelDims:
         if not self._built and needs_model(self._options, self._sizes[1]):
             raise PipelineError(
                 'With `pipeline_parallel_size="auto"`, the number of replicas is not known until the model is built. '
                 "Give `pipeline_parallel_size`, or ask after `configure_model`, such as in `configure_optimizers`."
             )
-        return resolve_layout(self._options, self._model, *self._sizes)
+        return resolve_dims(self._options, self._model, *self._sizes)
 
     @cached_property
     def mesh(self) -> Mesh:
-        return self._connected().mesh(self.layout.pipeline_size, self.layout.shard_count)
+        return self._connected().mesh(self.dims.pipeline_size, self.dims.shard_count)
 
     @cached_property
-    def split(self) -> SplitModel:
+    def split(self) -> PartitionedModel:
         cluster, self._built = self._connected(), True
-        split, deferred, self._deferred = SplitModel.of(self._model), self._deferred, None
-        if split is None or not split.suits(self.layout, self._options, cluster):
-            return SplitModel(self._model, self.layout, self._options, cluster, deferred)
+        split, deferred, self._deferred = PartitionedModel.of(self._model), self._deferred, None
+        if split is None or not split.suits(self.dims, self._options, cluster):
+            return PartitionedModel(self._model, self.dims, self._options, cluster, deferred)
         if deferred is not None:
             deferred.materialize(self._model.buffers())
         return split
@@ -87,18 +87,18 @@ class RunState:
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
         """Around `configure_model`. Without a pipeline every rank needs every weight, so there is nothing to defer."""
-        if self._deferred is None and (needs_model(self._options, self._sizes[1]) or self.layout.pipeline_size > 1):
+        if self._deferred is None and (needs_model(self._options, self._sizes[1]) or self.dims.pipeline_size > 1):
             self._deferred = DeferredInit()
         with self._deferred or contextlib.nullcontext():
             yield
         self._built = True
 
     @contextlib.contextmanager
-    def loading(self, state_dict: Mapping[str, Any]) -> Iterator[SplitModel]:
+    def loading(self, state_dict: Mapping[str, Any]) -> Iterator[PartitionedModel]:
         """Around loading weights. Before a fit they are loaded at full precision, to become the master weights."""
         split = self.split
         if self.trainer.state.fn == "fit":
-            split.stop_engine(widen=False)
+            split.stop_optimizer(widen=False)
             split.masters.clear()
             for parameter in self._model.parameters() if self.trainer.precision.endswith("16-true") else ():
                 if parameter.requires_grad and parameter.dtype in _HALF and not is_placeholder(parameter):
@@ -109,7 +109,7 @@ class RunState:
     def start(self, trainer: Any, convert: Callable[[nn.Module], Any]) -> None:
         split = self.split
         split.settle(convert, keep_masters=trainer.state.fn == "fit")
-        split.connect_sideline()
+        split.connect_fetcher()
         self.steps = Steps(split)
         self._undo.callback(self.steps.close)
         replicas = split.mesh.replicas if split.runner else None
@@ -121,26 +121,30 @@ class RunState:
                 if isinstance(module, nn.SyncBatchNorm) and module.process_group is None:
                     module.process_group = replicas
 
-    def start_fitting(self, trainer: Any, scale: LossScale | None, to_device: Callable[[Any], Any]) -> None:
+    def start_fitting(self, trainer: Any, scale: LossScaler | None, to_device: Callable[[Any], Any]) -> None:
         split, optimizer = self.split, trainer.optimizers[0]
         if lightning_compat.is_mock(self._model, optimizer):
             raise UnsupportedError("`configure_optimizers` returned None. Return an optimizer, or call `validate`.")
         check_optimizer(optimizer, sharding_config(self._options))
         validation.check_parameters(self._model, optimizer)
-        if split.engine is not None and split.engine.optimizer is not optimizer:
-            split.stop_engine(widen=False)
-        elif split.engine is not None:
-            split.engine.zero()
+        if split.optimizer is not None and split.optimizer.optimizer is not optimizer:
+            split.stop_optimizer(widen=False)
+        elif split.optimizer is not None:
+            split.optimizer.zero()
         self.fitting = Fitting(trainer, self.steps, Updates(split, trainer, scale), to_device)
         self._undo.callback(self.fitting.updates.close)
         self._undo.enter_context(lightning_compat.finetuning_by_identity(self._model))
 
-    def engine_for_saving(self) -> ShardedOptimizer | None:
+    def optimizer_for_saving(self) -> ShardedOptimizer | None:
         """Master weights are saved through the engine, so a save before the first step starts it early."""
         split = self.split
-        if split.engine is None and self.trainer.optimizers and any(exchange(bool(split.masters), self.world_host)):
-            split.start_engine(self.trainer.optimizers[0])
-        return split.engine
+        if (
+            split.optimizer is None
+            and self.trainer.optimizers
+            and any(all_gather_values(bool(split.masters), self.world_host))
+        ):
+            split.start_optimizer(self.trainer.optimizers[0])
+        return split.optimizer
 
     def start_loop(self) -> None:
         validation.check_same_loaders(self.trainer, lightning_compat.batch_counts(self.trainer), self.mesh)
@@ -163,7 +167,7 @@ class RunState:
         """SLURM's signal saves a checkpoint, which all ranks must do together, between two optimizer steps."""
         trainer = self.trainer
         if trainer.training and (lightning_compat.batch_index(trainer) + 1) % trainer.accumulate_grad_batches == 0:
-            (signum,) = largest([max(self.requeue_signals, default=0)], self.world_host)
+            (signum,) = all_reduce_max([max(self.requeue_signals, default=0)], self.world_host)
             if signum:
                 self.requeue_signals.clear()
                 lightning_compat.save_and_requeue(trainer, int(signum))
@@ -187,17 +191,17 @@ class RunState:
         call = partial(function, group=group, **options)
         runner = self.split.runner if "split" in vars(self) else None
         run = runner.relay.current if runner else None
-        if runner is None or run is None or run.muted:
+        if runner is None or run is None or run.paused:
             return call(tensor)
         return runner.relay.enter(run, type(run).call, f"distributed.{function.__name__}", call, (tensor,), {})
 
     def fail(self, error: BaseException) -> None:
-        if "split" in vars(self) and self.split.engine is not None:
-            self.split.engine.give_up()
+        if "split" in vars(self) and self.split.optimizer is not None:
+            self.split.optimizer.give_up()
         if self.cluster is not None:
             self.cluster.fail(error)
 
-    def finish(self, checkpoints: Checkpoints) -> None:
+    def finish(self, checkpoints: CheckpointManager) -> None:
         self._undo.close()
         cluster = self.cluster
         if cluster is None:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.engine.grad_sink import GradientSink
-from lightning_pp.engine.model import SplitModel, sharding_config
+from lightning_pp.engine.model import PartitionedModel, sharding_config
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.microbatch.cutter import tensors
 from lightning_pp.microbatch.solo import Solo
@@ -22,11 +22,11 @@ from lightning_pp.partition import transfer
 from lightning_pp.pipeline.direct_grads import DirectGrads
 from lightning_pp.pipeline.executor import empty_passes, loss_seeds
 from lightning_pp.pipeline.planner import choose
-from lightning_pp.pipeline.runner import Job, Plan, Runner
+from lightning_pp.pipeline.runner import Microbatch, Plan, Runner
 from lightning_pp.replay.activations import run_backward
 from lightning_pp.replay.coroutine import Environment
-from lightning_pp.replay.profiler import Lessons, has_inner_hooks
-from lightning_pp.sharding import Interim
+from lightning_pp.replay.profiler import StepProfile, has_inner_hooks
+from lightning_pp.sharding import FirstStepReducer
 from lightning_pp.sharding.collectives import any_rank
 from lightning_pp.strategy.logs import LogCall, LogCollector
 from lightning_pp.tensors.placeholder import is_placeholder
@@ -40,7 +40,7 @@ class Bookmark(NamedTuple):
 
     stream: int
     plan: Plan | None
-    host_state: rng.State
+    host_state: rng.HostRngState
     torch_states: list[bytes]
 
 
@@ -62,7 +62,7 @@ class Passes:
     fresh: bool
     repeated: list[None] = field(default_factory=list)
 
-    def run(self, jobs: Sequence[Job], *, metric_states: bool = False) -> list[Any]:
+    def run(self, jobs: Sequence[Microbatch], *, metric_states: bool = False) -> list[Any]:
         jobs = [job._replace(factor=job.factor * self.factor) for job in jobs]
         with self.steps.logs.collecting(states=metric_states):
             outputs = self.steps.train(jobs, self.optimizer, self.context, self.last, self.last and not self.repeated)
@@ -75,9 +75,9 @@ class Passes:
     def discard(self) -> None:
         """Drop all gradients, on all ranks together."""
         split = self.steps.split
-        assert split.engine is not None
-        split.engine.finish(1.0, check=False)
-        split.engine.zero()
+        assert split.optimizer is not None
+        split.optimizer.finish(1.0, check=False)
+        split.optimizer.zero()
         split.ties.discard()
         self.repeated.clear()
 
@@ -85,14 +85,14 @@ class Passes:
 class Steps:
     """`watched` are the blocks that a training step must be taped inside, for its watcher's sake."""
 
-    def __init__(self, split: SplitModel) -> None:
+    def __init__(self, split: PartitionedModel) -> None:
         self.split = split
         self.plan: Plan | None = None
         self.watched: frozenset[int] = frozenset()
-        self.solo = Solo(split.anatomy)
+        self.solo = Solo(split.model_blocks)
         self._mesh, self._options = split.mesh, split.options
         self.logs = LogCollector(split.model, split.runner.relay if split.runner else None, self.watcher)
-        self._lessons: dict[Any, Lessons] = {}
+        self._profiles: dict[Any, StepProfile] = {}
         self._count = 0
         self._direct: DirectGrads | None = None
         self._hooks = self._hooked_blocks()
@@ -125,12 +125,12 @@ class Steps:
         if state != own:
             rng.set_host_state(state)
         if not set(hooks) <= set(self._hooks):  # A new hook inside a block may let its tensors out.
-            self._lessons, self.plan = {}, None
+            self._profiles, self.plan = {}, None
         self._hooks = hooks
         return batch
 
     def _hooked_blocks(self) -> list[int]:
-        return [index for index, (_, block) in enumerate(self.split.anatomy.blocks) if has_inner_hooks(block)]
+        return [index for index, (_, block) in enumerate(self.split.model_blocks.blocks) if has_inner_hooks(block)]
 
     def synchronize(self, *, ties: bool) -> None:
         """As DDP does, give all replicas the first one's buffers. Also undo any drift between tied copies."""
@@ -148,14 +148,14 @@ class Steps:
                 with context():
                     return step(*args)
             calls: list[LogCall] = []
-            job = Job(partial(self.logs.into, calls, step, *args), tensors(args[0]))
+            job = Microbatch(partial(self.logs.into, calls, step, *args), tensors(args[0]))
             kind = name, *args[2:]
             with self.logs.collecting(states=False), runner.batch(self.environment(context)):
-                if kind in self._lessons:
-                    output = runner.alone(job, 0, self._lessons[kind])
+                if kind in self._profiles:
+                    output = runner.alone(job, 0, self._profiles[kind])
                 else:
                     self.split.wrap()
-                    output, self._lessons[kind] = runner.learn(job, None, with_replicas=False)
+                    output, self._profiles[kind] = runner.learn(job, None, with_replicas=False)
         for call in calls:
             call.issue()
         return output
@@ -191,7 +191,9 @@ class Steps:
         rng.set_host_state(bookmark.host_state)
         rng.set_torch_states(bookmark.torch_states, self._mesh.device)
 
-    def train(self, jobs: list[Job], optimizer: Optimizer, context: Context, last: bool, reduce: bool) -> list[Any]:
+    def train(
+        self, jobs: list[Microbatch], optimizer: Optimizer, context: Context, last: bool, reduce: bool
+    ) -> list[Any]:
         """With `last`, an update follows. With `reduce`, gradients may be reduced as the final pass completes them."""
         split = self.split
         # Replicas in lockstep follow one plan, so they learn it together.
@@ -200,8 +202,8 @@ class Steps:
             self.plan = None
         if learns or split.whole:
             self.prepare()
-        if split.engine is not None or split.runner is None:
-            split.start_engine(optimizer).refresh()
+        if split.optimizer is not None or split.runner is None:
+            split.start_optimizer(optimizer).refresh()
         try:
             with self._stream():
                 if split.runner is None:
@@ -209,17 +211,17 @@ class Steps:
                 else:
                     with split.runner.batch(self.environment(context)):
                         outputs = self._train_relayed(split.runner, jobs, count, optimizer, reduce)
-            assert split.engine is not None
+            assert split.optimizer is not None
             if last:
-                split.ties.return_gradients(split.engine.add)  # type: ignore[arg-type]
-            split.engine.end_batch()
+                split.ties.return_gradients(split.optimizer.add)  # type: ignore[arg-type]
+            split.optimizer.end_batch()
         except BaseException:
-            if split.engine is not None:
-                split.engine.abort_batch()
+            if split.optimizer is not None:
+                split.optimizer.abort_batch()
             raise
         return outputs
 
-    def _train_here(self, jobs: list[Job], count: int, context: Context, last: bool) -> list[Any]:
+    def _train_here(self, jobs: list[Microbatch], count: int, context: Context, last: bool) -> list[Any]:
         split, outputs = self.split, []
         assert self._direct is not None
         sink, chunks = self._begin(last), split.chunks()
@@ -235,18 +237,18 @@ class Steps:
         return outputs
 
     def _train_relayed(
-        self, runner: Runner, jobs: list[Job], count: int, optimizer: Optimizer, last: bool
+        self, runner: Runner, jobs: list[Microbatch], count: int, optimizer: Optimizer, last: bool
     ) -> list[Any]:
         split, outputs = self.split, []
-        if split.engine is None:
+        if split.optimizer is None:
             output, sink = self._first_microbatch(runner, jobs[0], optimizer, last)
             outputs.append(output)
         else:
             sink = self._begin(last)
             if self.plan is None:
-                output, lessons = runner.learn(jobs[0], sink, with_replicas=split.lockstep.binding)
-                lessons.closed -= self.watched
-                self.plan = runner.plan(self._choose(lessons, count, split.placement)[0], lessons)
+                output, profile = runner.learn(jobs[0], sink, with_replicas=split.lockstep.binding)
+                profile.opaque -= self.watched
+                self.plan = runner.plan(self._choose(profile, count, split.placement)[0], profile)
                 outputs.append(output)
         plan, first = self.plan, len(outputs)
         assert plan is not None
@@ -254,24 +256,28 @@ class Steps:
             outputs += runner.train(plan, jobs[first:], first, count - first, sink, ahead=self._receives_ahead(plan))
         return outputs
 
-    def _first_microbatch(self, runner: Runner, job: Job, optimizer: Optimizer, last: bool) -> tuple[Any, GradientSink]:
+    def _first_microbatch(
+        self, runner: Runner, job: Microbatch, optimizer: Optimizer, last: bool
+    ) -> tuple[Any, GradientSink]:
         """Learn the step, move the weights to where they belong, and only then give them to the optimizer."""
         split = self.split
         split.model.zero_grad()
         sums: dict[str, Tensor] = {}
         if split.lockstep.binding:
-            with contextlib.closing(Interim(split.parameters(), self._mesh, sharding_config(self._options))) as interim:
-                output, lessons = runner.learn(job, GradientSink(split, interim), with_replicas=True)
+            with contextlib.closing(
+                FirstStepReducer(split.parameters(), self._mesh, sharding_config(self._options))
+            ) as interim:
+                output, profile = runner.learn(job, GradientSink(split, interim), with_replicas=True)
                 sums = interim.sums()
         else:
-            output, lessons = runner.learn(job, GradientSink(split, None), with_replicas=True)
-        lessons.closed -= self.watched
+            output, profile = runner.learn(job, GradientSink(split, None), with_replicas=True)
+        profile.opaque -= self.watched
         gradients = split.take_gradients()
         # All replicas must choose alike, so the count is the options' and not this batch's.
-        schedule, placement = self._choose(lessons, max(split.layout.microbatches(self._options), 2), None)
+        schedule, placement = self._choose(profile, max(split.dims.microbatches(self._options), 2), None)
         split.move(placement, gradients, sums)
-        self.plan = runner.plan(schedule, lessons)
-        engine = split.start_engine(optimizer)
+        self.plan = runner.plan(schedule, profile)
+        engine = split.start_optimizer(optimizer)
         sink = self._begin(last)
         if split.lockstep.binding:
             engine.take_sums(sums)
@@ -281,15 +287,17 @@ class Steps:
                     sink.add(parameter, gradients.pop(name).to(self._mesh.device))
         return output, sink
 
-    def _choose(self, lessons: Lessons, microbatches: int, fixed: Any) -> Any:
+    def _choose(self, profile: StepProfile, microbatches: int, fixed: Any) -> Any:
         split = self.split
         points = self._options.split_points or ()
-        return choose(split.layout.candidates, split.anatomy, points, lessons, microbatches, self._mesh.device, fixed)
+        return choose(
+            split.dims.candidates, split.model_blocks, points, profile, microbatches, self._mesh.device, fixed
+        )
 
     def _begin(self, last: bool) -> GradientSink:
-        assert self.split.engine is not None
-        self.split.engine.begin_batch()
-        return GradientSink(self.split, self.split.engine, last=last)
+        assert self.split.optimizer is not None
+        self.split.optimizer.begin_batch()
+        return GradientSink(self.split, self.split.optimizer, last=last)
 
     def _receives_ahead(self, plan: Plan) -> bool:
         if self._options.sync_recv != "auto":

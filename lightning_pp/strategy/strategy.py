@@ -19,15 +19,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_pp.checkpoint.manager import Checkpoints
-from lightning_pp.distributed.context import Cluster
+from lightning_pp.checkpoint.manager import CheckpointManager
+from lightning_pp.distributed.context import DistributedContext
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.engine.config import check_devices, parse_options, parse_timeout
 from lightning_pp.errors import PipelineError, UnsupportedError
-from lightning_pp.sharding import LossScale
+from lightning_pp.sharding import LossScaler
 from lightning_pp.strategy import lightning_compat, validation
 from lightning_pp.strategy.gather import all_gather
-from lightning_pp.strategy.session import RunState
+from lightning_pp.strategy.session import Session
 
 ALIAS = "pp_sharding"
 
@@ -130,9 +130,9 @@ class PipelineShardingStrategy(DDPStrategy):
             process_group_backend=process_group_backend,
             timeout=parse_timeout(1800 if timeout is None else timeout),
         )
-        self._checkpoints = Checkpoints(self._options.state_dict_type)
-        self._current: RunState | None = None
-        self._scale: LossScale | None = None
+        self._checkpoints = CheckpointManager(self._options.state_dict_type)
+        self._current: Session | None = None
+        self._scale: LossScaler | None = None
         self._timelines: dict[int | None, Path] = {}
 
     # What this strategy adds to Lightning's interface.
@@ -140,17 +140,17 @@ class PipelineShardingStrategy(DDPStrategy):
     @property
     def data_parallel_size(self) -> int:
         """The number of replicas, each of which sees its own data."""
-        return self._state.layout.replica_count
+        return self._state.dims.replica_count
 
     @property
     def data_parallel_rank(self) -> int:
         """This rank's replica."""
-        return self.global_rank // self._state.layout.pipeline_size
+        return self.global_rank // self._state.dims.pipeline_size
 
     @property
     def pipeline_rank(self) -> int:
         """This rank's place in its pipeline."""
-        return self.global_rank % self._state.layout.pipeline_size
+        return self.global_rank % self._state.dims.pipeline_size
 
     @property
     def loss_scale(self) -> float:
@@ -159,7 +159,7 @@ class PipelineShardingStrategy(DDPStrategy):
 
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:
         """The whole model's gradient norm, unscaled. For `on_before_optimizer_step`."""
-        if (engine := self._state.split.engine) is None:
+        if (engine := self._state.split.optimizer) is None:
             raise PipelineError("There are no gradients yet. Read their norm in `on_before_optimizer_step`.")
         return engine.grad_norm(norm_type)
 
@@ -188,9 +188,9 @@ class PipelineShardingStrategy(DDPStrategy):
             strategy_registry.register(ALIAS, cls, description="Pipeline parallelism with a sharded optimizer")
 
     @property
-    def _state(self) -> RunState:
+    def _state(self) -> Session:
         if self._current is None:
-            self._current = RunState(self._options, self.lightning_module, self.num_processes, self.world_size)
+            self._current = Session(self._options, self.lightning_module, self.num_processes, self.world_size)
         return self._current
 
     @property
@@ -217,14 +217,14 @@ class PipelineShardingStrategy(DDPStrategy):
         assert self.lightning_module is not None and self._timeout is not None
         trainer = self.lightning_module.trainer
         super().setup_environment()
-        cluster = Cluster.join(self.root_device, self._timeout)
-        self._current = RunState(self._options, self.lightning_module, self.num_processes, self.world_size, cluster)
+        cluster = DistributedContext.join(self.root_device, self._timeout)
+        self._current = Session(self._options, self.lightning_module, self.num_processes, self.world_size, cluster)
         cluster.watch(cluster.world_host)
         validation.check_same_options(self._options, trainer, cluster.world_host)
         validation.check_trainer(trainer, self.world_size)
         lightning_compat.keep_signals_local(trainer, self._current.requeue_signals.append)
         if trainer.state.fn == "fit":
-            self._scale = LossScale() if trainer.precision in ("16-true", "16-mixed") else None
+            self._scale = LossScaler() if trainer.precision in ("16-true", "16-mixed") else None
 
     @contextlib.contextmanager
     @override
@@ -363,13 +363,13 @@ class PipelineShardingStrategy(DDPStrategy):
             self.on_exception(error)
             self.teardown()  # Lightning does not get that far.
             raise error
-        return self._checkpoints.model_state(state.split.model, state.engine_for_saving(), self._mesh)
+        return self._checkpoints.model_state(state.split.model, state.optimizer_for_saving(), self._mesh)
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         split = self._state.split
         return self._checkpoints.optimizer_state(
-            split.model, getattr(optimizer, "optimizer", optimizer), split.engine, self._mesh
+            split.model, getattr(optimizer, "optimizer", optimizer), split.optimizer, self._mesh
         )
 
     @override

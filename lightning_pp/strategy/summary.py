@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lightning_pp.engine.config import Options
-from lightning_pp.engine.model import SplitModel
-from lightning_pp.partition.blocks import Anatomy
+from lightning_pp.engine.model import PartitionedModel
+from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
 from lightning_pp.pipeline.runner import Plan
 
@@ -18,20 +18,20 @@ def count(number: float) -> str:
     )
 
 
-def stage_lines(anatomy: Anatomy, placement: Placement) -> list[str]:
+def stage_lines(model_blocks: ModelBlocks, placement: Placement) -> list[str]:
     lines = []
     for rank in sorted(set(placement.ranks)):
         stages = []
         for chunk in (chunk for chunk, holder in enumerate(placement.ranks) if holder == rank):
-            names = [anatomy.blocks[block].name for block in placement.order if placement.chunk_of[block] == chunk]
+            names = [model_blocks.blocks[block].name for block in placement.order if placement.chunk_of[block] == chunk]
             stages.append(f"stage {chunk} ({' .. '.join(dict.fromkeys(names[:1] + names[-1:])) or 'no blocks'})")
-        held = zip(anatomy.weights, placement.holders, strict=True)
+        held = zip(model_blocks.weights, placement.holders, strict=True)
         size = sum(weight.tensor.numel() for weight, holders in held if weight.is_parameter and rank in holders)
         lines.append(f"  pipeline rank {rank}: {count(size)} parameters, {', '.join(stages)}")
     return lines
 
 
-class Run(NamedTuple):
+class Batching(NamedTuple):
     """How batches go through the pipeline. `whole` is why they are not cut."""
 
     rows: int | None
@@ -45,13 +45,13 @@ class Run(NamedTuple):
     shuffled: bool
 
 
-def describe_plan(split: SplitModel, plan: Plan | None, run: Run) -> str:
+def describe_plan(split: PartitionedModel, plan: Plan | None, run: Batching) -> str:
     mesh, options = split.mesh, split.options
     schedule = f"schedule {plan.schedule}, " if plan else ""
     lines = [
         f"lightning_pp: {mesh.pipeline_size} pipeline rank(s) x {mesh.replica_count} replica(s), {schedule}"
         f"sharding stage {options.sharding_stage}",
-        *stage_lines(split.anatomy, split.placement),
+        *stage_lines(split.model_blocks, split.placement),
         f"  {run.parts} micro-batch(es) per batch",
         f"  {decision(run.parts, run.exact)}",
     ]
@@ -75,9 +75,9 @@ def decision(parts: int, exact: bool) -> str:
     return "Batches are cut, " + ("and the result is that of whole batches." if exact else "as the options ask.")
 
 
-def plan_warnings(split: SplitModel, plan: Plan | None, run: Run) -> list[str]:
+def plan_warnings(split: PartitionedModel, plan: Plan | None, run: Batching) -> list[str]:
     warnings = []
-    if 1 < (size := split.mesh.pipeline_size) > (blocks := len(split.anatomy.blocks)):
+    if 1 < (size := split.mesh.pipeline_size) > (blocks := len(split.model_blocks.blocks)):
         warnings.append(f"{blocks} block(s) leave some of {size} pipeline ranks idle. Lower `pipeline_parallel_size`.")
     if plan is None or run.whole is not None:
         return warnings
@@ -91,12 +91,12 @@ def plan_warnings(split: SplitModel, plan: Plan | None, run: Run) -> list[str]:
     return warnings
 
 
-def whole_warning(run: Run, from_start: bool) -> str:
+def whole_warning(run: Batching, from_start: bool) -> str:
     start = "Batches stay whole" if from_start else "From here on batches stay whole"
     return f"{start}, so that training is as under stock Lightning: {run.whole}. {_remedy(run)}"
 
 
-def _remedy(run: Run) -> str:
+def _remedy(run: Batching) -> str:
     if run.overlap and run.accumulation > 1:
         return "The batches of an `accumulate_grad_batches` window fill the pipeline instead."
     if run.parts > 1:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_pp.distributed.mesh import Mesh, exchange, largest
+from lightning_pp.distributed.mesh import Mesh, all_gather_values, all_reduce_max
 from lightning_pp.engine.config import Options
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.strategy import lightning_compat
@@ -105,7 +105,7 @@ def check_same_options(options: Options, trainer: Any, group: dist.ProcessGroup)
     ours["microbatch_weight"] = ours["microbatch_weight"] is not None
     ours["Trainer.state.fn"] = trainer.state.fn.value
     ours.update({name: getattr(trainer, name, None) for name in _SHARED_FLAGS})
-    first, *others = exchange({name: str(value) for name, value in ours.items()}, group)
+    first, *others = all_gather_values({name: str(value) for name, value in ours.items()}, group)
     for rank, theirs in enumerate(others, 1):
         for name in (name for name in first if first[name] != theirs[name]):
             raise ValueError(
@@ -134,7 +134,7 @@ def check_parameters(model: nn.Module, optimizer: Optimizer) -> None:
 
 
 def check_same_length(length: float, what: str, group: dist.ProcessGroup) -> None:
-    if largest([length, -length], group) != [length, -length]:
+    if all_reduce_max([length, -length], group) != [length, -length]:
         raise PipelineError(f"The ranks' {what}. {_SAME_LENGTH}")
 
 
@@ -159,7 +159,7 @@ def _describe_loaders(counts: Sequence[float], *, sized: bool = True, empty: boo
 
 
 def _check_same(kind: str, own: str, group: dist.ProcessGroup) -> None:
-    (first_rank, first), *others = zip(dist.get_process_group_ranks(group), exchange(own, group), strict=True)
+    (first_rank, first), *others = zip(dist.get_process_group_ranks(group), all_gather_values(own, group), strict=True)
     for rank, theirs in others:
         if theirs != first:
             raise PipelineError(

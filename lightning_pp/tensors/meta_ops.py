@@ -16,7 +16,7 @@ EXPOSES_MEMORY |= {"storage", "untyped_storage", "_typed_storage"}
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class Layout(NamedTuple):
+class TensorMeta(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...] | None
     dtype: torch.dtype
@@ -28,7 +28,7 @@ class _Input(NamedTuple):
 
 class Inferred(NamedTuple):
     result: Any
-    written: list[Layout]
+    written: list[TensorMeta]
     """The layouts, afterwards, of the tensors that `written_by` lists."""
 
     def rebuild(self, inputs: list[Tensor], wrap: Callable[[Any], Any]) -> Any:
@@ -36,8 +36,8 @@ class Inferred(NamedTuple):
         return map_leaves(lambda leaf: inputs[leaf.position] if isinstance(leaf, _Input) else wrap(leaf), self.result)
 
 
-def layout_of(tensor: Tensor) -> Layout:
-    return Layout(tuple(tensor.shape), tensor.stride() if tensor.layout == torch.strided else None, tensor.dtype)
+def meta_of(tensor: Tensor) -> TensorMeta:
+    return TensorMeta(tuple(tensor.shape), tensor.stride() if tensor.layout == torch.strided else None, tensor.dtype)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -83,7 +83,7 @@ def infer(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Infe
 
     def key(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return layout_of(value)
+            return meta_of(value)
         if isinstance(value, list | tuple):
             return tuple(map(key, value))
         if isinstance(value, float) and elementwise:
@@ -108,7 +108,7 @@ def _is_elementwise(func: OpOverload) -> bool:
 @lru_cache(maxsize=4096)
 def _infer(func: OpOverload, arg_keys: Any, kwarg_keys: Any, default_dtype: torch.dtype) -> Inferred | None:
     def build(key: Any) -> Any:
-        if isinstance(key, Layout):
+        if isinstance(key, TensorMeta):
             if key.stride is None:
                 return torch.empty(key.shape, dtype=key.dtype, device="meta")
             return torch.empty_strided(key.shape, key.stride, dtype=key.dtype, device="meta")
@@ -140,6 +140,6 @@ def _infer(func: OpOverload, arg_keys: Any, kwarg_keys: Any, default_dtype: torc
     def describe(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        return _Input(positions[id(leaf)]) if id(leaf) in returned else layout_of(leaf)
+        return _Input(positions[id(leaf)]) if id(leaf) in returned else meta_of(leaf)
 
-    return Inferred(map_leaves(describe, result), [layout_of(t) for t in written])
+    return Inferred(map_leaves(describe, result), [meta_of(t) for t in written])

@@ -25,7 +25,15 @@ from torch._ops import OpOverload
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.tensors.meta_ops import EXPOSES_MEMORY, READS_VALUES, Layout, infer, layout_of, tensors_in, written_by
+from lightning_pp.tensors.meta_ops import (
+    EXPOSES_MEMORY,
+    READS_VALUES,
+    TensorMeta,
+    infer,
+    meta_of,
+    tensors_in,
+    written_by,
+)
 from lightning_pp.tensors.swap import (
     alias,
     disguise,
@@ -49,7 +57,7 @@ _protected = WeakIdKeyDictionary()
 
 class _Write(NamedTuple):
     target: Tensor
-    layout: Layout
+    layout: TensorMeta
     label: str
 
 
@@ -91,7 +99,7 @@ class Placeholder(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Placeholder":
         with unobserved():
-            twin = memo[id(self)] = _make(layout_of(self), self.device, self.label)
+            twin = memo[id(self)] = _make(meta_of(self), self.device, self.label)
             twin.requires_grad = self.requires_grad
         twin.__dict__.update(copy.deepcopy({**self.__dict__, "_pp_neighbours": (), "_pp_memory": None}, memo))
         return twin
@@ -147,7 +155,7 @@ def drop(
     with unobserved():
         if device is None:
             device = "cpu" if tensor.device.type == "meta" else tensor.device
-        layout = layout_of(tensor)._replace(dtype=dtype or tensor.dtype)
+        layout = meta_of(tensor)._replace(dtype=dtype or tensor.dtype)
         if isinstance(tensor, Placeholder) and (layout.dtype, torch.device(device)) == (tensor.dtype, tensor.device):
             tensor._pp_label = name
         else:
@@ -171,7 +179,7 @@ def unprotect(tensor: Tensor) -> None:
     _protected.pop(tensor, None)
 
 
-def _make(layout: Layout, device: torch.device, label: str) -> Placeholder:
+def _make(layout: TensorMeta, device: torch.device, label: str) -> Placeholder:
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     made = Tensor._make_wrapper_subclass(Placeholder, layout.shape, layout.stride, dtype=layout.dtype, device=device)
@@ -179,7 +187,7 @@ def _make(layout: Layout, device: torch.device, label: str) -> Placeholder:
     return made
 
 
-def _vacate(tensor: Tensor, layout: Layout, device: torch.device, label: str) -> Tensor:
+def _vacate(tensor: Tensor, layout: TensorMeta, device: torch.device, label: str) -> Tensor:
     """Make `tensor` a placeholder, and return its old contents."""
     donor = _make(layout, device, label)
     disguise(tensor, donor)
@@ -204,7 +212,7 @@ def _run(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise _unreadable(source.label, f"`{func.overloadpacket.__name__}`")
     inputs = list(tensors_in((args, tuple(kwargs.values()))))
     for target, layout in zip(written_by(func, args, kwargs), inferred.written, strict=True):
-        if isinstance(target, Placeholder) and not target._pp_neighbours and layout == layout_of(target):
+        if isinstance(target, Placeholder) and not target._pp_neighbours and layout == meta_of(target):
             continue
         if _calls.writes is None:
             raise _unreadable(source.label, f"`{func.overloadpacket.__name__}`")
@@ -212,7 +220,7 @@ def _run(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     device = kwargs.get("device") or next((t.device for t in inputs if t.device.type != "cpu"), source.device)
 
     def wrap(result: Any) -> Any:
-        if isinstance(result, Layout):
+        if isinstance(result, TensorMeta):
             made = _make(result, device, source.label)
             if source._pp_neighbours and func.is_view:
                 made._pp_neighbours = source._pp_neighbours
@@ -263,7 +271,7 @@ def _settle(write: _Write) -> None:
         else:
             for neighbour in _real(target._pp_neighbours):
                 _infect(neighbour, label)
-        if layout != layout_of(target):
+        if layout != meta_of(target):
             _SET_DATA(target, _make(layout, target.device, label))
 
 
@@ -284,7 +292,7 @@ def _infect(target: Tensor, label: str) -> None:
         alias(target).fill_(torch.nan)
     for victim in victims:
         neighbours = [weakref.ref(t) for t in spared if overlap(t, victim)]
-        _vacate(victim, layout_of(victim), victim.device, label)
+        _vacate(victim, meta_of(victim), victim.device, label)
         victim.__dict__.update(_pp_neighbours=neighbours, _pp_memory=memory)
 
 
@@ -301,7 +309,7 @@ def _set_data(target: Placeholder, value: Tensor) -> None:
         raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
     with unobserved():
         device = target.device if value.device.type == "meta" else value.device
-        _SET_DATA(target, _make(layout_of(value), device, target.label))
+        _SET_DATA(target, _make(meta_of(value), device, target.label))
 
 
 def _assign_to_real(target: Tensor, value: Tensor) -> None:
@@ -309,7 +317,7 @@ def _assign_to_real(target: Tensor, value: Tensor) -> None:
     if isinstance(value, Placeholder) and not isinstance(target, Placeholder):
         _refuse_if_protected(target, value.label)
         with unobserved():
-            retire(_vacate(target, layout_of(value), value.device, value.label))
+            retire(_vacate(target, meta_of(value), value.device, value.label))
 
 
 on_data_assignment(_assign_to_real)

@@ -27,7 +27,7 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def become(tensor: Tensor, donor: Tensor, cls: type[Tensor]) -> None:
+def swap_parameter(tensor: Tensor, donor: Tensor, cls: type[Tensor]) -> None:
     """Give `tensor` the contents of `donor`, a fresh leaf that is used up, and the class `cls`.
 
     Attributes, hooks and `requires_grad` stay; the gradient does not. Old graphs and views keep the old contents,
@@ -59,7 +59,7 @@ def user_attributes(tensor: Tensor) -> dict[str, Any]:
 def disguise(tensor: Tensor, donor: Tensor) -> None:
     """Make `tensor` the stand-in `donor`, remembering its class for `unmask`."""
     cls = real_class(tensor)
-    become(tensor, donor, type(donor))
+    swap_parameter(tensor, donor, type(donor))
     tensor.__dict__["_pp_class"] = cls
     if issubclass(cls, nn.Parameter):
         tensor.__dict__["_is_param"] = True  # What `isinstance(tensor, nn.Parameter)` asks of other classes.
@@ -67,7 +67,7 @@ def disguise(tensor: Tensor, donor: Tensor) -> None:
 
 def unmask(tensor: Tensor, donor: Tensor) -> None:
     """Make `tensor` the real tensor `donor`, with the class that it had before any disguise."""
-    become(tensor, donor, real_class(tensor))
+    swap_parameter(tensor, donor, real_class(tensor))
 
 
 def alias(value: Tensor) -> Tensor:
@@ -139,7 +139,7 @@ def on_data_assignment(listener: Callable[[Tensor, Tensor], None]) -> None:
 
     torch tells a subclass nothing when it is only the value, and would leave a plain target pointing at no memory.
     The one operator that the assignment calls is a type check, so that is where we listen, under a dispatch key which
-    plain tensors do not have. If the listener makes the target `become` something, it must `retire` the donor.
+    plain tensors do not have. If the listener makes the target `swap_parameter` something, it must `retire` the donor.
     """
     _data_listeners.append(listener)
 

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
-State = tuple[Any, ...]
+HostRngState = tuple[Any, ...]
 
 
-def host_state() -> State:
+def host_state() -> HostRngState:
     """The state of Python's and NumPy's global generators, as plain values."""
     version, words, gauss = random.getstate()
     name, keys, *rest = np.random.get_state()
     return version, array.array("I", words).tobytes(), gauss, name, keys.tobytes(), *rest  # type: ignore[attr-defined]
 
 
-def set_host_state(state: State) -> None:
+def set_host_state(state: HostRngState) -> None:
     version, words, gauss, name, keys, *rest = state
     random.setstate((version, tuple(array.array("I", words)), gauss))
     np.random.set_state((name, np.frombuffer(keys, dtype=np.uint32), *rest))  # type: ignore[arg-type]

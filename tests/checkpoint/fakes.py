@@ -6,9 +6,9 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import nn
 
-from lightning_pp.checkpoint.manager import Checkpoints
+from lightning_pp.checkpoint.manager import CheckpointManager
 from lightning_pp.distributed.mesh import Mesh
-from lightning_pp.sharding.param_shard import Piece
+from lightning_pp.sharding.param_shard import ParamShard
 from lightning_pp.tensors.placeholder import drop, is_placeholder
 
 
@@ -85,7 +85,7 @@ class Rank:
 
     def __init__(self, mesh, form, *, steps=2, flat=True, half=False, kind=torch.optim.AdamW, io=None):
         self.mesh, self.steps, self.io = mesh, steps, io or TorchCheckpointIO()
-        self.checkpoints = Checkpoints(form)
+        self.checkpoints = CheckpointManager(form)
         reference, optimizer = trained(steps, kind)
         self.model = copy.deepcopy(reference) if steps else Model(seed=1)
         self.model.to(torch.float16 if half else torch.float32)
@@ -110,10 +110,10 @@ class Rank:
     def cut(self, index, name, master, state, flat):
         count, rank, size = self.mesh.shard_count, self.mesh.shard_rank, master.numel()
         if not flat:
-            return [Piece(name, 0, size, True, master, state)] if index % count == rank else []
+            return [ParamShard(name, 0, size, True, master, state)] if index % count == rank else []
         start, stop = (size * i // count for i in (rank, rank + 1))
         part = {k: v if k == "step" else v.reshape(-1)[start:stop] for k, v in state.items()}
-        return [Piece(name, start, stop, False, master.reshape(-1)[start:stop], part)] if stop > start else []
+        return [ParamShard(name, start, stop, False, master.reshape(-1)[start:stop], part)] if stop > start else []
 
     def pieces(self):
         return self._pieces

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 
 from lightning_pp.checkpoint import atomic_write, consolidate
-from lightning_pp.checkpoint.manager import Checkpoints
+from lightning_pp.checkpoint.manager import CheckpointManager
 from lightning_pp.errors import CheckpointError
 from tests.checkpoint.fakes import Rank, assert_same, mesh_of, plain_checkpoint
 from tests.harness import launch
@@ -43,11 +43,11 @@ class DirectIO(CheckpointIO):
 
 def put(form, step, path, mesh, io=None):
     checkpoint = {"global_step": step, "state_dict": {"w": torch.full((3,), step)}}
-    Checkpoints(form).save(checkpoint, path, mesh, io or TorchCheckpointIO(), None, {})
+    CheckpointManager(form).save(checkpoint, path, mesh, io or TorchCheckpointIO(), None, {})
 
 
 def step_at(path, mesh):
-    checkpoint = Checkpoints("full").load(path, mesh.world_host, TorchCheckpointIO(), True)
+    checkpoint = CheckpointManager("full").load(path, mesh.world_host, TorchCheckpointIO(), True)
     assert checkpoint["state_dict"]["w"].tolist() == [checkpoint["global_step"]] * 3
     return checkpoint["global_step"]
 
@@ -276,7 +276,7 @@ def _elsewhere():
         assert len(memory.find("/runs")) == (1 if form == "full" else 3)
     consolidate("memory://runs/last.ckpt", "memory://other/a.ckpt")
     assert step_at("memory://other/a.ckpt", mesh) == 5
-    Checkpoints("full").remove("memory://runs/last.ckpt", mesh, TorchCheckpointIO())
+    CheckpointManager("full").remove("memory://runs/last.ckpt", mesh, TorchCheckpointIO())
     assert not memory.find("/runs")
 
     for form in FORMS:
@@ -286,7 +286,7 @@ def _elsewhere():
         put(form, 2, link, mesh)
         assert (step_at("best [1].ckpt", mesh), step_at(link, mesh)) == (1, 2)
     os.symlink("best [1].ckpt", "link.ckpt")
-    Checkpoints("full").remove("link.ckpt", mesh, TorchCheckpointIO())
+    CheckpointManager("full").remove("link.ckpt", mesh, TorchCheckpointIO())
     consolidate("best [1].ckpt", "best [1].ckpt")
     assert os.path.isfile("best [1].ckpt") and step_at("best [1].ckpt", mesh) == 1
 
@@ -301,7 +301,7 @@ def _elsewhere():
 
     for path in ["database://a", "plain.ckpt"]:
         put("full", 4, path, mesh, io := Database(version=1))
-        assert Checkpoints("full").load(path, mesh.world_host, io, True)["global_step"] == 4
+        assert CheckpointManager("full").load(path, mesh.world_host, io, True)["global_step"] == 4
 
 
 def test_fsspec_paths_links_and_a_custom_store():

@@ -85,7 +85,7 @@ def test_a_small_fault_in_one_parameter_of_the_strategy_is_found(monkeypatch):
     def faulty(self, *args, **kwargs):
         outputs = train(self, *args, **kwargs)
         if self.split.mesh.rank == 1:
-            self.split.engine.add(self.split.model.head.bias, torch.full((2,), 1e-3))
+            self.split.optimizer.add(self.split.model.head.bias, torch.full((2,), 1e-3))
         return outputs
 
     monkeypatch.setattr(Steps, "train", faulty)

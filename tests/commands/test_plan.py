@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_pp import PipelineError, UnsupportedError, plan
-from lightning_pp.engine.model import SplitModel
+from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.tensors.placeholder import is_placeholder
 from tests import models
 from tests.commands.projects import Causal, write
@@ -29,12 +29,12 @@ trainer: {precision: bf16-true, devices: 8, num_nodes: 4}
 class Allocations(TorchDispatchMode):
     """The largest tensor with memory that any operator has returned."""
 
-    largest = 0
+    all_reduce_max = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         real = [leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor) and not leaf.is_meta]
-        self.largest = max([self.largest, *real])
+        self.all_reduce_max = max([self.all_reduce_max, *real])
         return result
 
 
@@ -60,7 +60,7 @@ def measure(kind, optimizer, precision, options):
     fit(model, models.text() if kind == "tied" else models.regression(), options, precision=precision)
     real = [tensor.untyped_storage() for tensor in model.parameters() if not is_placeholder(tensor)]
     weights = sum({storage.data_ptr(): storage.nbytes() for storage in real}.values())
-    return weights + sum(SplitModel.of(model).engine.held_bytes().values())
+    return weights + sum(PartitionedModel.of(model).optimizer.held_bytes().values())
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_memory_is_within_a_tenth_of_a_measured_run(kind, optimizer, precision, 
 def test_llama_70b_is_planned_without_allocating(tmp_path):
     with Allocations() as allocations:
         result = plan(write(tmp_path, LLAMA_70B), memory="80GB")
-    assert allocations.largest < 1000
+    assert allocations.all_reduce_max < 1000
     assert "70.6 B parameters" in str(result) and "Activations are not included" in str(result)
     # Half weights and fp32 gradients, with Adam's state and the masters divided between four replicas.
     assert sum(rank.total for rank in result.ranks) == pytest.approx(70.55e9 * (6 + 12 / 4), rel=1e-3)
@@ -94,7 +94,7 @@ def test_from_pretrained_needs_only_the_configuration(tmp_path):
     hf.LlamaConfig(**models.SIZES, vocab_size=4096, dtype="bfloat16").save_pretrained(tmp_path)
     with Allocations() as allocations:
         (rank,) = plan(Causal(pretrained=str(tmp_path)), devices=1).ranks
-    assert allocations.largest < 1000
+    assert allocations.all_reduce_max < 1000
     count = sum(parameter.numel() for parameter in models.llama(vocab_size=4096).parameters())
     assert rank.weights == pytest.approx(2 * count, rel=1e-3)
     with pytest.raises(OSError):

@@ -6,10 +6,10 @@ import torch
 import transformers as hf
 
 from lightning_pp.engine.config import parse_options
-from lightning_pp.engine.model import SplitModel
-from lightning_pp.engine.parallel_dims import resolve_layout
+from lightning_pp.engine.model import PartitionedModel
+from lightning_pp.engine.parallel_dims import resolve_dims
 from lightning_pp.partition.balance import balance
-from lightning_pp.partition.blocks import Anatomy
+from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import place
 from tests.harness import launch
 from tests.models import Pretrained, Stack, UNet, gpt2, noisy, resnet
@@ -34,29 +34,32 @@ def test_balance_is_optimal():
 
 
 def test_blocks_are_layers_and_the_modules_around_them():
-    names = [name.removeprefix("model.") for name, _ in Anatomy(gpt2(), 2).blocks]
+    names = [name.removeprefix("model.") for name, _ in ModelBlocks(gpt2(), 2).blocks]
     assert names == [f"transformer.{n}" for n in ["wte", "wpe", "h.0", "h.1", "h.2", "h.3", "ln_f"]] + ["lm_head"]
 
 
 def test_a_block_too_big_to_balance_is_opened():
-    assert sum(".stages.1.layers." in name for name, _ in Anatomy(resnet(), 2).blocks) > 1
+    assert sum(".stages.1.layers." in name for name, _ in ModelBlocks(resnet(), 2).blocks) > 1
 
 
 def test_split_points_begin_stages():
-    anatomy = Anatomy(Stack(), 3, ["layers.1", "layers.2.down"])
-    placement = place(anatomy, (0, 1, 2), ["layers.1", "layers.2.down"])
-    assert [anatomy.blocks[placement.chunk_of.index(stage)].name for stage in (1, 2)] == ["layers.1", "layers.2.down"]
+    model_blocks = ModelBlocks(Stack(), 3, ["layers.1", "layers.2.down"])
+    placement = place(model_blocks, (0, 1, 2), ["layers.1", "layers.2.down"])
+    assert [model_blocks.blocks[placement.chunk_of.index(stage)].name for stage in (1, 2)] == [
+        "layers.1",
+        "layers.2.down",
+    ]
 
 
 @pytest.mark.parametrize(("depth", "node", "world", "size"), [(4, 4, 4, 4), (1, 4, 4, 2), (30, 4, 8, 4), (4, 8, 8, 4)])
 def test_auto_is_the_largest_divisor_of_a_node_that_the_model_has_blocks_for(depth, node, world, size):
-    assert resolve_layout(parse_options(), Stack(depth), node, world).pipeline_size == size
+    assert resolve_dims(parse_options(), Stack(depth), node, world).pipeline_size == size
 
 
 def stages_of(model, batches):
     fit(model, batches, {"pipeline_parallel_size": torch.distributed.get_world_size(), "schedule": "1f1b"})
-    split = SplitModel.of(model)
-    chunks = {name: split.placement.chunk_of[index] for index, (name, _) in enumerate(split.anatomy.blocks)}
+    split = PartitionedModel.of(model)
+    chunks = {name: split.placement.chunk_of[index] for index, (name, _) in enumerate(split.model_blocks.blocks)}
     return chunks, model.trainer.strategy._state.steps.plan.route.ranks
 
 

@@ -107,4 +107,4 @@ def connect(mesh, device):
         carrier = mesh.new_group(members)
         return None if carrier is None else Group(device, carrier)
 
-    return p2p.link_ranks(mesh, new_group)
+    return p2p.connect_ranks(mesh, new_group)

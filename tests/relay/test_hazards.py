@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-from lightning_pp.engine.model import SplitModel
+from lightning_pp.engine.model import PartitionedModel
 from tests.harness import launch
 from tests.models import Residual, Stack, llama, regression, text
 from tests.training import assert_same, check_parity, fit, reference, split, weights
@@ -503,7 +503,7 @@ def sent_bytes():
     model, sizes = llama(), []
 
     def count(*_):
-        transport = SplitModel.of(model).runner.transport
+        transport = PartitionedModel.of(model).runner.transport
         send = type(transport).send
         sizes.clear()
         transport.send = lambda peer, key, values, tensors=(): (
@@ -513,7 +513,7 @@ def sent_bytes():
 
     model.on_train_batch_start = count
     trainer = fit(model, text(2, lengths=(6,), masked=False), {"pipeline_parallel_size": 2, "num_microbatches": 2})
-    return sizes, len(trainer.strategy._state.steps.plan.lessons.closed)
+    return sizes, len(trainer.strategy._state.steps.plan.profile.opaque)
 
 
 def test_a_cache_that_nobody_reads_costs_nothing_and_only_what_is_read_is_sent():

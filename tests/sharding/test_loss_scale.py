@@ -1,12 +1,12 @@
 import torch
 
-from lightning_pp.sharding import LossScale
+from lightning_pp.sharding import LossScaler
 
 
 def test_follows_grad_scaler():
-    assert LossScale().state_dict() == torch.amp.GradScaler("cpu").state_dict()
+    assert LossScaler().state_dict() == torch.amp.GradScaler("cpu").state_dict()
     stock = torch.amp.GradScaler("cpu", init_scale=8.0, growth_factor=4.0, backoff_factor=0.25, growth_interval=2)
-    scale = LossScale()
+    scale = LossScaler()
     scale.load_state_dict(stock.state_dict())
     param = torch.nn.Parameter(torch.ones(()))
     optimizer = torch.optim.SGD([param])
@@ -20,7 +20,7 @@ def test_follows_grad_scaler():
 
 
 def test_only_endless_overflow_exhausts_it():
-    scale = LossScale()
+    scale = LossScaler()
     for _ in range(20):
         scale.update(True)
     assert not scale.exhausted

@@ -32,13 +32,13 @@ def _wire():
                 rig = Layers(shard_count=2, stage=stage, **options)
                 with traffic() as calls:
                     rig.train(1, batches=2, microbatches=2).check()
-                assert sent(calls, rig.mesh.shards) == ({inside}, rounds * ELEMENTS // 2 * inside.itemsize)
-                assert sent(calls, rig.mesh.across) == ({across}, ELEMENTS // 2 * across.itemsize)
+                assert sent(calls, rig.mesh.shard_group) == ({inside}, rounds * ELEMENTS // 2 * inside.itemsize)
+                assert sent(calls, rig.mesh.replicate_group) == ({across}, ELEMENTS // 2 * across.itemsize)
 
     rig = Layers(stage=0, shard_count=1)
     with traffic() as calls:
         rig.train(1)
-    assert sent(calls, rig.mesh.across) == ({fp32}, ELEMENTS * 4)
+    assert sent(calls, rig.mesh.replicate_group) == ({fp32}, ELEMENTS * 4)
 
     # Each of the small terms vanishes when it is added to the large one in fp16.
     for dtype, expected in [(fp32, (1 + 2.0**-12) / 4), (fp16, 1 / 4)]:
@@ -62,10 +62,10 @@ def _overlap():
         with rig.sharded.backward_pass([0], last=True, expected=rig.model.weights[1:]):
             sum(weight.sum() for weight in rig.model.weights[1:]).backward()
             rig.sharded._reduction._lane.wait()
-            assert sent(calls, rig.mesh.shards)[1] == ELEMENTS * 2
+            assert sent(calls, rig.mesh.shard_group)[1] == ELEMENTS * 2
         rig.sharded.end_batch()
         rig.sharded.finish(1.0, check=False)
-        assert sent(calls, rig.mesh.shards)[1] == ELEMENTS * 2
+        assert sent(calls, rig.mesh.shard_group)[1] == ELEMENTS * 2
     assert rig.sharded.grad_norm(1) == 2 * ELEMENTS - SIZE
 
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins import MixedPrecision
 
-from lightning_pp.distributed.mesh import exchange
+from lightning_pp.distributed.mesh import all_gather_values
 from tests.training import assert_same, fit, rows, split, weights
 
 HALF = (torch.float16, torch.bfloat16)
@@ -104,13 +104,15 @@ class Plain:
 
 
 def engine_of(trainer):
-    return trainer.strategy._state.split.engine
+    return trainer.strategy._state.split.optimizer
 
 
 def exact_weights(trainer):
     """All parameters, with the master's value where there is one. Each must be its master, rounded."""
     rounded, model = weights(trainer), trainer.lightning_module
-    masters = {k: v for part in exchange(engine_of(trainer).full_masters(), dist.group.WORLD) for k, v in part.items()}
+    masters = {
+        k: v for part in all_gather_values(engine_of(trainer).full_masters(), dist.group.WORLD) for k, v in part.items()
+    }
     for name, master in masters.items():
         assert torch.equal(master.to(rounded[name].dtype), rounded[name]), name
     return {name: masters.get(name, rounded[name]).float() for name, _ in model.named_parameters()}
@@ -135,7 +137,7 @@ def check(make, batches, options, precision="32-true", *, accumulate=1, clip=Non
         initial = plain.weights()
         plain.fit(batches, options.get("num_microbatches", 2), trainer.strategy.data_parallel_size, accumulate, clip)
         found = initial, plain.weights(), {"scales": plain.scales, "norms": plain.norms, "updates": plain.updates}
-    initial, expected, history = exchange(found, dist.group.WORLD)[0]
+    initial, expected, history = all_gather_values(found, dist.group.WORLD)[0]
     assert_same(actual, expected, initial)
     return trainer, SimpleNamespace(**history)
 

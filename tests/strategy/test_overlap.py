@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_pp.engine.model import SplitModel
+from lightning_pp.engine.model import PartitionedModel
 from tests.harness import launch
 from tests.models import Stack, regression
 from tests.training import assert_same, make_trainer, weights
@@ -81,7 +81,7 @@ def test_maths_outputs_and_logs_are_ddps_with_nothing_split(kind, rows, flags):
 def passes():
     model = Coupled()
     trainer = make_trainer({**OVERLAP, "schedule": "1f1b"}, accumulate_grad_batches=4, limit_val_batches=0)
-    model.on_before_optimizer_step = lambda _: spans.extend(SplitModel.of(model).recorder.spans or [])
+    model.on_before_optimizer_step = lambda _: spans.extend(PartitionedModel.of(model).recorder.spans or [])
     spans = []
     trainer.strategy.record_timeline("timeline", step=1)
     trainer.fit(model, Sized(regression(8, 1)))

@@ -68,8 +68,13 @@ def _wire():
             flags = {"accumulate_grad_batches": 3, "callbacks": [AfterFirstStep(calls)]}
             trainer = train(Square, data, {**options, "num_microbatches": 3}, precision, **flags)
             mesh, half = trainer.strategy._mesh, held(trainer.lightning_module) // 2
-            assert sent(calls, mesh.shards) == ({inside}, (steps if stage == 1 else passes) * half * inside.itemsize)
-            assert sent(calls, mesh.across) == (({across}, steps * half * across.itemsize) if across else (set(), 0))
+            assert sent(calls, mesh.shard_group) == (
+                {inside},
+                (steps if stage == 1 else passes) * half * inside.itemsize,
+            )
+            assert sent(calls, mesh.replicate_group) == (
+                ({across}, steps * half * across.itemsize) if across else (set(), 0)
+            )
 
 
 def test_dtype_and_bytes_of_the_reductions():

@@ -139,15 +139,15 @@ def options(size, schedule, **more):
 
 
 def _peaks():
-    sum_inside, width = Collectives.sum_inside, 320
+    reduce_scatter, width = Collectives.reduce_scatter, 320
 
     def sampled(*args, **kwargs):
         Gauge.sample()
-        return sum_inside(*args, **kwargs)
+        return reduce_scatter(*args, **kwargs)
 
     def peak(make, data, chosen, *callbacks):
         chosen = {"num_microbatches": 3, "bucket_cap_mb": 4 * width**2 / 2**20, **chosen}
-        with patch.object(Collectives, "sum_inside", sampled):
+        with patch.object(Collectives, "reduce_scatter", sampled):
             make = partial(make, depth=32 * chosen["pipeline_parallel_size"], width=width)
             fit(make(), data, chosen, callbacks=[gauge := Gauge(), *callbacks])
         assert gauge.samples > 64
