@@ -1,0 +1,253 @@
+"""Stage 2 holds no stage's full gradients and trains the right weights, however unlike the replicas' batches are."""
+
+import random
+from functools import partial
+from unittest.mock import patch
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_pp.sharding.collectives import Collectives
+from lightning_pp.tensors.placeholder import is_placeholder
+from tests.utils.harness import launch
+from tests.utils.models import Stack, regression
+from tests.utils.precision import allocated, baseline, check, exact_weights, needs_glibc, seeded, train
+from tests.utils.sharding_rig import case
+from tests.utils.training import check_parity, fit
+
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v"]
+
+
+class Gauge(pl.Callback):
+    """The most that the C library has allocated during training, beyond the weights, as a share of the weights."""
+
+    current = None
+
+    def on_train_start(self, trainer, model):
+        self.model, self.peak, self.samples = model, 0.0, 0
+        self.parameters = list(model.parameters())
+        self.start = baseline() - self.weights()
+        Gauge.current = self
+
+    def on_train_end(self, trainer, model):
+        Gauge.current = None
+
+    def weights(self):
+        return sum(4 * parameter.numel() for parameter in self.parameters if not is_placeholder(parameter))
+
+    @staticmethod
+    def sample(*args):
+        if (self := Gauge.current) is not None:
+            self.peak, self.samples = max(self.peak, (allocated() - self.start) / self.weights() - 1), self.samples + 1
+
+
+class Layer(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+
+    def forward(self, x):
+        y = self.linear(x)
+        y.register_hook(Gauge.sample)
+        return x + 0.1 * y.tanh()
+
+
+class Deep(Stack):
+    """`way(layers, x)` gives the layers that a micro-batch goes through. The optimizer has no state."""
+
+    def __init__(self, way=lambda layers, x: layers, depth=8, width=8):
+        super().__init__(depth, width, Layer)
+        self.way = way
+
+    def forward(self, x):
+        layers, x = self.way(list(self.layers), x), self.first(x)
+        for layer in layers:
+            x = layer(x)
+        return self.head(x)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+class Queued(Deep):
+    """The first stage reads what the last wrote for the micro-batch before, so they run one at a time."""
+
+    def __init__(self, *args, **sizes):
+        super().__init__(*args, **sizes)
+        self.register_buffer("queue", torch.zeros(2))
+
+    def training_step(self, batch, batch_idx):
+        output = self(batch[0] + F.pad(self.queue, (6, 0)))
+        self.queue.copy_(output.detach().mean(0) / 10)
+        return F.mse_loss(output, batch[1])
+
+
+class Thawing(Deep):
+    def on_fit_start(self):
+        self.layers.requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        self.layers.requires_grad_(True)
+        return super().training_step(batch, batch_idx)
+
+
+def twice(layers, x):
+    return layers * 2
+
+
+def backwards(layers, x):
+    return layers[::-1]
+
+
+def as_marked(layers, x):
+    return layers * int(x[0, 0].item())
+
+
+def at_random(layers, x):
+    draw = random.Random(x[0, 0].item())
+    return draw.choices(layers, k=draw.randint(1, 2 * len(layers)))
+
+
+def marked(*batches):
+    """For `as_marked`: each batch has a row for each of its digits, which goes through the layers that many times."""
+    data = regression(rows=list(map(len, batches)))
+    for (x, _), digits in zip(data, batches, strict=True):
+        x[:, 0] = torch.tensor(list(map(int, digits)))
+    return data
+
+
+class Hooking(pl.Callback):
+    """From the second batch on, the first replica alone has to learn its step again, and cannot split its passes."""
+
+    def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
+        if batch_idx == 0 and trainer.strategy.data_parallel_rank == 0:
+            for layer in model.layers:
+                layer.linear.register_forward_hook(lambda *args: None)
+
+
+class Watching(pl.Callback):
+    def on_train_start(self, trainer, model):
+        for parameter in model.parameters() if trainer.is_global_zero else ():
+            parameter.register_hook(lambda gradient: None)
+
+
+def options(size, schedule, **more):
+    return {"pipeline_parallel_size": size, "sharding_stage": 2, "schedule": schedule, **more}
+
+
+def _peaks():
+    reduce_scatter, width = Collectives.reduce_scatter, 320
+
+    def sampled(*args, **kwargs):
+        Gauge.sample()
+        return reduce_scatter(*args, **kwargs)
+
+    def peak(make, data, chosen, *callbacks):
+        chosen = {"num_microbatches": 3, "bucket_cap_mb": 4 * width**2 / 2**20, **chosen}
+        with patch.object(Collectives, "reduce_scatter", sampled):
+            make = partial(make, depth=32 * chosen["pipeline_parallel_size"], width=width)
+            fit(make(), data, chosen, callbacks=[gauge := Gauge(), *callbacks])
+        assert gauge.samples > 64
+        return gauge.peak
+
+    fit(Deep(), regression(2), options(2, "zero_bubble"))  # For what is imported on first use.
+    even = regression(2, rows=3)
+    assert peak(Deep, even, options(2, "1f1b", sharding_stage=1)) > 1
+    for name, *arguments in [
+        ("many micro-batches", Deep, regression(2, rows=8), options(2, "1f1b", num_microbatches=8)),
+        *((schedule, Deep, even, options(2, schedule)) for schedule in ("gpipe", "interleaved", "zero_bubble")),
+        ("weights move", partial(Deep, backwards), even, options(2, "1f1b")),
+        ("out of order", partial(Deep, backwards), even * 2, options(1, "1f1b", sharding_group_size=2)),
+        ("uneven", Deep, regression(rows=[3, 1]), options(2, "zero_bubble_v")),
+        ("uneven, no pipeline", Deep, regression(rows=[3, 1, 2, 1]), options(1, "1f1b", sharding_group_size=2)),
+        ("unfrozen in the step", Thawing, even * 2, options(1, "1f1b", sharding_group_size=2)),
+        ("two passes", partial(Deep, twice), even, options(2, "1f1b")),
+        ("beyond the route", partial(Deep, as_marked), marked("12", "11"), options(2, "1f1b")),
+        ("one at a time", Queued, regression(rows=[2, 1]), options(2, "1f1b")),
+        ("learned again", Deep, regression(4, rows=1), options(2, "1f1b"), Hooking()),
+    ]:
+        with case(name):
+            # With 2 replicas, half is the rank's shard. The rest is a few buckets, and the step's own small change.
+            found = peak(*arguments)
+            assert found < 0.9, found
+
+
+@needs_glibc
+def test_no_rank_ever_holds_its_full_gradients():
+    launch(4, _peaks)
+
+
+# Every layer is a bucket of its own.
+SMALL = {"bucket_cap_mb": 256 / 2**20}
+
+
+def _uneven():
+    # The replicas' batches make 4 and 1, 3 and 4, 1 and 2, and 4 and 4 micro-batches.
+    batches = regression(rows=[7, 1, 3, 8, 1, 2, 5, 4])
+    for size, schedule, accumulate in [
+        (1, "1f1b", 1),
+        (1, "1f1b", 3),
+        *zip([2] * 5, SCHEDULES, [1, 3] * 3, strict=False),
+    ]:
+        with case(size, schedule, accumulate):
+            check_parity(Stack, batches * (2 // size), options(size, schedule, **SMALL), accumulate=accumulate)
+    check_parity(Stack, batches, options(2, "auto", overlap_accumulation=True, **SMALL), accumulate=3)
+
+
+def test_different_numbers_of_microbatches():
+    launch(4, _uneven)
+
+
+def _routes(schedule):
+    chosen = options(2, schedule, **SMALL)
+    # One replica overruns its route twice, so both extend it; then the other goes further still.
+    data = marked("111", "11", "121", "1", "22", "101", "1", "1323", "210", "31")
+    check_parity(partial(Deep, as_marked), data, chosen)
+    check_parity(partial(Deep, as_marked), marked("1", "3", "12", "2"), chosen)
+    check_parity(partial(Queued, as_marked), marked("12", "3", "1", "213"), chosen)
+    for way in (twice, backwards, at_random):
+        with case(way):
+            check_parity(partial(Deep, way), regression(rows=[4, 2, 1, 3, 4, 4]), chosen)
+    for callback in (Hooking(), Watching()):
+        with case(callback):
+            check_parity(Deep, regression(6, rows=4), chosen, callbacks=[callback])
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero_bubble_v"])
+def test_different_routes(schedule):
+    launch(4, _routes, schedule)
+
+
+def _without_a_pipeline():
+    for group, layout in [(4, "flat"), (2, "flat"), (2, "parameter")]:
+        with case(group, layout):
+            chosen = options(1, "auto", sharding_group_size=group, sharding_layout=layout, **SMALL)
+            check_parity(partial(Deep, at_random, depth=24), regression(rows=[4, 2, 1, 3] * 3), chosen, accumulate=2)
+            check_parity(Thawing, regression(8), chosen)
+
+
+def test_different_graphs_without_a_pipeline():
+    launch(4, _without_a_pipeline)
+
+
+class Steep(Deep):
+    """Scaled, each replica's gradient of the last bias is finite in fp16, and so is their mean, but not their sum."""
+
+    def training_step(self, batch, batch_idx):
+        return 0.375 * self(batch[0]).float().mean() + 0.5625 * self.head.bias.float().sum()
+
+
+def _first_sum():
+    chosen = options(2, "1f1b", num_microbatches=1, all_reduce_dtype="fp16", grad_dtype="fp16", **SMALL)
+    trainer = train(partial(Steep, backwards), regression(2, rows=2), chosen, "16-true")
+    initial = seeded(Steep).head.bias
+    torch.testing.assert_close(exact_weights(trainer)["head.bias"], initial - 0.01 * 0.75, rtol=0, atol=1e-7)
+    # The master weights move along with the sums.
+    check(partial(Deep, backwards), regression(4), options(2, "interleaved", **SMALL), "bf16-true")
+
+
+def test_the_first_microbatch_is_divided_once_in_fp16():
+    launch(4, _first_sum)

@@ -1,0 +1,27 @@
+"""The few internals that integration tests look at, so that a change to them is followed in one place."""
+
+from lightning_pp.engine.model import PartitionedModel
+
+
+def pipeline_plan(trainer):
+    return trainer.strategy._state.steps.plan
+
+
+def why_batches_stay_whole(trainer):
+    return trainer.strategy._state.fitting.cutting.whole
+
+
+def sharded_optimizer(model):
+    return PartitionedModel.of(model).optimizer
+
+
+def held_bytes(model):
+    return sharded_optimizer(model).held_bytes()
+
+
+def transport(model):
+    return PartitionedModel.of(model).runner.transport
+
+
+def recorded_spans(model):
+    return PartitionedModel.of(model).recorder.spans or []
