@@ -130,7 +130,7 @@ COUPLED = {
         None,
         "pairs each row",
     ),
-    "pairwise": (lambda m, s, b: (s[1:] - s[:-1]).square().sum() / 99, None, "`getitem` at test_losses.py"),
+    "pairwise": (lambda m, s, b: (s[1:] - s[:-1]).square().sum() / 99, None, "`getitem` at test_microbatch_losses.py"),
     "rolled": (lambda m, s, b: mean_error(m, s, b) + m.global_step * (s * s.roll(1, 0)).mean(), None, "`roll`"),
     "centred": (lambda m, s, b: errors(s - s.mean(0), b).mean(), None, "a statistic of the batch"),
     "root": (lambda m, s, b: errors(s, b).mean().sqrt(), None, "`sqrt`"),

@@ -158,5 +158,5 @@ def test_errors_name_the_cause():
         plan(models.Stack(), devices=2, memory="80")
     with pytest.raises(UnsupportedError, match="LBFGS"):
         plan(build("plain", "LBFGS"), devices=2)
-    with pytest.raises(PipelineError, match=r"KeyError: 'vocabulary' \(.*test_plan.py, line"):
+    with pytest.raises(PipelineError, match=r"KeyError: 'vocabulary' \(.*test_plan_command.py, line"):
         plan(Broken(), devices=2)
