@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch.autograd.function import Function
 
-from tests.integration.test_replay import Step
 from tests.utils.harness import launch
 from tests.utils.models import Residual, regression
+from tests.utils.steps import Step
 from tests.utils.training import check_parity, fit
 
 NATIVE = vars(torch._C._FunctionBase)["apply"]

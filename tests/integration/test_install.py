@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.integration.test_launchers import ROOT, run, train_script
+from tests.utils.scripts import ROOT, run, train_script
 
 # The dependencies and the build backend are this environment's, so that the tests download nothing.
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]

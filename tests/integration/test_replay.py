@@ -1,6 +1,5 @@
-"""Steps that could mislead record and replay. Each trains to plain PyTorch's weights, or gets a clear error."""
+"""Steps that could mislead record and replay train to plain PyTorch's weights."""
 
-import itertools
 import random
 from functools import partial
 
@@ -10,33 +9,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+from torch.utils.checkpoint import checkpoint
 
 from tests.utils import internals
 from tests.utils.harness import launch
-from tests.utils.models import Residual, Stack, llama, regression, text
-from tests.utils.training import assert_same, check_parity, fit, reference, split, weights
-
-
-class Step(Stack):
-    """`step(self, x, y, batch_idx)` is the training step; `setup(self)` may add to the model."""
-
-    def __init__(self, step, setup=None, layer=Residual):
-        super().__init__(layer=layer)
-        self.step = step
-        if setup:
-            setup(self)
-
-    def training_step(self, batch, batch_idx):
-        return self.step(self, *batch, batch_idx)
-
-    def through(self, x):
-        for layer in self.layers:
-            x = layer(x)
-        return x
-
-    def loss(self, x, y):
-        return F.mse_loss(self.head(x), y)
+from tests.utils.models import Residual, regression
+from tests.utils.steps import Step, add_hooks, hook_leak
+from tests.utils.training import check_parity
 
 
 class Auxiliary(Residual):
@@ -75,20 +54,6 @@ def argument_leak(self, x, y, _):
     for layer in self.layers:
         x = layer(x, features)
     return self.loss(x, y) + torch.stack(features).square().mean()
-
-
-def add_hooks(self):
-    self.features = {}
-    for index, layer in enumerate(self.layers):
-        layer.up.register_forward_hook(lambda _, __, out, index=index: self.features.__setitem__(index, out * 1))
-
-
-def hook_leak(self, x, y, _):
-    return F.mse_loss(self(x), y) + sum(feature.mean() for feature in self.features.values())
-
-
-def late_hook_leak(self, x, y, index):
-    return hook_leak(self, x, y, index) if hasattr(self, "features") else F.mse_loss(self(x), y)
 
 
 def late_read(self, x, y, index):
@@ -308,6 +273,8 @@ CASES = {
         ]
     },
 }
+
+
 SERIAL = {"hook_leak", "queue_across_stages", "carried_state"}
 
 
@@ -328,197 +295,3 @@ def test_equals_plain_pytorch_and_overlaps_where_it_may(name, ranks, schedule):
 @pytest.mark.parametrize("name", ["second_pass_for_some_microbatches", "early_exit", "reentrant_checkpoint"])
 def test_replicas_that_take_different_routes(name, stage):
     launch(4, train, name, "zero_bubble", pipeline_parallel_size=2, sharding_stage=stage)
-
-
-class LateHooks(Step):
-    def training_step(self, batch, batch_idx):
-        return late_hook_leak(self, *batch, batch_idx)
-
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        if batch_idx == 1:
-            add_hooks(self)
-
-
-def late_hooks():
-    torch.manual_seed(0)
-    model = LateHooks(None)
-    trainer = fit(model, regression(), {"pipeline_parallel_size": 2})
-    with trainer.strategy.full_weights():
-        return {name: value.clone() for name, value in model.state_dict().items()}
-
-
-def test_a_hook_added_in_mid_run_is_followed():
-    torch.manual_seed(0)
-    model = LateHooks(None)
-    optimizer = model.configure_optimizers()
-    for index, batch in enumerate(regression()):
-        optimizer.zero_grad()
-        model.training_step(batch, index).backward()
-        optimizer.step()
-        model.on_train_batch_end(None, batch, index)
-    torch.testing.assert_close(launch(2, late_hooks)[0], dict(model.state_dict()))
-
-
-def before_accumulation(parameter, mask):
-    parameter.register_hook(mask)
-
-
-def after_accumulation(parameter, mask):
-    def hook(parameter):
-        parameter.grad.copy_(mask(parameter.grad))
-
-    parameter.register_post_accumulate_grad_hook(hook)
-
-
-class Masked(Stack):
-    def __init__(self, register, since):
-        super().__init__()
-        self.register, self.since = register, since
-
-    def on_train_batch_start(self, batch, batch_idx):
-        for layer in self.layers if batch_idx == self.since else ():
-            self.register(layer.up.weight, torch.triu)
-            self.register(layer.down.bias, torch.zeros_like)
-
-
-def gradient_hooks(register, since):
-    torch.manual_seed(0)
-    options = {"pipeline_parallel_size": 2, "num_microbatches": 4, "schedule": "zero_bubble"}
-    actual = weights(fit(Masked(register, since), regression(), options))
-    torch.manual_seed(0)
-    model, indices = Masked(register, since), itertools.count()
-
-    def cut(batch, count):
-        model.on_train_batch_start(batch, next(indices))
-        return split(batch, count)
-
-    assert_same(actual, reference(model, regression(), 4, cut=cut))
-
-
-@pytest.mark.parametrize("since", [0, 2])
-@pytest.mark.parametrize("register", [before_accumulation, after_accumulation])
-def test_a_gradient_hook_is_called_under_a_zero_bubble_schedule(register, since):
-    launch(2, gradient_hooks, register, since)
-
-
-def layer_drop(self, x, y, _):
-    x, kept = self.first(x), []
-    for layer in self.layers:
-        kept.append(random.random() + np.random.rand())
-        x = layer(x) * kept[-1]
-    self.drawn = [*getattr(self, "drawn", []), kept]
-    return self.loss(x, y)
-
-
-def draws_in_every_stage():
-    random.seed(dist.get_rank())
-    model = Step(layer_drop)
-    fit(model, regression(), {"pipeline_parallel_size": 2, "num_microbatches": 4, "schedule": "interleaved"})
-    return model.drawn
-
-
-def test_host_generators_agree_between_ranks_and_differ_between_microbatches():
-    first, second = launch(2, draws_in_every_stage)
-    assert first == second
-    assert len({draw for kept in first for draw in kept}) == 64
-
-
-def by_rank(self, x, y, _):
-    return F.mse_loss(self(x) * (1 + self.global_rank), y)
-
-
-def alias_changed_after_a_cut(self, x, y, _):
-    hidden = self.first(x)
-    view = hidden[:, :2]
-    out = self.through(hidden * 1)
-    hidden.mul_(2)
-    return self.loss(out, y) + view.mean()
-
-
-def input_gradient(self, x, y, _):
-    x = x.clone().requires_grad_()
-    return torch.autograd.grad(self(x).sum(), x, create_graph=True)[0].square().mean()
-
-
-def raw_collective(self, x, y, _):
-    loss = F.mse_loss(self(x), y)
-    dist.all_gather([torch.zeros(()), torch.zeros(())], loss.detach())
-    return loss
-
-
-def checkpoint_over_ranks(self, x, y, _):
-    return self.loss(checkpoint_sequential([*self.layers, nn.Identity()] * 2, 2, self.first(x), use_reentrant=True), y)
-
-
-_SHARED = []
-
-
-def global_list(self, x, y, _):
-    _SHARED.clear()
-    _SHARED.append(self.first(x))
-    return self.loss(self.through(_SHARED[0]) + _SHARED[0], y)
-
-
-def late_freezing(self, x, y, index):
-    if index:
-        self.requires_grad_(False)
-    target = self(x).detach()
-    self.requires_grad_(True)
-    return F.mse_loss(self(x), y + target)
-
-
-def mapped(self, x, y, _):
-    return self.loss(self.through(torch.vmap(torch.tanh)(self.first(x) * 2)), y)
-
-
-def sparse_at_a_cut(self, x, y, _):
-    neighbours = (x @ x.T).relu().to_sparse()
-    return self.loss(torch.sparse.mm(neighbours, self.through(self.first(x))), y)
-
-
-def train_step(step):
-    fit(Step(step), regression(), {"pipeline_parallel_size": 2, "num_microbatches": 4})
-
-
-@pytest.mark.parametrize(
-    ("step", "remedy"),
-    [
-        (by_rank, "must not compute differently by rank"),
-        (alias_changed_after_a_cut, "`.clone()` one of them"),
-        (input_gradient, "pipeline_parallel_size=1"),
-        (raw_collective, "self.all_gather"),
-        (checkpoint_over_ranks, "Checkpoint one block at a time"),
-        (global_list, "num_microbatches=1"),
-        (mapped, "torch.vmap"),
-        (sparse_at_a_cut, "Keep its indices and values"),
-        (late_freezing, "on_train_batch_start"),
-    ],
-)
-def test_what_cannot_be_right_is_an_error_on_every_rank(step, remedy):
-    for failure in launch(2, train_step, step, may_fail=True):
-        assert remedy in failure.message
-
-
-def sent_bytes():
-    model, sizes = llama(), []
-
-    def count(*_):
-        transport = internals.transport(model)
-        send = type(transport).send
-        sizes.clear()
-        transport.send = lambda peer, key, values, tensors=(): (
-            sizes.append((key[0], [tuple(t.shape) for t in tensors])),
-            send(transport, peer, key, values, tensors),
-        )
-
-    model.on_train_batch_start = count
-    trainer = fit(model, text(2, lengths=(6,), masked=False), {"pipeline_parallel_size": 2, "num_microbatches": 2})
-    return sizes, len(internals.pipeline_plan(trainer).profile.opaque)
-
-
-def test_a_cache_that_nobody_reads_costs_nothing_and_only_what_is_read_is_sent():
-    (forward, closed), (backward, _) = launch(2, sent_bytes)
-    assert closed == 7
-    assert [shapes.count((2, 6, 16)) for kind, shapes in forward if kind == "activations"] == [1, 1]
-    # With each gradient go the loss and the copy of it that was logged.
-    assert [shapes for kind, shapes in backward if kind != "vote"] == [[(2, 6, 16), (), ()]] * 2

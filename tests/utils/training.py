@@ -119,3 +119,8 @@ def check_parity(make, batches, options, *, accumulate=1, weight=rows, clip=None
         expected = reference(make(), batches, options["num_microbatches"], replicas, accumulate, weight, clip, cut)
         assert_same(actual, expected, initial)
     return trainer
+
+
+def parity(*args, **kwargs):
+    """`check_parity` as the function of a `launch`, which cannot return a Trainer."""
+    check_parity(*args, **kwargs)
