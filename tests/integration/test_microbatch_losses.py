@@ -96,7 +96,7 @@ def test_parts_of_unequal_sizes(name):
 def squeezed():
     step = lambda m, s, b: F.mse_loss(s[:, 0, :1].squeeze(), b["y"][:, 0, 0])  # noqa: E731
     outcome = same_as_stock(partial(Tokens, step), examples(19))
-    assert outcome.all_reduce_max == [2, 2, 3]
+    assert outcome.largest == [2, 2, 3]
 
 
 def test_a_step_that_cannot_take_one_row_gets_two():
@@ -243,7 +243,7 @@ def composed(seeds):
         try:
             flags = {"shuffle": False, "batch_size": size, "accumulate_grad_batches": accumulation}
             outcome = same_as_stock(partial(Tokens, step), data, **flags)
-            assert (outcome.all_reduce_max[-1] == size) == any(coupling for _, coupling, _ in terms), outcome.warnings
+            assert (outcome.largest[-1] == size) == any(coupling for _, coupling, _ in terms), outcome.warnings
         except AssertionError as error:
             raise AssertionError(f"seed {seed}: {error}") from error
 

@@ -121,10 +121,10 @@ def asked_for(size):
     outcome = same_as_stock(
         partial(Tokens, entropy), examples(padded_from=8, empty=(9, 10, 11)), options, shuffle=False
     )
-    assert outcome.all_reduce_max == [3, 3, 3] and outcome.warnings == []
+    assert outcome.largest == [3, 3, 3] and outcome.warnings == []
 
     ours, stock = twins(partial(Tokens, contrastive), None, options)
-    assert ours.all_reduce_max == [3, 3, 3]
+    assert ours.largest == [3, 3, 3]
     with pytest.raises(AssertionError):
         assert_close(ours.weights, stock.weights)
     if dist.get_rank() == 0:

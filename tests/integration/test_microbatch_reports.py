@@ -145,7 +145,7 @@ def uncombinable():
 
     ours, stock = twins(partial(Tokens, step))
     assert_close(ours.weights, stock.weights)
-    assert ours.all_reduce_max == [1, 1, 1]
+    assert ours.largest == [1, 1, 1]
     if dist.get_rank() == 0:
         assert_close([line["loss"] for line in ours.logs], [line["loss"] for line in stock.logs])
         (warning,) = ours.warnings

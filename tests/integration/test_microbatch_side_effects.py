@@ -139,7 +139,7 @@ def later(name, accumulation):
 
     make = partial(Tokens, step, prepare)
     outcome = same_as_stock(make, examples(48), kept=KEPT, accumulate_grad_batches=accumulation)
-    assert outcome.all_reduce_max[0] == 1 and outcome.all_reduce_max[-1] == 8
+    assert outcome.largest[0] == 1 and outcome.largest[-1] == 8
     if dist.get_rank() == 0:
         (warning,) = outcome.warnings
         assert warning.startswith("From here on batches stay whole")
@@ -190,7 +190,7 @@ def branching_inside():
     outcome = same_as_stock(
         partial(Tokens, lambda m, s, b: error(s, b), with_mixing), examples(40), callbacks=[Count()]
     )
-    assert outcome.all_reduce_max == [1, 1, 1, 8, 8]
+    assert outcome.largest == [1, 1, 1, 8, 8]
 
 
 def test_a_block_that_branches_on_a_setting_is_followed_inside():
@@ -241,7 +241,7 @@ def logging_itself():
         return error(scores, batch)
 
     outcome = same_as_stock(partial(Tokens, step), examples(40))
-    assert outcome.all_reduce_max == [8, 1, 1, 8, 1], outcome.all_reduce_max
+    assert outcome.largest == [8, 1, 1, 8, 1], outcome.largest
     assert outcome.warnings == []
 
 
@@ -257,7 +257,7 @@ def writing():
                 file.write(f"{loss.item():.4f}\n")
         return loss
 
-    assert same_as_stock(partial(Tokens, step), examples(32)).all_reduce_max == [1, 8, 1, 8]
+    assert same_as_stock(partial(Tokens, step), examples(32)).largest == [1, 8, 1, 8]
     if dist.get_rank() == 0:
         assert set(Path("2.txt").read_text().split()) == set(Path("1.txt").read_text().split())
         assert len(Path("2.txt").read_text().split()) == 2

@@ -122,7 +122,7 @@ def compiled_blocks():
     return model
 
 
-HABITS = {
+STRUCTURES = {
     "lora": (lora, text),
     "lora_reference_pass": (Preference, text),
     "transformers_checkpointing": (partial(checkpointing, False), text),
@@ -136,24 +136,24 @@ HABITS = {
 }
 
 
-def parity(make, batches, options=TWO):
+def share_held(make, batches, options=TWO):
     model = check_parity(make, batches, options).lightning_module
     return sum(p.numel() for p in model.parameters() if not is_placeholder(p)) / sum(
         p.numel() for p in model.parameters()
     )
 
 
-@pytest.mark.parametrize("name", HABITS)
+@pytest.mark.parametrize("name", STRUCTURES)
 @pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble"])
-def test_habit_equals_plain_pytorch_with_memory_divided(name, schedule):
-    make, data = HABITS[name]
-    shares = launch(2, parity, make, data(), {**TWO, "schedule": schedule})
+def test_equals_plain_pytorch_with_memory_divided(name, schedule):
+    make, data = STRUCTURES[name]
+    shares = launch(2, share_held, make, data(), {**TWO, "schedule": schedule})
     assert sum(shares) < 1.05 and max(shares) < 0.95
 
 
 def timm_models():
-    parity(partial(Timm, "vit_tiny_patch16_224", img_size=32, embed_dim=12, depth=4), images())
-    parity(partial(Timm, "convnext_atto", dims=(4, 8, 8, 8), depths=(1, 1, 2, 1), ls_init_value=0.5), images())
+    share_held(partial(Timm, "vit_tiny_patch16_224", img_size=32, embed_dim=12, depth=4), images())
+    share_held(partial(Timm, "convnext_atto", dims=(4, 8, 8, 8), depths=(1, 1, 2, 1), ls_init_value=0.5), images())
 
 
 @pytest.mark.skipif(importlib.util.find_spec("timm") is None, reason="needs timm")

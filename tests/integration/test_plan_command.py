@@ -28,12 +28,12 @@ trainer: {precision: bf16-true, devices: 8, num_nodes: 4}
 class Allocations(TorchDispatchMode):
     """The largest tensor with memory that any operator has returned."""
 
-    all_reduce_max = 0
+    largest = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         real = [leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor) and not leaf.is_meta]
-        self.all_reduce_max = max([self.all_reduce_max, *real])
+        self.largest = max([self.largest, *real])
         return result
 
 
@@ -82,7 +82,7 @@ def test_memory_is_within_a_tenth_of_a_measured_run(kind, optimizer, precision, 
 def test_llama_70b_is_planned_without_allocating(tmp_path):
     with Allocations() as allocations:
         result = plan(write(tmp_path, LLAMA_70B), memory="80GB")
-    assert allocations.all_reduce_max < 1000
+    assert allocations.largest < 1000
     assert "70.6 B parameters" in str(result) and "Activations are not included" in str(result)
     # Half weights and fp32 gradients, with Adam's state and the masters divided between four replicas.
     assert sum(rank.total for rank in result.ranks) == pytest.approx(70.55e9 * (6 + 12 / 4), rel=1e-3)
@@ -93,7 +93,7 @@ def test_from_pretrained_needs_only_the_configuration(tmp_path):
     hf.LlamaConfig(**models.SIZES, vocab_size=4096, dtype="bfloat16").save_pretrained(tmp_path)
     with Allocations() as allocations:
         (rank,) = plan(Causal(pretrained=str(tmp_path)), devices=1).ranks
-    assert allocations.all_reduce_max < 1000
+    assert allocations.largest < 1000
     count = sum(parameter.numel() for parameter in models.llama(vocab_size=4096).parameters())
     assert rank.weights == pytest.approx(2 * count, rel=1e-3)
     with pytest.raises(OSError):

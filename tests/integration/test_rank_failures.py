@@ -184,7 +184,7 @@ def test_an_error_in_a_hook_or_the_loader_reaches_every_rank(shape, place, rank,
 
 
 @pytest.mark.parametrize(("shape", "count"), [("1x2", 6), ("2x2", 1), ("2x2", 6)])
-def test_an_error_ends_the_votes_of_stage_two(shape, count):
+def test_an_error_ends_the_votes_of_stage_2(shape, count):
     check_reported(run(shape, Trap("backward", 1, count), {"sharding_stage": 2, "bucket_cap_mb": 2**-12}), 1)
 
 
@@ -253,7 +253,7 @@ def test_after_an_error_on_one_rank_they_can_fit_again():
 
 
 def stall():
-    """Stay away until the others have given up, which is when this rank's own sideline ends."""
+    """Stay away until the others have given up, which is when this rank's own watchdog ends."""
     while any(thread.name == "lightning_pp-sideline" for thread in threading.enumerate()):
         time.sleep(0.05)
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.utils import internals
 from tests.utils.harness import launch
 from tests.utils.models import Residual, regression
-from tests.utils.steps import Step, add_hooks, hook_leak
+from tests.utils.steps import Step, add_hooks, kept_by_hook
 from tests.utils.training import check_parity
 
 
@@ -24,7 +24,7 @@ class Auxiliary(Residual):
         return super().forward(x)
 
 
-def attribute_leak(self, x, y, _):
+def kept_in_attribute(self, x, y, _):
     return F.mse_loss(self(x), y) + sum(layer.penalty for layer in self.layers)
 
 
@@ -37,10 +37,10 @@ class LateAuxiliary(Residual):
         return super().forward(x)
 
 
-def late_attribute_leak(self, x, y, index):
+def kept_in_attribute_later(self, x, y, index):
     for layer in self.layers:
         layer.active = index > 1
-    return attribute_leak(self, x, y, index)
+    return kept_in_attribute(self, x, y, index)
 
 
 class Appending(Residual):
@@ -49,7 +49,7 @@ class Appending(Residual):
         return super().forward(x)
 
 
-def argument_leak(self, x, y, _):
+def kept_in_argument(self, x, y, _):
     x, features = self.first(x), []
     for layer in self.layers:
         x = layer(x, features)
@@ -251,10 +251,10 @@ def scripted(self, x, y, _):
 
 
 CASES = {
-    "attribute_leak": (attribute_leak, None, Auxiliary),
-    "late_attribute_leak": (late_attribute_leak, None, LateAuxiliary),
-    "argument_leak": (argument_leak, None, Appending),
-    "hook_leak": (hook_leak, add_hooks),
+    "kept_in_attribute": (kept_in_attribute, None, Auxiliary),
+    "kept_in_attribute_later": (kept_in_attribute_later, None, LateAuxiliary),
+    "kept_in_argument": (kept_in_argument, None, Appending),
+    "kept_by_hook": (kept_by_hook, add_hooks),
     "reentrant_checkpoint": (partial(checkpointed, reentrant=True),),
     "checkpoint": (partial(checkpointed, reentrant=False),),
     "queue_across_stages": (queue_across_stages, add_queue),
@@ -275,7 +275,7 @@ CASES = {
 }
 
 
-SERIAL = {"hook_leak", "queue_across_stages", "carried_state"}
+SERIAL = {"kept_by_hook", "queue_across_stages", "carried_state"}
 
 
 def train(name, schedule, **options):

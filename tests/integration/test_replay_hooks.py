@@ -8,17 +8,17 @@ import torch.nn.functional as F
 
 from tests.utils.harness import launch
 from tests.utils.models import Stack, regression
-from tests.utils.steps import Step, add_hooks, hook_leak
+from tests.utils.steps import Step, add_hooks, kept_by_hook
 from tests.utils.training import assert_same, fit, reference, split, weights
 
 
-def late_hook_leak(self, x, y, index):
-    return hook_leak(self, x, y, index) if hasattr(self, "features") else F.mse_loss(self(x), y)
+def kept_by_hook_later(self, x, y, index):
+    return kept_by_hook(self, x, y, index) if hasattr(self, "features") else F.mse_loss(self(x), y)
 
 
 class LateHooks(Step):
     def training_step(self, batch, batch_idx):
-        return late_hook_leak(self, *batch, batch_idx)
+        return kept_by_hook_later(self, *batch, batch_idx)
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         if batch_idx == 1:

@@ -6,14 +6,14 @@ import sys
 import time
 
 from tests.utils.harness import free_port
-from tests.utils.jobs import Microbatch
+from tests.utils.jobs import Job
 
 LIMIT = 20
 
 
 def interrupt(folder, send):
     """Send a signal in mid-training. Returns the job and the reports of the ranks that left `fit`."""
-    with Microbatch([sys.executable], folder, environment={"MASTER_PORT": str(free_port())}, epochs=100_000) as job:
+    with Job([sys.executable], folder, environment={"MASTER_PORT": str(free_port())}, epochs=100_000) as job:
         pids = job.await_ranks([0, 1])
         time.sleep(0.3)
         sent = time.time()

@@ -58,8 +58,8 @@ def sent_bytes():
 
 
 def test_a_cache_that_nobody_reads_costs_nothing_and_only_what_is_read_is_sent():
-    (forward, closed), (backward, _) = launch(2, sent_bytes)
-    assert closed == 7
+    (forward, opaque), (backward, _) = launch(2, sent_bytes)
+    assert opaque == 7
     assert [shapes.count((2, 6, 16)) for kind, shapes in forward if kind == "activations"] == [1, 1]
     # With each gradient go the loss and the copy of it that was logged.
     assert [shapes for kind, shapes in backward if kind != "vote"] == [[(2, 6, 16), (), ()]] * 2

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.utils.jobs import Microbatch
+from tests.utils.jobs import Job
 from tests.utils.launched import STEPS_IN_EPOCH
 
 pytestmark = [
@@ -52,7 +52,7 @@ def torchrun(namespaces, folder, port, **settings):
         for node, name in enumerate(namespaces):
             command = ["ip", "netns", "exec", name, sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
             command += ["--nproc-per-node=2", f"--node-rank={node}", f"--master-addr={ADDRESSES[0]}"]
-            job = Microbatch(
+            job = Job(
                 [*command, f"--master-port={port}"], folder, f"node-{node}", {"GLOO_SOCKET_IFNAME": CABLE}, **settings
             )
             jobs.append(stack.enter_context(job))

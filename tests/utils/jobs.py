@@ -25,7 +25,7 @@ def as_from_a_terminal():
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs, and their children, ignore it.
 
 
-class Microbatch:
+class Job:
     """A context around one command, which gets a process group of its own, as it would from a shell."""
 
     def __init__(self, command, folder, name="output", environment=None, **settings):

@@ -32,5 +32,5 @@ def add_hooks(self):
         layer.up.register_forward_hook(lambda _, __, out, index=index: self.features.__setitem__(index, out * 1))
 
 
-def hook_leak(self, x, y, _):
+def kept_by_hook(self, x, y, _):
     return F.mse_loss(self(x), y) + sum(feature.mean() for feature in self.features.values())

@@ -56,7 +56,7 @@ class Tokens(Stack):
 
 @dataclass
 class Outcome:
-    """`all_reduce_max` has the rows of the largest micro-batch of each optimizer step.
+    """`largest` has the rows of the largest micro-batch of each optimizer step.
 
     `most_ahead` is the number of steps that were under way together.
     """
@@ -65,7 +65,7 @@ class Outcome:
     weights: dict
     outputs: list
     logs: list
-    all_reduce_max: list
+    largest: list
     warnings: list
     report: str
     most_ahead: int
@@ -74,7 +74,7 @@ class Outcome:
 def train(make, data, strategy, options, package, batch_size, shuffle, outputs, **flags):
     package.seed_everything(0, verbose=False)
     EVENTS.clear()
-    model, logs, returned, all_reduce_max = make(), [], [], []
+    model, logs, returned, largest = make(), [], [], []
 
     class Recording(package.loggers.logger.DummyLogger):
         def log_metrics(self, metrics, step=None):
@@ -86,7 +86,7 @@ def train(make, data, strategy, options, package, batch_size, shuffle, outputs, 
 
     class Sizes(package.Callback):
         def on_before_optimizer_step(self, *_):
-            all_reduce_max.append(max(ROWS_SEEN))
+            largest.append(max(ROWS_SEEN))
             ROWS_SEEN.clear()
 
     def training_step(batch, *args):
@@ -117,9 +117,7 @@ def train(make, data, strategy, options, package, batch_size, shuffle, outputs, 
     log.removeHandler(handler)
     ours = [str(w.message) for w in caught if "lightning_pp" in w.filename]
     state = weights(trainer) if strategy else model.state_dict()
-    return Outcome(
-        model, state, returned, logs, all_reduce_max, ours, "\n".join(lines), max(itertools.accumulate(EVENTS))
-    )
+    return Outcome(model, state, returned, logs, largest, ours, "\n".join(lines), max(itertools.accumulate(EVENTS)))
 
 
 def assert_close(actual, expected):
@@ -165,14 +163,14 @@ def same_as_stock(make, data=None, options=None, *, kept=(), **flags):
 
 
 def assert_cut(outcome, batch_size=8):
-    assert max(outcome.all_reduce_max) < batch_size, (outcome.all_reduce_max, outcome.warnings)
+    assert max(outcome.largest) < batch_size, (outcome.largest, outcome.warnings)
     if dist.get_rank() == 0:
         assert outcome.warnings == []
         assert "Batches are cut, and the result is that of whole batches." in outcome.report
 
 
 def assert_whole(outcome, cause, batch_size=8):
-    assert outcome.all_reduce_max[-1] == batch_size
+    assert outcome.largest[-1] == batch_size
     if dist.get_rank() == 0:
         (warning,) = outcome.warnings
         assert "stay whole" in warning and cause in warning and "accumulate_grad_batches" in warning, warning
