@@ -24,6 +24,7 @@ from lightning_pp.checkpoint.filesystem import INDEX, FsPath
 from lightning_pp.checkpoint.lazy_tensor import LazyTensor
 from lightning_pp.checkpoint.sharded_tensor import ShardedTensorSpec
 from lightning_pp.errors import CheckpointError
+from lightning_pp.utils.torch_compat import dcp_storage_info
 
 _HELD_OPEN = 256
 DAMAGED = "The checkpoint is damaged or was copied in part: copy it again, or use an earlier one."
@@ -82,7 +83,6 @@ def encode_index(
 ) -> bytes:
     # The import takes about a second, and only sharded saves need it.
     from torch.distributed.checkpoint import metadata as dcp
-    from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     entries: dict[str, Any] = {}
     storage = {}
@@ -90,7 +90,9 @@ def encode_index(
         stored = [dcp.ChunkStorageMetadata(torch.Size(c.corner), torch.Size(c.sizes)) for c in chunks[spread]]
         entries[name] = dcp.TensorStorageMetadata(dcp.TensorProperties(spread.dtype), torch.Size(spread.shape), stored)
         for index, chunk in enumerate(chunks[spread]):
-            storage[dcp.MetadataIndex(name, chunk.corner, index)] = _StorageInfo(chunk.file, chunk.offset, chunk.length)
+            storage[dcp.MetadataIndex(name, chunk.corner, index)] = dcp_storage_info(
+                chunk.file, chunk.offset, chunk.length
+            )
     meta = dcp.StorageMeta(save_id=token)
     return pickle.dumps(dcp.Metadata(entries, {}, storage, meta, version="1.0.0"), protocol=4)
 

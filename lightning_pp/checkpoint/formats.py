@@ -18,7 +18,7 @@ from lightning_pp.checkpoint.lazy_tensor import LazyTensor
 from lightning_pp.checkpoint.sharded_tensor import ShardedTensorSpec
 from lightning_pp.errors import CheckpointError
 from lightning_pp.utils import trees
-from lightning_pp.utils.trees import Keys
+from lightning_pp.utils.trees import Path
 
 KEY = "lightning_pp"
 VERSION = 1
@@ -38,7 +38,7 @@ def stamp(checkpoint: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
 
 def split(
     checkpoint: dict[str, Any],
-    plan: dict[Keys, ShardedTensorSpec],
+    plan: dict[Path, ShardedTensorSpec],
     written: list[tuple],
     spreads: list[ShardedTensorSpec],
 ) -> tuple[dict[str, Any], dict[str, ShardedTensorSpec], dict[ShardedTensorSpec, list[Chunk]]]:
@@ -99,10 +99,10 @@ def read_folder(folder: FsPath, load: Callable[[str], Any]) -> dict[str, Any]:
     reader.check_files()
     reader.checksums = checkpoint[KEY].pop("checksums")
 
-    def link(_: Keys, leaf: Any) -> Any:
+    def link(_: Path, leaf: Any) -> Any:
         return reader.tensor(leaf.removeprefix(MARK)) if isinstance(leaf, str) and leaf.startswith(MARK) else leaf
 
-    return trees.map_leaves(checkpoint, link)
+    return trees.map_paths(checkpoint, link)
 
 
 def consolidate(
@@ -120,7 +120,7 @@ def consolidate(
 
     values: dict[Any, torch.Tensor] = {}
 
-    def read(_: Keys, leaf: Any) -> Any:
+    def read(_: Path, leaf: Any) -> Any:
         if not isinstance(leaf, LazyTensor):
             return leaf
         if leaf.origin not in values:
@@ -135,7 +135,7 @@ def consolidate(
             raise CheckpointError("it is a file, not a sharded folder. A full checkpoint is ordinary already.")
         if not atomic_write.is_replaceable(target):
             raise CheckpointError(f"{target.url}: {NOT_A_CHECKPOINT}")
-        checkpoint = trees.map_leaves(read_folder(folder, load), read)
+        checkpoint = trees.map_paths(read_folder(folder, load), read)
         draft = atomic_write.AtomicWrite(target, new_token())
         try:
             draft.begin(())

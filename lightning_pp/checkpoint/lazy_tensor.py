@@ -9,17 +9,13 @@ import torch
 from torch import Tensor
 
 from lightning_pp.tensors.placeholder import is_placeholder
+from lightning_pp.tensors.storageless import StoragelessTensor, call_plainly, metadata_queries
 from lightning_pp.utils import trees
 
-_QUERIES = {
-    *(getattr(Tensor, name).__get__ for name in ["shape", "dtype", "device", "layout", "ndim", "requires_grad"]),
-    *(getattr(Tensor, name).__get__ for name in ["is_meta", "is_cuda", "is_cpu", "is_sparse", "is_quantized"]),
-    *(getattr(Tensor, name) for name in ["size", "dim", "numel", "nelement", "element_size", "__len__"]),
-    *(Tensor.is_floating_point, Tensor.is_complex, torch.is_floating_point, torch.is_complex, torch.numel),
-}
+_QUERIES = metadata_queries("layout", "requires_grad", "is_sparse")
 
 
-class LazyTensor(Tensor):
+class LazyTensor(StoragelessTensor):
     """Acts as a host tensor. Copying from it keeps nothing; any other use reads it once and keeps the value.
 
     Tensors with equal ``origin`` are the same bytes on disk, as tied weights are.
@@ -33,7 +29,7 @@ class LazyTensor(Tensor):
     def __new__(
         cls, shape: tuple[int, ...], dtype: torch.dtype, reader: Callable[[int, int], Tensor], origin: Hashable
     ) -> LazyTensor:
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+        self = cls.make(shape, dtype, torch.device("cpu"))
         self._reader, self.value, self.origin = reader, None, origin
         return self
 
@@ -47,8 +43,7 @@ class LazyTensor(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function in _QUERIES and args[0].value is None:
-            with torch._C.DisableTorchFunctionSubclass():
-                return function(*args, **kwargs)
+            return call_plainly(function, args, kwargs)
         return _call(function, args, kwargs, copying=function is Tensor.copy_)
 
     @classmethod
@@ -67,13 +62,11 @@ class LazyTensor(Tensor):
 def _call(function: Any, args: Any, kwargs: Any, *, copying: bool) -> Any:
     if copying and len(args) > 1 and not isinstance(args[0], LazyTensor):
         return args[0] if is_placeholder(args[0]) else function(args[0], args[1].read(), *args[2:], **kwargs)
-    args, kwargs = trees.map_leaves((args, kwargs), _keep)
+    args, kwargs = trees.map_leaves((args, kwargs), LazyTensor, _keep)
     return function(*args, **kwargs)
 
 
-def _keep(_: Any, leaf: Any) -> Any:
-    if not isinstance(leaf, LazyTensor):
-        return leaf
+def _keep(leaf: LazyTensor) -> Tensor:
     # The value may be changed in place later, outside the inference mode in which it happens to be read.
     with torch.inference_mode(False):
         leaf.value = leaf.read()

@@ -30,7 +30,8 @@ from lightning_pp.errors import CheckpointError
 from lightning_pp.sharding.param_shard import ParamShard, StateReader
 from lightning_pp.tensors.placeholder import drop, is_placeholder
 from lightning_pp.utils import trees
-from lightning_pp.utils.trees import Keys
+from lightning_pp.utils.profiling import Phase, phase
+from lightning_pp.utils.trees import Path
 
 PathLike = str | os.PathLike[str]
 
@@ -54,6 +55,7 @@ class CheckpointManager:
     def __reduce__(self) -> tuple[type[CheckpointManager], tuple[str]]:
         return type(self), (self.state_dict_type,)
 
+    @phase(Phase.CHECKPOINT)
     def model_state(self, module: nn.Module, engine: Engine | None, mesh: Mesh) -> dict[str, Any]:
         """Give the state dict: whole on rank 0 in the full form, and otherwise with placeholders."""
         self._catalog = SavePlanner(mesh)
@@ -64,6 +66,7 @@ class CheckpointManager:
         # Tied keys share memory, as in a plain state dict.
         return trees.replace(state, {keys: whole[spread].detach() for keys, spread in plan.items() if whole})
 
+    @phase(Phase.CHECKPOINT)
     def optimizer_state(
         self, module: nn.Module, optimizer: Optimizer, engine: Engine | None, mesh: Mesh
     ) -> dict[str, Any]:
@@ -79,7 +82,7 @@ class CheckpointManager:
         self._resumed = None
 
         located = states.locate_states(module, pieces, mesh)
-        spreads = list(trees.leaves(located, ShardedTensorSpec).values())
+        spreads = trees.leaves(located, ShardedTensorSpec)
         values = {} if self.sharded else gather(spreads, mesh.world_host, action)
         for spread in spreads:
             if spread in values:
@@ -88,11 +91,10 @@ class CheckpointManager:
                 values[spread] = torch.empty(spread.shape, dtype=spread.dtype, device="meta")
                 drop(values[spread], spread.name)
                 catalog.remember(spread, values[spread])
-        located = trees.map_leaves(
-            located, lambda _, leaf: values[leaf] if isinstance(leaf, ShardedTensorSpec) else leaf
-        )
+        located = trees.map_leaves(located, ShardedTensorSpec, values.__getitem__)
         return agree(mesh.world_host, action, lambda: states.pack(module, optimizer, located))
 
+    @phase(Phase.CHECKPOINT)
     def save(
         self,
         checkpoint: dict[str, Any],
@@ -144,6 +146,7 @@ class CheckpointManager:
 
         agree(group, action, lambda: write_rest() if first else None)
 
+    @phase(Phase.CHECKPOINT)
     def remove(self, path: PathLike, mesh: Mesh, checkpoint_io: Any) -> None:
         action = f"remove the checkpoint {path}"
 
@@ -166,6 +169,7 @@ class CheckpointManager:
 
         agree(mesh.world_host, action, lambda: start() if mesh.rank == 0 else None)
 
+    @phase(Phase.CHECKPOINT)
     def load(self, path: PathLike, group: ProcessGroup, checkpoint_io: Any, weights_only: bool | None) -> dict:
         self.teardown(group)
         stock = _is_stock(checkpoint_io, "load_checkpoint")
@@ -196,6 +200,7 @@ class CheckpointManager:
     def extra(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         return checkpoint.get(formats.KEY, {}).get("extra", {})
 
+    @phase(Phase.CHECKPOINT)
     def load_model(self, checkpoint: dict[str, Any], module: nn.Module, mesh: Mesh, strict: bool) -> None:
         def load() -> None:
             module.load_state_dict(checkpoint["state_dict"], strict=strict)
@@ -223,6 +228,7 @@ class CheckpointManager:
 
         return read
 
+    @phase(Phase.CHECKPOINT)
     def teardown(self, group: ProcessGroup | None = None) -> None:
         """Wait for asynchronous saves. A failed one raises on rank 0, or on all ranks if all pass their group."""
         self._catalog = None
@@ -291,7 +297,7 @@ class CheckpointManager:
     ) -> None:
         asynchronous, error = _asynchronous(checkpoint_io), None
         try:
-            checkpoint_io.save_checkpoint(trees.map_leaves(contents, _compact), url, storage_options=storage_options)
+            checkpoint_io.save_checkpoint(trees.map_paths(contents, _compact), url, storage_options=storage_options)
         except Exception as raised:
             error = raised
 
@@ -347,7 +353,7 @@ def _pieces(engine: Engine | None, mesh: Mesh) -> list[ParamShard]:
     return pieces if mesh.replica < mesh.shard_count else []
 
 
-def _compact(_: Keys, leaf: Any) -> Any:
+def _compact(_: Path, leaf: Any) -> Any:
     """Keep a view of a flat bucket from taking the whole bucket into the file."""
     if isinstance(leaf, LazyTensor):
         return leaf.read()

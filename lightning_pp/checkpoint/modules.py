@@ -16,7 +16,7 @@ from lightning_pp.utils import trees
 def complete_modules(checkpoint: dict[str, Any], catalog: SavePlanner, action: str) -> dict[str, Any]:
     """On rank 0, replace each module that has placeholders by a copy that has their values."""
     group = catalog.mesh.world_host
-    modules = {trees.dotted(keys): module for keys, module in trees.leaves(checkpoint, nn.Module).items()}
+    modules = {trees.dotted(keys): module for keys, module in trees.leaves_by_path(checkpoint, nn.Module).items()}
     held: dict[Any, dict[Any, Tensor]] = {
         name: dict([*module.named_parameters(), *module.named_buffers()]) for name, module in modules.items()
     }
@@ -30,6 +30,6 @@ def complete_modules(checkpoint: dict[str, Any], catalog: SavePlanner, action: s
         for (module, name), spread in plan.items():
             tensor, value = held[module][name], whole[spread]
             memo[id(tensor)] = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
-        return trees.map_leaves(checkpoint, lambda _, x: copy.deepcopy(x, memo) if isinstance(x, nn.Module) else x)
+        return trees.map_paths(checkpoint, lambda _, x: copy.deepcopy(x, memo) if isinstance(x, nn.Module) else x)
 
     return agree(group, action, lambda: complete() if group.rank() == 0 else checkpoint)

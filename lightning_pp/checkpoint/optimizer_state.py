@@ -16,7 +16,7 @@ from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import CheckpointError
 from lightning_pp.sharding.param_shard import ParamShard
 from lightning_pp.utils import trees
-from lightning_pp.utils.trees import Keys
+from lightning_pp.utils.trees import Path
 
 # For a parameter without dimensions, only the name tells a counter from an elementwise tensor.
 _COUNTERS = {"step", "mu_product", "eta", "mu"}
@@ -43,10 +43,10 @@ def pack(module: nn.Module, optimizer: Optimizer, states: dict[str, dict[str, An
 def locate_states(module: nn.Module, pieces: Sequence[ParamShard], mesh: Mesh) -> dict[str, dict[str, Any]]:
     """Each parameter's state by name, on every rank, with a `ShardedTensorSpec` for each tensor that has dimensions."""
     shapes = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
-    local: dict[tuple[str, int], dict[Keys, Tensor]] = {}
+    local: dict[tuple[str, int], dict[Path, Tensor]] = {}
 
     def outline(piece: ParamShard) -> tuple:
-        large = {keys: tensor for keys, tensor in trees.leaves(piece.state, Tensor).items() if tensor.dim()}
+        large = {keys: tensor for keys, tensor in trees.leaves_by_path(piece.state, Tensor).items() if tensor.dim()}
         local[piece.name, piece.start] = large
         small = trees.to_host(trees.replace(dict(piece.state), dict.fromkeys(large)))
         entries = {}
@@ -63,7 +63,7 @@ def locate_states(module: nn.Module, pieces: Sequence[ParamShard], mesh: Mesh) -
 
     reports = share(mesh.world_host, "collect the optimizer's state", lambda: [outline(p) for p in pieces if p.state])
     states: dict[str, dict[str, Any]] = {}
-    spreads: dict[str, dict[Keys, ShardedTensorSpec]] = {}
+    spreads: dict[str, dict[Path, ShardedTensorSpec]] = {}
     for rank, report in enumerate(reports):
         for name, offset, small, entries in report:
             states.setdefault(name, small)
@@ -124,7 +124,7 @@ class SavedStates:
 
     def __call__(self, piece: ParamShard) -> dict[str, Any]:
         state = dict(self.states.get(piece.name, {}))
-        return trees.map_leaves(state, lambda keys, leaf: self._read(piece, keys[0], leaf))
+        return trees.map_paths(state, lambda keys, leaf: self._read(piece, keys[0], leaf))
 
     def _read(self, piece: ParamShard, key: str | int, saved: Any) -> Any:
         if not isinstance(saved, Tensor):

@@ -22,7 +22,7 @@ from lightning_pp.errors import CheckpointError
 from lightning_pp.sharding.param_shard import ParamShard
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils import trees
-from lightning_pp.utils.trees import Keys
+from lightning_pp.utils.trees import Path
 
 EXTRA_STATE = "_extra_state"
 
@@ -48,7 +48,7 @@ class SavePlanner:
 
     def model_state(
         self, module: nn.Module, pieces: Sequence[ParamShard]
-    ) -> tuple[dict[str, Any], dict[Keys, ShardedTensorSpec]]:
+    ) -> tuple[dict[str, Any], dict[Path, ShardedTensorSpec]]:
         """Give the module's own state dict, and where the value of each tensor in it is."""
         mesh, action = self.mesh, "collect the model's state"
         state = agree(mesh.world_host, action, module.state_dict)
@@ -56,7 +56,7 @@ class SavePlanner:
         parameters = dict(module.named_parameters())
         masters = {(piece.name, piece.start): piece.master for piece in pieces}
 
-        def report() -> tuple[dict[Keys, tuple], list[tuple], dict[str, Any]]:
+        def report() -> tuple[dict[Path, tuple], list[tuple], dict[str, Any]]:
             held = [(piece.name, piece.start, piece.stop, piece.master.dtype) for piece in pieces]
             if mesh.replica:
                 return {}, held, {}
@@ -94,12 +94,12 @@ class SavePlanner:
                 state.update({key: value for key, value in states.items() if key in state and key not in own})
         return state, plan
 
-    def locate(self, checkpoint: dict[str, Any], action: str, *, everything: bool) -> dict[Keys, ShardedTensorSpec]:
+    def locate(self, checkpoint: dict[str, Any], action: str, *, everything: bool) -> dict[Path, ShardedTensorSpec]:
         """Find the tensors that rank 0 lacks; with `everything`, also its share of those that are divided up."""
         mesh = self.mesh
-        found: dict[Keys, Tensor] = {}
+        found: dict[Path, Tensor] = {}
 
-        def report() -> dict[Keys, tuple]:
+        def report() -> dict[Path, tuple]:
             found.update({} if mesh.replica else self._tensors(checkpoint))
             return {keys: (*_outline(t), self._known.get(id(t), (t, None))[1]) for keys, t in found.items()}
 
@@ -122,11 +122,11 @@ class SavePlanner:
             plan[keys] = self._whole(keys, listings[rank][keys], rank, found)
         return plan
 
-    def _tensors(self, tree: Any) -> dict[Keys, Tensor]:
+    def _tensors(self, tree: Any) -> dict[Path, Tensor]:
         """Rank 0's sparse and quantized tensors cannot be cut into parts, and are saved as they stand."""
-        return {keys: t for keys, t in trees.leaves(tree, Tensor).items() if self.mesh.rank or is_dense(t)}
+        return {keys: t for keys, t in trees.leaves_by_path(tree, Tensor).items() if self.mesh.rank or is_dense(t)}
 
-    def _whole(self, keys: Keys, outline: tuple, rank: int, found: dict[Keys, Tensor]) -> ShardedTensorSpec:
+    def _whole(self, keys: Path, outline: tuple, rank: int, found: dict[Path, Tensor]) -> ShardedTensorSpec:
         shape, dtype = outline[:2]
         local = {0: found[keys]} if rank == self.mesh.rank else {}
         return ShardedTensorSpec(trees.dotted(keys), shape, dtype, [Part(0, math.prod(shape), rank)], local)
@@ -142,7 +142,7 @@ def _memory(tensor: Tensor) -> tuple | None:
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _holder(keys: Keys, listings: Sequence[dict[Keys, tuple]]) -> int:
+def _holder(keys: Path, listings: Sequence[dict[Path, tuple]]) -> int:
     for rank, listing in enumerate(listings):
         if keys in listing and listing[keys][:3] == (*listings[0][keys][:2], True):
             return rank

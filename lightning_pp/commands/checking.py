@@ -21,8 +21,8 @@ from lightning_pp.commands.trials import Trial
 from lightning_pp.commands.workers import WorkerError, run_workers
 from lightning_pp.engine.config import check_devices
 from lightning_pp.errors import PipelineError, UnsupportedError
-from lightning_pp.sharding.buckets import HALF
 from lightning_pp.strategy.summary import decision
+from lightning_pp.utils.dtypes import HALF
 
 Gradients = list[dict[str, Tensor]]
 

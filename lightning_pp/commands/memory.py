@@ -10,15 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 from lightning_pp.commands.project import describe
 from lightning_pp.engine.config import Options
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
 from lightning_pp.sharding import DEFAULT_BUCKET_CAP_MB
-from lightning_pp.sharding.buckets import HALF, widened
 from lightning_pp.sharding.config import is_elementwise
+from lightning_pp.utils.dtypes import HALF, widened
+from lightning_pp.utils.trees import tensors_in
 
 _WEIGHT_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 # Distinct sizes, by which a state tensor's dimensions are traced back to the parameter's.
@@ -115,7 +115,7 @@ class Footprint:
 
 
 def _shapes(state: object) -> list[torch.Size]:
-    return [leaf.shape for leaf in tree_leaves(state) if isinstance(leaf, Tensor)]
+    return [leaf.shape for leaf in tensors_in(state)]
 
 
 def _scaled(probed: torch.Size, shape: torch.Size) -> int:

@@ -8,7 +8,6 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_pp.commands.project import describe
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.strategy import lightning_compat
+from lightning_pp.utils.patching import Patch, Patches
 
 
 def meta_model(make: Callable[[], Any], notes: list[str]) -> Any:
@@ -94,12 +94,11 @@ def _without_weight_files() -> Iterator[None]:
     def load_shapes(file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         return load(file, "meta" if torch.get_default_device().type == "meta" else map_location, *args, **kwargs)
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(patch.object(torch, "load", load_shapes))
+    with Patches().set(Patch.META_INIT, torch, "load", load_shapes) as patches:
         if transformers := sys.modules.get("transformers"):
             with torch.device("cpu"):  # This attribute imports modules, whose tensors outlive the plan.
                 base = transformers.PreTrainedModel
-            stack.enter_context(patch.object(base, "from_pretrained", classmethod(_from_configuration)))
+            patches.set(Patch.META_INIT, base, "from_pretrained", classmethod(_from_configuration))
         yield
 
 
@@ -125,7 +124,7 @@ def meta_optimizer(model: Any, notes: list[str]) -> Optimizer:
         made.append(self)
 
     try:
-        with patch.object(Optimizer, "__init__", noting):
+        with Patches().set(Patch.META_INIT, Optimizer, "__init__", noting):
             optimizer = lightning_compat.create_optimizers(model)[0][0]
         if not lightning_compat.is_mock(model, optimizer):
             return optimizer

@@ -28,6 +28,7 @@ from lightning_pp.pipeline.simulator import Costs, simulate
 from lightning_pp.replay.profiler import StepProfile
 from lightning_pp.sharding import check_optimizer
 from lightning_pp.strategy import summary
+from lightning_pp.utils.dtypes import HALF
 
 _ASSUMED_TOKENS = 1024
 # The share of a device that a recommendation fills, if it can. The rest is for activations.
@@ -175,7 +176,7 @@ class _Planner:
         half = {"16-mixed": "16-true"}.get(precision, "bf16-true")
         longer = [length for length in range(now + 1, self._world_size + 1) if self._world_size % length == 0]
         knobs: dict[str, list[Any]] = {
-            "grad_dtype": [] if options.grad_dtype in (torch.float16, torch.bfloat16) else ["bfloat16"],
+            "grad_dtype": [] if options.grad_dtype in HALF else ["bfloat16"],
             "precision": [] if precision.endswith("16-true") else [half],
             "offload_optimizer": [] if options.offload_optimizer else [True],
             "pipeline_parallel_size": [] if options.split_points else longer,

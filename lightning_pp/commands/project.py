@@ -7,7 +7,6 @@ import logging
 import os
 import pkgutil
 import sys
-import sysconfig
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,6 +21,7 @@ from lightning_pp.engine.config import Options, parse_options
 from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.strategy.lightning_compat import PACKAGES
+from lightning_pp.utils.source import is_users_file
 
 _MODELS = tuple(package.LightningModule for package in PACKAGES)
 DATA_MODULES = tuple(package.LightningDataModule for package in PACKAGES)
@@ -169,8 +169,7 @@ def _parse(key: str, section: dict[str, Any], bases: tuple[type, ...], **how: An
 
 def describe(error: BaseException) -> str:
     """An error in the user's code, with the last place in that code that it passed."""
-    ours = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parents[1]) + os.sep, "<f")
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return "\n".join([f"{type(error).__name__}: {str(error).rstrip('.')}{place}", *getattr(error, "__notes__", [])])
 

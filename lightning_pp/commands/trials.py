@@ -30,6 +30,7 @@ from lightning_pp.pipeline.executor import loss_of
 from lightning_pp.sharding import check_optimizer
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.strategy import PipelineShardingStrategy
+from lightning_pp.utils.dtypes import widened
 
 _RATE = 2.0**50
 
@@ -179,7 +180,7 @@ class Trial:
             with torch.autocast("cpu", enabled=False):
                 (loss * (weight / self.project.accumulation)).backward()
             for parameter in (parameter for parameter in self._trained if parameter.grad is not None):
-                gradient = parameter.grad.to_dense().to(torch.promote_types(parameter.dtype, torch.float32))
+                gradient = parameter.grad.to_dense().to(widened(parameter.dtype))
                 self._sums[parameter] = gradient + self._sums.get(parameter, 0)
         return output
 

@@ -1,10 +1,9 @@
 """Build a model that is never whole in memory, with the initial values of plain construction. See `oplog` for how."""
 
 import gc
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
-from unittest.mock import patch
 
 from torch import Tensor, nn
 
@@ -14,6 +13,8 @@ from lightning_pp.tensors.swap import (
     instances,
     retire,
 )
+from lightning_pp.utils.patching import Patch, Patches
+from lightning_pp.utils.torch_compat import BUFFERS, MAKE_SUBCLASS
 
 __all__ = ["DeferredInit", "is_deferred"]
 
@@ -55,7 +56,7 @@ class DeferredInit:
 
 
 def _realize_attributes(log: Log) -> None:
-    buffers = {id(t) for module in instances(nn.Module) for t in module.__dict__.get("_buffers", {}).values()}
+    buffers = {id(t) for module in instances(nn.Module) for t in module.__dict__.get(BUFFERS, {}).values()}
     weights = {t._pp_cell for t in log.remaining() if isinstance(t, nn.Parameter) or id(t) in buffers}
 
     def attributes() -> list[Cell]:
@@ -77,10 +78,9 @@ def _refuse_backward(gradient: Tensor) -> None:
     )
 
 
-@contextmanager
-def _real_data_for_subclasses() -> Iterator[None]:
+def _real_data_for_subclasses() -> Patches:
     """A user's subclass of `Parameter` or `Tensor` cannot be made from a deferred tensor, so that one becomes real."""
-    new, make = nn.Parameter.__new__, Tensor._make_subclass
+    new, make = nn.Parameter.__new__, getattr(Tensor, MAKE_SUBCLASS)
 
     def real(data: Any) -> Any:
         return plain_view(data, Cell.pin) if is_deferred(data) else data
@@ -91,8 +91,5 @@ def _real_data_for_subclasses() -> Iterator[None]:
     def make_subclass(cls: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
         return make(cls, real(data), *args, **kwargs)
 
-    with (
-        patch.object(nn.Parameter, "__new__", staticmethod(new_parameter)),
-        patch.object(Tensor, "_make_subclass", staticmethod(make_subclass)),
-    ):
-        yield
+    patches = Patches().set(Patch.TENSOR_SUBCLASSES, nn.Parameter, "__new__", staticmethod(new_parameter))
+    return patches.set(Patch.TENSOR_SUBCLASSES, Tensor, MAKE_SUBCLASS, staticmethod(make_subclass))

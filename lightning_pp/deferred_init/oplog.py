@@ -21,26 +21,37 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_pp.deferred_init.heap import LARGE, Heap
 from lightning_pp.deferred_init.recipes import Argument, Call, Constant, Draws, Operand, Recipe, View, compute, scratch
 from lightning_pp.errors import PipelineError
-from lightning_pp.tensors.meta_ops import EXPOSES_MEMORY, READS_VALUES, map_leaves, tensors_in, written_by
+from lightning_pp.tensors.meta_ops import EXPOSES_MEMORY, READS_VALUES, written_by
 from lightning_pp.tensors.placeholder import fill, is_placeholder
+from lightning_pp.tensors.storageless import StoragelessTensor
 from lightning_pp.tensors.swap import (
     alias,
     disguise,
     on_data_assignment,
     real_class,
     retire,
-    storage_id,
     swap_parameter,
     unmask,
     unobserved,
     user_attributes,
+    watch_data_assignments,
 )
+from lightning_pp.utils.torch_compat import (
+    DATA_TYPE_CHECK,
+    DisableAutocast,
+    DisableTorchDispatch,
+    DisableTorchFunction,
+    DisableTorchFunctionSubclass,
+    EagerDispatchMode,
+    OpOverload,
+    storage_id,
+    storage_key,
+)
+from lightning_pp.utils.trees import leaves, map_leaves, tensors_in
 
 _SMALL = 1024  # Bytes below which a tensor costs less than its recipe.
 _RECENT = 3  # Enough for rejection sampling (values, mask, new draws) to compute nothing twice.
@@ -69,9 +80,7 @@ class Cell:
         return self.storage
 
     def wrap(self, view: View) -> "Deferred":
-        made = Tensor._make_wrapper_subclass(
-            Deferred, view.shape, view.stride, view.offset, dtype=view.dtype, device=torch.device("cpu")
-        )
+        made = Deferred.make(view.shape, view.dtype, torch.device("cpu"), view.stride, view.offset)
         self.adopt(made)
         return made
 
@@ -88,7 +97,7 @@ class Cell:
                     fill(tensor, View.of(tensor).on(storage))
 
 
-class Deferred(Tensor):
+class Deferred(StoragelessTensor):
     """A CPU tensor whose values are computed whenever they are needed."""
 
     _pp_cell: Cell
@@ -119,15 +128,15 @@ class Deferred(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        if name == "_has_compatible_shallow_copy_type":
+        if name == DATA_TYPE_CHECK:
             return not any(t.is_meta for t in args)
         if any(kind is not Deferred and kind is not Tensor for kind in types):
             # The other subclass has its own rules, and they are made for plain tensors.
-            for tensor in tensors_in((args, tuple(kwargs.values()))):
+            for tensor in tensors_in((args, kwargs)):
                 if isinstance(tensor, Deferred):
                     tensor._pp_cell.realize()
             return NotImplemented
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             if name in READS_VALUES or (name == "__format__" and args[0].dim() == 0):
                 return func(plain_view(args[0], Cell.load), *args[1:])
             if name not in _PINS:
@@ -138,23 +147,20 @@ class Deferred(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        first = next(t for t in tensors_in((args, tuple((kwargs or {}).values()))) if isinstance(t, Deferred))
+        first = leaves((args, kwargs), Deferred)[0]
         return first._pp_cell.log.run(func, args, kwargs or {})
 
 
-class Log(TorchDispatchMode):
+class Log(EagerDispatchMode):
     def __init__(self) -> None:
         super().__init__()
+        watch_data_assignments()
         self.closed = False
         self.heap = Heap()
         self.tensors: weakref.WeakValueDictionary[int, Deferred] = weakref.WeakValueDictionary()
         self._recent: list[weakref.ref[Cell]] = []
         self._constants: dict[int, weakref.WeakSet[Constant]] = defaultdict(weakref.WeakSet)
         self._lock = threading.RLock()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first operator imports the compiler.
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -163,7 +169,7 @@ class Log(TorchDispatchMode):
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        with self._lock, unobserved(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+        with self._lock, unobserved(), DisableTorchDispatch(), DisableAutocast():
             yield
 
     def touch(self, cell: Cell | None, keep: int = _RECENT) -> None:
@@ -175,8 +181,8 @@ class Log(TorchDispatchMode):
         self._recent = [weakref.ref(c) for c in recent[:keep]]
 
     def run(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with self._lock, torch._C.DisableTorchFunction():
-            inputs = list(tensors_in((args, tuple(kwargs.values()))))
+        with self._lock, DisableTorchFunction():
+            inputs = tensors_in((args, kwargs))
             written = written_by(func, args, kwargs)
             for target in written:
                 self._before_write(target)
@@ -210,7 +216,7 @@ class Log(TorchDispatchMode):
         if not isinstance(target, Deferred):
             key = storage_id(target)
         else:
-            key = 0 if target._pp_cell.storage is None else target._pp_cell.storage._cdata
+            key = 0 if target._pp_cell.storage is None else storage_key(target._pp_cell.storage)
         for constant in self._constants.pop(key, ()):
             constant.copy()
 
@@ -243,7 +249,8 @@ class _Run:
 
     def finish(self) -> Any:
         call = self._describe() if self.logged else None
-        result = self.func(*map_leaves(self._unwrap, self.args), **_map_values(self._unwrap, self.kwargs))
+        args, kwargs = map_leaves((self.args, self.kwargs), Tensor, self._unwrap)
+        result = self.func(*args, **kwargs)
         if call is not None:
             if call.random_state is not None and torch.equal(call.random_state, torch.get_rng_state()):
                 call.random_state = None
@@ -252,15 +259,15 @@ class _Run:
                     cell.storage, cell.recipe = self.storages[cell], Recipe(call, position)
                     cell.nbytes = self.storages[cell].nbytes()
                     self.log.touch(cell)
-        cells = {storage._cdata: cell for cell, storage in self.storages.items()}
-        real = {storage_id(t) for t in tensors_in((self.args, tuple(self.kwargs.values()))) if not is_deferred(t)}
+        cells = {storage_key(storage): cell for cell, storage in self.storages.items()}
+        real = {storage_id(t) for t in tensors_in((self.args, self.kwargs)) if not is_deferred(t)}
         for target in self.written:
             if isinstance(target, Deferred):
                 self._follow(target, self.plain[id(target)], cells)
         positions = itertools.count(len(self.cells))
 
-        def wrap(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor) or leaf.layout != torch.strided:
+        def wrap(leaf: Tensor) -> Tensor:
+            if leaf.layout != torch.strided:
                 return self.originals.get(id(leaf), leaf)
             position, key = next(positions), storage_id(leaf)
             if id(leaf) in self.originals or not _is_ordinary(leaf) or not leaf.is_cpu or key in real:
@@ -276,10 +283,10 @@ class _Run:
             return cells[key].wrap(View.of(leaf))
 
         if not self.func.is_view or not is_deferred(self.args[0]):
-            return map_leaves(wrap, result)
+            return map_leaves(result, Tensor, wrap)
         # autograd shares a version counter between a view and its base, so both must be of the same kind.
         with torch.inference_mode(self.args[0].is_inference()):
-            return map_leaves(wrap, result)
+            return map_leaves(result, Tensor, wrap)
 
     def _unwrap(self, leaf: Any) -> Any:
         return self.plain[id(leaf)] if is_deferred(leaf) else leaf
@@ -292,15 +299,15 @@ class _Run:
                 return leaf.detach()
             if isinstance(leaf, Tensor):
                 return self.log.constant(self._unwrap(leaf), written=any(leaf is t for t in self.written))
-            return Draws(leaf.device, leaf.get_state()) if isinstance(leaf, torch.Generator) else leaf
+            return Draws(leaf.device, leaf.get_state())
 
-        args, kwargs = map_leaves(describe, self.args), _map_values(describe, self.kwargs)
+        args, kwargs = map_leaves((self.args, self.kwargs), (Tensor, torch.Generator), describe)
         return Call(self.func, args, kwargs, self.operands, torch.get_default_dtype(), torch.get_rng_state())
 
     def _follow(self, target: Deferred, plain: Tensor, cells: dict[int, Cell]) -> None:
         """Repeat on `target` what the operator did to the shape or the storage of `plain`."""
         storage = plain.untyped_storage()
-        cell = cells.get(storage._cdata) or Cell(self.log, storage.nbytes(), None, storage)
+        cell = cells.get(storage_key(storage)) or Cell(self.log, storage.nbytes(), None, storage)
         if cell is not target._pp_cell or View.of(plain) != View.of(target):
             with torch.inference_mode(target.is_inference()):
                 target.data = cell.wrap(View.of(plain))
@@ -314,10 +321,6 @@ def is_deferred(tensor: object) -> bool:
 def plain_view(tensor: Any, get: Callable[[Cell], UntypedStorage]) -> Tensor:
     with tensor._pp_cell.log.working():
         return View.of(tensor).on(get(tensor._pp_cell))
-
-
-def _map_values(function: Callable[[Any], Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {name: map_leaves(function, value) for name, value in kwargs.items()}
 
 
 def _is_meta(tensor: Tensor) -> bool:
@@ -334,7 +337,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 def _is_pure_view(func: OpOverload) -> bool:
     """Whether it touches no values. A composite such as `reshape`, which we see in inference mode, may copy."""
-    composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    composite = func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
     return (func.is_view or torch.Tag.inplace_view in func.tags) and not composite
 
 

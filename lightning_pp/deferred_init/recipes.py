@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._ops import OpOverload
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.tensors.meta_ops import map_leaves, tensors_in
 from lightning_pp.tensors.swap import alias
+from lightning_pp.utils.torch_compat import OpOverload
+from lightning_pp.utils.trees import map_leaves, tensors_in
 
 
 class View(NamedTuple):
@@ -102,11 +102,11 @@ class Call:
                 return leaf.view.on(storages[leaf.operand])
             if isinstance(leaf, Draws):
                 return torch.Generator(leaf.device).set_state(leaf.state)
-            return leaf.value() if isinstance(leaf, Constant) else leaf
+            return leaf.value()
 
-        kwargs = {name: map_leaves(build, value) for name, value in self.kwargs.items()}
+        args, kwargs = map_leaves((self.args, self.kwargs), (Argument, Draws, Constant), build)
         with self._as_then():
-            result = self.func(*map_leaves(build, self.args), **kwargs)
+            result = self.func(*args, **kwargs)
         return [*storages, *(t.untyped_storage() for t in tensors_in(result) if t.layout == torch.strided)]
 
     @contextmanager

@@ -13,11 +13,12 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from lightning_pp.distributed import rank_status
 from lightning_pp.distributed.mesh import Mesh, all_gather_values
 from lightning_pp.distributed.p2p import Transport, connect
-from lightning_pp.distributed.watchdog import RankState, RankStatus, Watchdog
+from lightning_pp.distributed.rank_status import RankState, RankStatus, describe_wait, status_of
+from lightning_pp.distributed.watchdog import Watchdog
 from lightning_pp.errors import PeerError, PipelineError, add_context
+from lightning_pp.utils.torch_compat import default_store, group_counter, nccl_group_call
 
 _LONGEST_MEETING = timedelta(seconds=60)
 _UNUSED_TAG = 0x7A11
@@ -43,7 +44,7 @@ class DistributedContext:
         self.world_host: Any = dist.new_group(backend="gloo", timeout=timeout)
         self.watchdog: Watchdog | None = None
         self._world = dist.group.WORLD
-        self._first_group = dist.distributed_c10d._world.group_count
+        self._first_group = group_counter()
         self._main = threading.get_ident()
         self._failed = self._closed = self._world_closed = False
         self._meshes: dict[tuple[int, int], Mesh] = {}
@@ -109,10 +110,10 @@ class DistributedContext:
             return
         # The next fit starts a new default group. Peers may reach the store before this rank does, so it stays up,
         # and since it still holds the old groups' addresses under their numbers, the numbers must not start again.
-        self._old_stores.append(dist.distributed_c10d._get_default_store())
+        self._old_stores.append(default_store())
         with contextlib.suppress(RuntimeError):
             dist.destroy_process_group()
-        dist.distributed_c10d._world.group_count = self._first_group + _GROUP_NUMBERS
+        group_counter(self._first_group + _GROUP_NUMBERS)
 
     @contextlib.contextmanager
     def watched(self, mesh: Mesh) -> Iterator[None]:
@@ -146,16 +147,14 @@ class DistributedContext:
         causes = [(rank, text) for rank, (state, text) in watchdog.statuses.items() if state is RankState.FAILED]
         news = "Rank {} failed first, with {}".format(*causes[0]) if causes else None
         if own.state is not RankState.FAILED:
-            headline = f"Rank {watchdog.rank} {_PHRASES[own.state]} {own.text}."
+            headline = f"Rank {watchdog.rank} {own}."
             error.args = (news or "\n".join([headline, *self._explain(watchdog), f"({error})"]),)
         elif news and causes[0][1].splitlines()[0] != own.text.splitlines()[0]:
             add_context(error, news)
 
     def _status(self) -> RankStatus:
-        stack = rank_status.stack_of(self._main)
-        if (wait := self._transport_wait()) or rank_status.is_waiting(stack):
-            return RankStatus(RankState.WAITING, wait or rank_status.describe_wait(stack))
-        return RankStatus(RankState.BUSY, rank_status.describe_place(stack))
+        wait = self._transport_wait()
+        return RankStatus(RankState.WAITING, wait) if wait else status_of(self._main)
 
     def _status_after(self, error: BaseException) -> RankStatus:
         text = "\n".join([str(error), *getattr(error, "__notes__", [])])
@@ -163,7 +162,7 @@ class DistributedContext:
         from_gloo = type(error) is RuntimeError and ("gloo/transport" in text or "pair closure" in text)
         if not (from_gloo or isinstance(error, (PeerError, dist.DistBackendError, dist.DistNetworkError))):
             return RankStatus(RankState.FAILED, f"{type(error).__name__}: {text}")
-        wait = self._transport_wait() or rank_status.describe_wait(traceback.extract_tb(error.__traceback__))
+        wait = self._transport_wait() or describe_wait(list(traceback.walk_tb(error.__traceback__)))
         return RankStatus(RankState.TIMED_OUT if "timed out" in text.lower() else RankState.CUT_OFF, wait)
 
     def _transport_wait(self) -> str | None:
@@ -185,8 +184,8 @@ class DistributedContext:
             culprit = f"The wait was for {_ranks(busy or silent)}. " if busy or silent else ""
             seconds = self.timeout.total_seconds()
             lines.append(f"{culprit}If it is only slow, raise the strategy's `timeout`, which is {seconds:g} s.")
-        ordered = sorted(statuses.items(), key=lambda item: (-item[1].state.value, item[0]))
-        table = [f"  rank {rank} {_PHRASES[state]} {text}".rstrip() for rank, (state, text) in ordered]
+        ordered = sorted(statuses.items(), key=lambda item: (-list(RankState).index(item[1].state), item[0]))
+        table = [f"  rank {rank} {status}" for rank, status in ordered]
         return [*lines, "At that time:", *table[:_MOST_LINES], *["  ..."] * (len(table) > _MOST_LINES)]
 
     def _groups(self) -> list[Any]:
@@ -208,15 +207,6 @@ class DistributedContext:
             _abort(on_device, self.device)
 
 
-_PHRASES = {
-    RankState.TIMED_OUT: "timed out",
-    RankState.CUT_OFF: "lost its connection while",
-    RankState.WAITING: "was",
-    RankState.BUSY: "was busy",
-    RankState.SILENT: "did not answer",
-}
-
-
 def _ranks(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
 
@@ -232,11 +222,7 @@ def _abort(groups: list[Any], device: torch.device) -> None:
     """Abort NCCL groups in one NCCL group call: one by one, each may wait for another's stuck kernel."""
     if not groups:
         return
-    backend = groups[0]._get_backend(device)
-    with contextlib.ExitStack() as stack:
-        if hasattr(backend, "_group_start"):
-            backend._group_start()
-            stack.callback(backend._group_end)
+    with nccl_group_call(groups[0], device):
         for group in groups:
             with contextlib.suppress(RuntimeError):
                 group.abort()

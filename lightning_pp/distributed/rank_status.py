@@ -2,75 +2,78 @@
 
 from __future__ import annotations
 
+import enum
+import linecache
+import os
 import sys
-import sysconfig
+import threading
 import traceback
 from collections.abc import Sequence
-from pathlib import Path
-from traceback import FrameSummary
+from types import FrameType
+from typing import NamedTuple
 
 import torch.distributed as dist
 
-_PACKAGE = f"{Path(__file__).parents[1].as_posix()}/"
-_DISTRIBUTED = f"{Path(dist.__file__).parent.as_posix()}/"
-_LIBRARIES = (*{Path(sysconfig.get_path(name)).as_posix() for name in ("stdlib", "purelib", "platlib")}, "<")
-# The first entry that is anywhere on the stack names the work.
-_WORK = {
-    "checkpoint/": "saving or loading a checkpoint",
-    "sharding/master_weights.py": "the exchange of updated weights",
-    "sharding/pending_gathers.py": "the exchange of updated weights",
-    "sharding/": "the gradient reduction",
-    "partition/tied_weights.py": "the exchange of tied weights",
-    "partition/": "the exchange of weights and buffers",
-    "strategy/validation.py": "the comparison of options and loaders",
-}
+from lightning_pp.utils.profiling import PHASES
+from lightning_pp.utils.source import PACKAGE, is_users_file
+
+STEP_THREAD = "lightning_pp-step"
+"""The name of the threads to which the main thread passes its turn."""
+_DISTRIBUTED = os.path.dirname(dist.__file__) + os.sep
+
+Stack = Sequence[tuple[FrameType, int]]
+"""Frames and their lines, the outermost first."""
 
 
-def stack_of(thread: int) -> list[FrameSummary]:
-    """The stack of `thread`, continued by that of the step to which it has passed its turn."""
-    stacks = {ident: traceback.extract_stack(frame) for ident, frame in sys._current_frames().items()}
-    own = list(stacks.pop(thread, []))
-    if own and _module(own[-1]) == "replay/coroutine.py":
-        for stack in stacks.values():
-            if any(_module(frame) == "replay/coroutine.py" for frame in stack) and _module(stack[-1]) != _module(
-                own[-1]
-            ):
-                return own + stack
-    return own
+class RankState(enum.Enum):
+    FAILED = "failed with"
+    TIMED_OUT = "timed out"
+    CUT_OFF = "lost its connection while"
+    WAITING = "was"
+    BUSY = "was busy"
+    SILENT = "did not answer"
 
 
-def is_waiting(stack: Sequence[FrameSummary]) -> bool:
-    """Whether the innermost call is a wait for other ranks."""
-    if not stack:
-        return False
-    last = stack[-1]
-    if _module(last) is not None:
-        return ".wait(" in (last.line or "")
-    in_lane = any(_module(frame) == "sharding/comm_stream.py" for frame in stack)
-    return in_lane or _path(last).startswith(_DISTRIBUTED)
+class RankStatus(NamedTuple):
+    state: RankState
+    text: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.state.value} {self.text}".rstrip()
 
 
-def describe_wait(stack: Sequence[FrameSummary]) -> str:
-    modules = [module for frame in stack if (module := _module(frame))]
-    work = next((work for prefix, work in _WORK.items() if any(m.startswith(prefix) for m in modules)), None)
-    callers = [frame for frame in stack if not _path(frame).startswith(_DISTRIBUTED)]
-    return f"waiting for other ranks in {work or (_place(callers[-1]) if callers else 'a collective')}"
+def status_of(thread: int) -> RankStatus:
+    stacks = {ident: list(traceback.walk_stack(frame))[::-1] for ident, frame in sys._current_frames().items()}
+    stack = stacks.get(thread, [])
+    for other in (stacks.get(each.ident or 0, []) for each in threading.enumerate() if each.name == STEP_THREAD):
+        # One that is suspended or idle waits in the module that started it.
+        if other and _file(other[-1]) != next(filter(lambda file: file.startswith(PACKAGE), map(_file, other)), None):
+            stack = stack + other
+    if _is_waiting(stack):
+        return RankStatus(RankState.WAITING, describe_wait(stack))
+    # The innermost line of the user's code, and the innermost line of all.
+    places = [*[frame for frame in stack if is_users_file(_file(frame))][-1:], *stack[-1:]]
+    return RankStatus(RankState.BUSY, "in " + (", in ".join(dict.fromkeys(map(_place, places))) or "no Python code"))
 
 
-def describe_place(stack: Sequence[FrameSummary]) -> str:
-    """The innermost line of the user's code, and the innermost line of all."""
-    own = [frame for frame in stack if not _path(frame).startswith((_PACKAGE, *_LIBRARIES))]
-    return "in " + (", in ".join(dict.fromkeys(map(_place, [*own[-1:], *stack[-1:]]))) or "no Python code")
+def describe_wait(stack: Stack) -> str:
+    phases = [PHASES[frame.f_code].value for frame, _ in stack if frame.f_code in PHASES]
+    callers = [_place(frame) for frame in stack if not _file(frame).startswith(_DISTRIBUTED)]
+    return f"waiting for other ranks in {(phases or callers or ['a collective'])[-1]}"
 
 
-def _place(frame: FrameSummary) -> str:
-    return f"`{frame.name}` ({frame.filename}:{frame.lineno})"
+def _is_waiting(stack: Stack) -> bool:
+    """Whether the innermost call is a wait for other ranks, or for the thread that communicates."""
+    for frame in reversed(stack):
+        if (file := _file(frame)) != threading.__file__:
+            waits = file.startswith(PACKAGE) and ".wait(" in linecache.getline(file, frame[1])
+            return waits or file.startswith(_DISTRIBUTED)
+    return False
 
 
-def _path(frame: FrameSummary) -> str:
-    return Path(frame.filename).as_posix()
+def _file(frame: tuple[FrameType, int]) -> str:
+    return frame[0].f_code.co_filename
 
 
-def _module(frame: FrameSummary) -> str | None:
-    path = _path(frame)
-    return path.removeprefix(_PACKAGE) if path.startswith(_PACKAGE) else None
+def _place(frame: tuple[FrameType, int]) -> str:
+    return f"`{frame[0].f_code.co_name}` ({_file(frame)}:{frame[1]})"

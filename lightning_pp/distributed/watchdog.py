@@ -6,42 +6,27 @@ any wait, and requests for a tensor that was held back at a cut.
 
 from __future__ import annotations
 
-import enum
 import threading
 import time
 import uuid
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_pp.distributed import serialization
 from lightning_pp.distributed.mesh import all_gather_values
+from lightning_pp.distributed.rank_status import RankState, RankStatus
 from lightning_pp.errors import PeerError, PipelineError
+from lightning_pp.utils.torch_compat import default_store
 
 _SLOW_POLL, _FAST_POLL = 0.1, 0.005
 _STATUS_WAIT = 3.0  # For the other ranks to hear of a failure, before this one takes its connections away.
 _GRACE = 0.5  # For this rank to run into the same error by itself.
 _CHUNK = 1 << 22  # The store refuses larger values.
 _LONGEST_TEXT = 1 << 16
-
-
-class RankState(enum.Enum):
-    FAILED = enum.auto()  # With an error of its own.
-    TIMED_OUT = enum.auto()
-    CUT_OFF = enum.auto()  # A peer's connection closed.
-    WAITING = enum.auto()
-    BUSY = enum.auto()
-    SILENT = enum.auto()
-
-
-class RankStatus(NamedTuple):
-    """What a rank was doing when the run failed."""
-
-    state: RankState
-    text: str = ""
 
 
 class Watchdog:
@@ -51,7 +36,6 @@ class Watchdog:
 
     Attributes:
         statuses: After a failure, every rank's status, beginning with the rank that reported it.
-        store_lost: Whether the other ranks' statuses could not be read.
     """
 
     def __init__(
@@ -60,11 +44,10 @@ class Watchdog:
         self.rank, self._ranks = dist.get_rank(), dist.get_process_group_ranks(group)
         self.serve: Callable[[Any], Tensor | None] = lambda _: None
         self.statuses: dict[int, RankStatus] = {}
-        self.store_lost = False
         self._timeout, self._status, self._close = timeout, status, close
         prefix = f"lightning_pp/{all_gather_values(uuid.uuid4().hex, group)[0]}"
         # torch's type stubs lack `clone`, and allow only text as values.
-        store: Any = dist.distributed_c10d._get_default_store()
+        store: Any = default_store()
         self._requests: Any = dist.PrefixStore(prefix, store)
         self._store: Any = dist.PrefixStore(prefix, store.clone())  # A connection serves one call at a time.
         self._own: RankStatus | None = None
@@ -84,7 +67,6 @@ class Watchdog:
         self._wake.set()
         self._thread.join(2 * _STATUS_WAIT)
         if self._thread.is_alive() and not self.statuses:
-            self.store_lost = True
             self._close()
 
     def fetch(self, rank: int, key: Any) -> Tensor | None:
@@ -128,7 +110,6 @@ class Watchdog:
         except RuntimeError:
             if self._stopping:
                 return
-            self.store_lost = True
         self._close()
 
     def _reply(self, name: str) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
-from lightning_pp.deferred_init.context import DeferredInit, is_deferred
+from lightning_pp.deferred_init.context import DeferredInit
+from lightning_pp.deferred_init.oplog import is_deferred
 from lightning_pp.distributed.context import DistributedContext
 from lightning_pp.distributed.lockstep import Lockstep
 from lightning_pp.engine.config import Options
@@ -29,9 +29,11 @@ from lightning_pp.replay.profiler import StepProfile
 from lightning_pp.sharding import DEFAULT_BUCKET_CAP_MB, ShardedOptimizer, ShardingConfig, StateReader
 from lightning_pp.tensors.placeholder import drop, is_placeholder, protect, unprotect
 from lightning_pp.utils import rng
+from lightning_pp.utils.dtypes import HALF
+from lightning_pp.utils.torch_compat import call_attribute
+from lightning_pp.utils.trees import tensors_in
 
 _ATTRIBUTE = "_lightning_pp_split"
-_HALF = (torch.float16, torch.bfloat16)
 _ALL_RANKS = "Run it on every rank, or enter `with trainer.strategy.full_weights():` on every rank around it."
 
 
@@ -134,7 +136,7 @@ class PartitionedModel:
         exact = {name: value for name, value in exact.items() if owned[name].requires_grad}
         convert(self.model)
         self.model.to(self.mesh.device)
-        self.masters.update({name: value.cpu() for name, value in exact.items() if owned[name].dtype in _HALF})
+        self.masters.update({name: value.cpu() for name, value in exact.items() if owned[name].dtype in HALF})
         # Converting replaces the buffers' objects.
         for weight in self.model_blocks.weights:
             if not weight.is_parameter:
@@ -145,7 +147,7 @@ class PartitionedModel:
             self._wrappers += self.runner.weight_grads.wrappers
         if self.options.activation_checkpointing:
             for _, block in self.model_blocks.blocks:
-                attribute = "forward" if block._compiled_call_impl is None else "_compiled_call_impl"
+                attribute = call_attribute(block)
                 if any(True for _ in block.children()):  # Recomputing a single layer saves nothing.
                     self._wrappers.append(Recomputed(block, attribute))
         self._adopt(self.placement)
@@ -275,7 +277,7 @@ class PartitionedModel:
         self._calls += 1
         with self._in_company(f"a call of `{name}` outside a step", _ALL_RANKS), torch.no_grad():
             # What a hook draws at random can differ between ranks: the first rank's arguments and generators count.
-            inputs = [t for t in tree_leaves((args, kwargs)) if type(t) is Tensor and not is_placeholder(t)]
+            inputs = [t for t in tensors_in((args, kwargs)) if type(t) is Tensor and not is_placeholder(t)]
             theirs, state = runner.share(inputs, rng.host_state())
             rng.set_host_state(state)
             for ours, their in zip(inputs, theirs, strict=True):

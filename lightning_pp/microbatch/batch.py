@@ -13,12 +13,13 @@ from torch import Tensor
 from lightning_pp.microbatch.cutter import Cutter, children, tensors, weigh
 from lightning_pp.microbatch.graph import Kind, Totals
 from lightning_pp.microbatch.laboratory import Laboratory
-from lightning_pp.microbatch.reports import Merger, Path, Way
+from lightning_pp.microbatch.reports import Merger, Way
 from lightning_pp.microbatch.side_effects import Change, put
 from lightning_pp.microbatch.survey import Facts
 from lightning_pp.microbatch.tracer import Shared, Tracer
 from lightning_pp.pipeline.executor import loss_of
-from lightning_pp.replay.attributes import MISSING
+from lightning_pp.utils.patching import MISSING
+from lightning_pp.utils.trees import Path
 
 
 @dataclass

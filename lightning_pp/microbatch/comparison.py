@@ -13,6 +13,7 @@ from lightning_pp.microbatch.laboratory import Note, Samples
 from lightning_pp.microbatch.operations import REARRANGING, is_linear
 from lightning_pp.microbatch.tracer import Traced, Tracer
 from lightning_pp.microbatch.watching import Address
+from lightning_pp.utils.dtypes import widened
 from lightning_pp.utils.grad_hooks import OwnHook
 
 Sampled = Mapping[Address, list[Samples]]
@@ -43,7 +44,7 @@ class Sketch:
             parameter.grad = None
             flat = gradient.detach().to_dense().reshape(-1)
             flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
-            rest, wide = len(flat) % _WIDTH, torch.promote_types(flat.dtype, torch.float32)
+            rest, wide = len(flat) % _WIDTH, widened(flat.dtype)
             folded = flat[rest:].view(len(flat) // _WIDTH, _WIDTH).sum(0, dtype=wide)
             folded[:rest] += flat[:rest]
             self._sums[index] = folded + self._sums.get(index, 0)

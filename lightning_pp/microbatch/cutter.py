@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_pp.errors import UnsupportedError
+from lightning_pp.utils import trees
+from lightning_pp.utils.trees import Path, rebuild
 
-Path = tuple[Any, ...]
 Rows = slice | list[int]
 _ARRAYS = (Tensor, np.ndarray)
 
@@ -31,37 +31,13 @@ class UncuttableError(UnsupportedError):
 
 
 def children(value: Any) -> list[tuple[Any, Any]] | None:
-    """The keys and items of a container, or None for anything else."""
-    if isinstance(value, _ARRAYS):
-        return None
+    """In a batch any mapping is a container too, and so is an object that has a tensor as an attribute."""
     if isinstance(value, Mapping):
         return list(value.items())
-    if isinstance(value, (list, tuple)):
-        return list(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
-    if hasattr(value, "__dict__") and not callable(value) and not isinstance(value, nn.Module):
-        items = list(vars(value).items())
-        return items if any(isinstance(item, Tensor) for _, item in items) else None
-    return None
-
-
-def rebuild(value: Any, items: list[tuple[Any, Any]]) -> Any:
-    """A container like `value`, holding `items`."""
-    if isinstance(value, (list, tuple)):
-        contents = [item for _, item in items]
-        return type(value)(*contents) if hasattr(value, "_fields") else type(value)(contents)
-    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
-        return dict(items)
-    twin = copy.copy(value)
-    if isinstance(value, Mapping) and not isinstance(value, dict):  # A shallow copy shares the inner dictionary.
-        vars(twin).update({name: dict(inner) for name, inner in vars(twin).items() if isinstance(inner, dict)})
-    for key, item in items:
-        if isinstance(twin, MutableMapping):
-            twin[key] = item
-        else:
-            object.__setattr__(twin, key, item)
-    return twin
+    if (items := trees.children(value)) is not None:
+        return items
+    items = trees.children(value, objects=True) or []
+    return items if any(isinstance(item, Tensor) for _, item in items) else None
 
 
 def arrays(value: Any) -> Iterator[Any]:

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_pp.utils.torch_compat import schema_of
+
 
 def _quantiles(like: Tensor) -> Tensor:
     count = like.shape[-1] if like.ndim > 1 else 1  # A single dimension is taken to be the rows.
@@ -65,7 +67,7 @@ _REFILLS: dict[str, Callable[[Tensor, dict[str, Any]], Tensor]] = {
 
 def fixed_draw(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call an ATen operator that draws. One that is not known here keeps its draws."""
-    name, names = operator.overloadpacket.__name__.rstrip("_"), [item.name for item in operator._schema.arguments]
+    name, names = operator.overloadpacket.__name__.rstrip("_"), [item.name for item in schema_of(operator).arguments]
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     if (rate := "p" if name == "native_dropout" else "dropout_p") in given:  # Fused kernels, such as attention's.
         args = tuple(0.0 if key == rate else value for key, value in zip(names, args, strict=False))

@@ -9,12 +9,12 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lightning_pp.microbatch.graph import substitute
 from lightning_pp.microbatch.survey import Survey, plain
 from lightning_pp.microbatch.watching import Call, Obstacle, Proceed, Watcher, numbers_in
+from lightning_pp.utils.torch_compat import DisableTorchFunction
+from lightning_pp.utils.trees import map_leaves
 
 
 class _Inconclusive(Exception):
@@ -87,8 +87,8 @@ class DryRun(Watcher):
             sizes = [round(next(self._extrapolate(a, b))) for a, b in zip(*next(shapes), strict=False)]
             return example.expand([max(size, 0) for size in sizes])
 
-        with torch._C.DisableTorchFunction():
-            result = substitute(record.result, Tensor, stand_in)
+        with DisableTorchFunction():
+            result = map_leaves(record.result, Tensor, stand_in)
         return record.kind(result) if isinstance(result, tuple) else result
 
     def _extrapolate(self, large: float, small: float) -> Iterator[float]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_pp.microbatch.operations import INDEXING
+from lightning_pp.utils.trees import map_leaves, tensors_in
 
 
 class Kind(enum.Enum):
@@ -61,7 +62,7 @@ class Recipe(NamedTuple):
     def make(self, values: list[Tensor]) -> Tensor:
         if self.in_place:
             values = [values[0].clone(), *values[1:]]
-        args, kwargs = substitute((self.args, self.kwargs), Operand, lambda operand: values[operand.position])
+        args, kwargs = map_leaves((self.args, self.kwargs), Operand, lambda operand: values[operand.position])
         result = self.function(*args, **kwargs)
         return values[0] if self.in_place else tensors_in(result)[self.output]
 
@@ -104,32 +105,6 @@ def inherited(name: str, inputs: Sequence[Node], place: Callable[[], str]) -> st
     if positions and any(node.kind is not Kind.SHARED and node.kind is not Kind.POSITIONS for node in inputs):
         return f"{place()} depends on where a row stands in the batch"
     return None
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    found = []
-    if isinstance(value, (list, tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            if isinstance(item, Tensor):
-                found.append(item)
-            elif isinstance(item, (list, tuple, dict)) or hasattr(item, "__dataclass_fields__"):
-                found += tensors_in(item)
-    elif hasattr(value, "__dataclass_fields__") and not isinstance(value, type):
-        return tensors_in([getattr(value, name, None) for name in value.__dataclass_fields__])
-    return found
-
-
-def substitute(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    """Replace the instances of `kind` in a call's arguments, in the order of `tensors_in`."""
-    if isinstance(value, kind):
-        return replace(value)
-    if type(value) is tuple or type(value) is list:
-        return type(value)([substitute(item, kind, replace) for item in value])
-    if type(value) is dict:
-        return {key: substitute(item, kind, replace) for key, item in value.items()}
-    return value
 
 
 class Totals:

@@ -8,12 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_pp.microbatch.draws import fixed_draw
-from lightning_pp.microbatch.graph import tensors_in
 from lightning_pp.microbatch.journal import Journal, is_here
 from lightning_pp.microbatch.watching import Address, Call, Obstacle
+from lightning_pp.utils.dtypes import HALF
+from lightning_pp.utils.torch_compat import (
+    DisableTorchDispatch,
+    DisableTorchFunction,
+    EagerDispatchMode,
+    schema_of,
+    storage_key,
+)
+from lightning_pp.utils.trees import tensors_in
 
 if TYPE_CHECKING:
     from lightning_pp.microbatch.watching import Watcher
@@ -33,7 +40,7 @@ class Note(enum.IntEnum):
     PLAIN = enum.auto()
 
 
-class Laboratory(TorchDispatchMode):
+class Laboratory(EagerDispatchMode):
     """`names` says, by `id`, what to call the tensors that are known to outlive a step.
 
     Attributes:
@@ -55,10 +62,6 @@ class Laboratory(TorchDispatchMode):
         for tensor, name in names.values():
             self._register(tensor, name)
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # A trial compiles nothing, and torch's wrapper would double the cost of each call.
-
     def close(self) -> None:
         """Undo the writes, and let go of the storages, which the sharded optimizer is about to replace."""
         self.journal.undo()
@@ -67,7 +70,7 @@ class Laboratory(TorchDispatchMode):
     def _register(self, tensor: Tensor, name: str) -> None:
         if is_here(tensor) and tensor.layout is torch.strided:
             storage = tensor.untyped_storage()
-            self._older.setdefault(storage._cdata, (storage, name))
+            self._older.setdefault(storage_key(storage), (storage, name))
 
     def before(self, watcher: Watcher, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Every rank comes here before each torch call."""
@@ -93,9 +96,9 @@ class Laboratory(TorchDispatchMode):
             finally:
                 self._address = None
             outputs = call.outputs(result)
-            self.half |= any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in outputs)
+            self.half |= any(tensor.dtype in HALF for tensor in outputs)
             if self.samples is not None and (dims is None or len(dims) == len(outputs)):
-                with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                with DisableTorchDispatch(), DisableTorchFunction():
                     self.samples[call.address] = [
                         _sample(tensor, rows, None if dims is None else [dims[at]]) for at, tensor in enumerate(outputs)
                     ]
@@ -105,9 +108,9 @@ class Laboratory(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             name = operator.overloadpacket.__name__
-            if not self.excused and (operator._schema.is_mutable or "batch_norm" in name):
+            if not self.excused and (schema_of(operator).is_mutable or "batch_norm" in name):
                 self._guard(operator, args, kwargs)
             if torch.Tag.dynamic_output_shape in operator.tags and (
                 name != "index" or any(index is not None and index.dtype == torch.bool for index in args[1])
@@ -125,7 +128,7 @@ class Laboratory(TorchDispatchMode):
             self.notes.setdefault(self._address, set()).add(note)
 
     def _guard(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        schema = operator._schema.arguments
+        schema = schema_of(operator).arguments
         given = {**{item.name: value for item, value in zip(schema, args, strict=False)}, **kwargs}
         for item in schema:
             quiet = item.name in _STATISTICS and given.get("training")
@@ -133,7 +136,7 @@ class Laboratory(TorchDispatchMode):
                 continue
             for tensor in tensors_in(given.get(item.name)):
                 dense = is_here(tensor) and tensor.layout is torch.strided
-                if dense and (older := self._older.get(tensor.untyped_storage()._cdata)) is not None:
+                if dense and (older := self._older.get(storage_key(tensor.untyped_storage()))) is not None:
                     self._write(older[1])
                     self.journal.save(tensor)
 

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pp.microbatch.cutter import children, rebuild
+from lightning_pp.microbatch.cutter import children
+from lightning_pp.utils.dtypes import widened
+from lightning_pp.utils.trees import rebuild
 
 
 def mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
@@ -21,7 +23,7 @@ def mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
     if first is None:
         return sum(value * (weight / total) for value, weight in pairs) if pairs else 0.0
     dtype = first.dtype if first.is_floating_point() else torch.float32
-    wide = torch.promote_types(dtype, torch.float32)
+    wide = widened(dtype)
     result = torch.zeros_like(first, dtype=wide)
     for value, weight in pairs:
         result.add_(value.detach() if isinstance(value, Tensor) else value, alpha=weight / total)

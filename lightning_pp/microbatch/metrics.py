@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
-from lightning_pp.microbatch.side_effects import Interception, Snapshot, put
+from lightning_pp.microbatch.side_effects import Interception, Snapshot
 from lightning_pp.microbatch.watching import Watcher
-from lightning_pp.replay.attributes import MISSING
+from lightning_pp.utils.patching import Patch, Patches
+from lightning_pp.utils.torch_compat import DisableTorchFunction
 
 _METHODS = ("forward", "update", "compute", "reset")
 
@@ -23,15 +22,12 @@ class MetricCalls:
         self._metrics, self._current = metrics, current
         self._before: dict[int, Snapshot] = {}
 
-    @contextlib.contextmanager
-    def intercepted(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for metric in {id(metric): metric for metric in self._metrics}.values():
-                fields = vars(metric)
-                for name in _METHODS:
-                    stack.callback(put, fields, name, fields.get(name, MISSING))
-                    fields[name] = Interception(self._call, metric, getattr(metric, name))
-            yield
+    def intercepted(self) -> Patches:
+        patches = Patches()
+        for metric in {id(metric): metric for metric in self._metrics}.values():
+            for name in _METHODS:
+                patches.set(Patch.METRIC_CALLS, metric, name, Interception(self._call, metric, getattr(metric, name)))
+        return patches
 
     def _call(self, metric: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         watcher = self._current()
@@ -51,7 +47,7 @@ class MetricCalls:
 
     def _save(self, metric: nn.Module) -> None:
         if id(metric) not in self._before:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 self._before[id(metric)] = Snapshot([("", metric)])
 
     def save_all(self) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_pp.microbatch.graph import Node, Operand, Recipe, substitute
+from lightning_pp.microbatch.graph import Node, Operand, Recipe
 from lightning_pp.microbatch.watching import Call
+from lightning_pp.utils.trees import map_leaves
 
 LONGEST_RECIPE = 100
 
@@ -26,7 +27,7 @@ def form_of(tensor: Tensor) -> Recipe:
 
 def template(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
     positions = itertools.count()
-    return substitute((call.args, call.kwargs), Tensor, lambda _: Operand(next(positions)))
+    return map_leaves((call.args, call.kwargs), Tensor, lambda _: Operand(next(positions)))
 
 
 def recipe_for(call: Call, function: Callable[..., Any], inputs: list[Node]) -> Recipe | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_pp.microbatch.graph import Node, Totals
 from lightning_pp.microbatch.watching import Address, Call
+from lightning_pp.utils.dtypes import widened
 
 
 class Reductions:
@@ -54,7 +55,7 @@ class Reductions:
 
         total = self.checked(call, node, partial(self._totals.once, call.address, count), target)
         losses = function(scores, target, **{**kwargs, "reduction": "none"})
-        wide = torch.promote_types(losses.dtype, torch.float32)
+        wide = widened(losses.dtype)
         return (losses.sum(dtype=wide) * self.scale / total.to(wide)).to(losses.dtype)
 
     def drawn_once(self, call: Call, function: Any, *args: Any, **kwargs: Any) -> Tensor:

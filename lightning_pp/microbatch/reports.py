@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pp.microbatch.cutter import children, rebuild
+from lightning_pp.microbatch.cutter import children
 from lightning_pp.microbatch.graph import Kind, Node, derive
 from lightning_pp.microbatch.merging import mean, merge
 from lightning_pp.microbatch.survey import DYNAMIC
 from lightning_pp.microbatch.tracer import Tracer
-from lightning_pp.replay.attributes import MISSING
+from lightning_pp.utils.patching import MISSING
+from lightning_pp.utils.trees import Path, rebuild
 
-Path = tuple[Any, ...]
 _FUNCTIONS: list[Callable[[float], float]] = [math.exp, math.sqrt, math.log, math.log10, lambda bits: 2**bits]
 _NUMERIC = (Tensor, np.ndarray, numbers.Number, np.bool_)
 

@@ -24,9 +24,9 @@ from lightning_pp.microbatch.merging import mean
 from lightning_pp.microbatch.reductions import Reductions
 from lightning_pp.microbatch.survey import DYNAMIC
 from lightning_pp.microbatch.watching import Call, Proceed
+from lightning_pp.utils.torch_compat import is_forward_ad_enabled, saved_tensors_hooks
 
 _KEPT_ELEMENTS = 1 << 16  # Of rows that are copied for the sake of a report.
-_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def _add(values: list[Tensor]) -> Tensor:
@@ -126,7 +126,7 @@ class Rewriter:
     ) -> Outcome:
         name, kwargs, first = call.name, call.kwargs, inputs[0]
         # A function that is recomputed for the backward pass, or has one of its own, would not repeat a change.
-        fixed = proceed is None or not torch._C._is_fwd_grad_enabled() or _saving_hooks(True) is not None
+        fixed = proceed is None or not is_forward_ad_enabled() or saved_tensors_hooks() is not None
         if fixed or any(kwargs.get(key) is not None for key in ("out", "size_average", "reduce")):
             return Outcome(Kind.OPAQUE, why=f"{call.place()} reduces over rows in a way that cannot be followed")
         if any(node.kind is Kind.POSITIONS for node in inputs):

@@ -10,7 +10,6 @@ import itertools
 import operator
 import random
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -22,15 +21,16 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from lightning_pp.microbatch.journal import is_here
-from lightning_pp.replay.attributes import MISSING
 from lightning_pp.replay.patches import Wrapper
+from lightning_pp.utils.patching import MISSING
+from lightning_pp.utils.source import is_users_file
+from lightning_pp.utils.torch_compat import BUFFERS, PARAMETERS, own_buffers, own_modules, own_parameters, version_of
 
 _DEPTH = 5  # Steps from a module into what it holds.
 _FOLLOWED = 256  # Items of one container.
 _LONG = 4096  # Items, beyond which a container is compared by its length and its last item.
 _SMALL = 1 << 16  # Elements of a tensor or array that is copied.
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_TORCH_FIELDS = frozenset(vars(nn.Module())) - {"training", "_buffers"}
+_TORCH_FIELDS = frozenset(vars(nn.Module())) - {"training", BUFFERS}
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 # What these hold is no state of the step's, or is changed by other threads.
 _FOREIGN = ("lightning_pp.", "logging", "threading", "queue", "multiprocessing", "concurrent", "torch.utils.data")
@@ -155,7 +155,7 @@ class Snapshot:
                 found += _differences(place, copy)
         found += [Change(s[0]) for s, saved in zip(self._states, self._saved, strict=True) if not _equal(s[1](), saved)]
         for tensor, version, _, name in self._values:
-            if is_here(tensor) and tensor._version != version:
+            if is_here(tensor) and version_of(tensor) != version:
                 found.append(Change(Place(tensor, name, True, 0)))
         return found
 
@@ -180,9 +180,9 @@ class Snapshot:
                 continue
             if value is not None and value.shape == tensor.shape:
                 tensor.data.copy_(value)
-            elif tensor._version != version:
+            elif version_of(tensor) != version:
                 lost = name
-            self._values[index] = tensor, tensor._version, value, name
+            self._values[index] = tensor, version_of(tensor), value, name
         return lost
 
     def _save_values(self) -> None:
@@ -191,7 +191,7 @@ class Snapshot:
         for tensor, name in self.tensors.values():
             if not isinstance(tensor, nn.Parameter) and is_here(tensor) and not tensor.is_inference():
                 small = self._inside_metric or (tensor.numel() <= _SMALL and 0 not in tensor.stride())
-                self._values.append((tensor, tensor._version, tensor.detach().clone() if small else None, name))
+                self._values.append((tensor, version_of(tensor), tensor.detach().clone() if small else None, name))
 
     def _forget(self, value: Any) -> None:
         """A value that was replaced must not be kept alive here."""
@@ -259,19 +259,19 @@ class Snapshot:
     def _enter_module(self, module: nn.Module, name: str, owned: bool) -> None:
         fields = vars(module)
         self._visit(type(module), name, False, 1)
-        self._enter_mapping(Place(fields, name, owned, _DEPTH), _TORCH_FIELDS | {"_buffers"})
-        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+        self._enter_mapping(Place(fields, name, owned, _DEPTH), _TORCH_FIELDS | {BUFFERS})
+        for key, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
             if tensor is not None:
                 self.tensors[id(tensor)] = tensor, f"{_child(name, key)} ({type(module).__name__})"
-        if module._buffers:
-            self._hold(Place(module._buffers, name, owned, 1))
+        if own_buffers(module):
+            self._hold(Place(own_buffers(module), name, owned, 1))
         for key in _TORCH_FIELDS:
             if key.endswith("hooks"):
                 for hook in fields.get(key, {}).values():
                     self._visit(hook, name, owned, _DEPTH)
-            if self._thorough and key != "_parameters" and isinstance(fields.get(key), (dict, set)):
+            if self._thorough and key != PARAMETERS and isinstance(fields.get(key), (dict, set)):
                 self._hold(Place(fields[key], name, owned, 0, silent=True))
-        for key, child in module._modules.items():
+        for key, child in own_modules(module).items():
             self._visit(child, _child(name, key), owned, _DEPTH)
 
     def _enter_class(self, cls: type) -> None:
@@ -317,7 +317,7 @@ def _is_metric(value: Any) -> bool:
 def _is_users(function: Any) -> bool:
     if not isinstance(function, types.FunctionType) or str(function.__module__).startswith(_FOREIGN):
         return False
-    return not function.__code__.co_filename.startswith((*_INSTALLED, "<frozen"))
+    return is_users_file(function.__code__.co_filename)
 
 
 @functools.cache

@@ -17,6 +17,13 @@ from lightning_pp.replay.patches import Wrapper
 from lightning_pp.replay.refs import QUERIES
 from lightning_pp.replay.session import SETTINGS
 from lightning_pp.replay.signature import name_of
+from lightning_pp.utils.torch_compat import (
+    call_attribute,
+    function_mode_at,
+    function_mode_count,
+    pop_function_mode,
+    push_function_mode,
+)
 
 
 class Solo(TorchFunctionMode):
@@ -54,12 +61,12 @@ class Solo(TorchFunctionMode):
 
 class _Block(Wrapper):
     def __init__(self, module: nn.Module, index: int, solo: Solo) -> None:
-        super().__init__(module, "forward" if module._compiled_call_impl is None else "_compiled_call_impl")
+        super().__init__(module, call_attribute(module))
         self._index, self._solo = index, solo
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        solo, depth = self._solo, torch._C._len_torch_function_stack()
-        if solo.watcher is None or not depth or torch._C._get_function_stack_at(depth - 1) is not solo:
+        solo, depth = self._solo, function_mode_count()
+        if solo.watcher is None or not depth or function_mode_at(depth - 1) is not solo:
             return self.inner(*args, **kwargs)
         call = partial(self.inner, *args, **kwargs)
 
@@ -67,8 +74,8 @@ class _Block(Wrapper):
             with solo, torch.compiler.set_stance("force_eager"):
                 return call()
 
-        torch._C._pop_torch_function_stack()
+        pop_function_mode()
         try:
             return solo.watcher.block(self._index, args, kwargs, followed if solo.watcher.opens(self._index) else call)
         finally:
-            torch._C._push_on_torch_function_stack(solo)
+            push_function_mode(solo)

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_pp.microbatch.graph import Fact, substitute
+from lightning_pp.microbatch.graph import Fact
 from lightning_pp.microbatch.laboratory import Laboratory, Note
 from lightning_pp.microbatch.operations import SCALINGS, bound_on_rows
 from lightning_pp.microbatch.watching import Address, Call, Labels, Proceed, Watcher
+from lightning_pp.utils.torch_compat import DisableTorchDispatch, DisableTorchFunction
+from lightning_pp.utils.trees import map_leaves
 
 Facts = dict[Any, dict[int, Fact]]
 """By `Call.key`, then by the count in its address. Where the count makes no difference there is one, under `ALWAYS`."""
@@ -68,7 +70,7 @@ class Survey(Watcher):
         return self._labels.get(tensor)
 
     def metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.metric_calls.append((method, *substitute((args, kwargs), Tensor, self.copy)))
+        self.metric_calls.append((method, *map_leaves((args, kwargs), Tensor, self.copy)))
         self.metric_results.append(self.unseen(partial(method, *args, **kwargs)))
         return self.metric_results[-1]
 
@@ -112,7 +114,7 @@ class Survey(Watcher):
         if isinstance(result, Tensor):
             key = result.dtype, result.device
             if key not in self._elements:
-                with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                with DisableTorchDispatch(), DisableTorchFunction():
                     self._elements[key] = torch.zeros((), dtype=result.dtype, device=result.device)
             return self._elements[key]
         if isinstance(result, (tuple, list)) and not hasattr(result, "_fields"):

@@ -10,21 +10,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from lightning_pp.microbatch import operations, recipes
-from lightning_pp.microbatch.graph import (
-    Fact,
-    Kept,
-    Kind,
-    Node,
-    Totals,
-    inherited,
-    substitute,
-    tensors_in,
-)
+from lightning_pp.microbatch.graph import Fact, Kept, Kind, Node, Totals, inherited
 from lightning_pp.microbatch.journal import Journal
 from lightning_pp.microbatch.laboratory import Laboratory
 from lightning_pp.microbatch.rewriting import Outcome, Rewriter, keep
 from lightning_pp.microbatch.survey import ALWAYS, NUDGE, Facts
 from lightning_pp.microbatch.watching import Address, Call, Labels, Proceed, Watcher, numbers_in
+from lightning_pp.utils.trees import map_leaves, tensors_in
 
 _PLAIN = (Kind.SHARED, Kind.ROWS, Kind.POSITIONS)
 
@@ -297,7 +289,7 @@ class Tracer(Watcher):
                 self.novelty = self.novelty or "a metric is called on some batches only"
             return method(*args, **kwargs)
         number, self.straight, self._eventful = len(self.metric_calls), False, True
-        self.metric_calls.append((method, *substitute((args, kwargs), Tensor, self.copy)))
+        self.metric_calls.append((method, *map_leaves((args, kwargs), Tensor, self.copy)))
         result = self.unseen(partial(method, *args, **kwargs))
         for index, tensor in enumerate(tensors_in(result)):
             whole = Kept(None, lambda _, at=index: tensors_in(self.shared.metric_results[number])[at])  # type: ignore[misc]

@@ -31,9 +31,11 @@ from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.microbatch.survey import Survey, drops_a_dimension, find_facts
 from lightning_pp.microbatch.watching import Address, Watcher
 from lightning_pp.pipeline.executor import loss_of
-from lightning_pp.replay.attributes import MISSING
 from lightning_pp.utils import rng
 from lightning_pp.utils.grad_hooks import is_hooked
+from lightning_pp.utils.patching import MISSING
+from lightning_pp.utils.profiling import Phase, phase
+from lightning_pp.utils.torch_compat import grad_hooks_of, version_of
 
 Notes = dict[Address, set[Note]]
 
@@ -114,6 +116,7 @@ class Trial:
         self._earlier, self._weight, self._insist, self._traced = earlier, weight, insist, traced
         self._reasons: list[str] = []
 
+    @phase(Phase.TRIAL)
     def decide(self, order: Sequence[int], rows: int, nudged: Collection[Address]) -> Verdict:
         """Try the first `rows` of the batch's rows in this `order`. `nudged` is as in `Shared`."""
         host, self._nudged = self._host, nudged
@@ -154,7 +157,7 @@ class Trial:
             laboratory.samples = samples
             batch = self._cutter.take(self._batch, rows)
             survey, whole, expected = self._survey(batch, len(rows), laboratory, None)
-            edits = any(tensor._version for tensor, _ in self._cutter.leaves(batch, self._batch, self._batch))
+            edits = any(version_of(tensor) for tensor, _ in self._cutter.leaves(batch, self._batch, self._batch))
         found = host.gather((laboratory.half, edits))
         half, rules = any(each[0] for each in found), Rules(None, self._insist, least_rows=least)
         rules.edits_batch, rules.tolerance = any(each[1] for each in found), _VALUE_TOLERANCE[half]
@@ -332,7 +335,7 @@ class Trial:
         """The trial prints nothing, and calls no parameter's hooks."""
         with contextlib.ExitStack() as stack:
             for parameter in self._host.parameters():
-                for hooks in filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)):
+                for hooks in filter(None, grad_hooks_of(parameter)):
                     stack.callback(hooks.update, dict(hooks))
                     hooks.clear()
             stack.enter_context(contextlib.redirect_stdout(io.StringIO()))

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lightning_pp.microbatch.graph import tensors_in
 from lightning_pp.microbatch.operations import COMPARISONS, READS, STATISTICS, writes_in_place
+from lightning_pp.utils.source import PACKAGE
+from lightning_pp.utils.trees import tensors_in
 
 if TYPE_CHECKING:
     from lightning_pp.microbatch.laboratory import Laboratory
@@ -26,7 +27,7 @@ Proceed = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], A
 Address = tuple[int, str, int]
 """A call's site, its name, and how many such calls came before it in the step. It is the same on every rank."""
 
-_FRAMEWORKS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_FRAMEWORKS = (os.path.dirname(torch.__file__) + os.sep, PACKAGE)
 _CASTS = frozenset({"bool", "int", "float"})
 _ROOT, _SKIP = -1, 0
 _codes: dict[int, tuple[int, CodeType]] = {}

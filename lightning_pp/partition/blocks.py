@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from lightning_pp.utils.torch_compat import call_attribute, is_compiled_function
+
 _LISTS = (nn.ModuleList, nn.Sequential)
 
 
@@ -134,8 +136,8 @@ def forward_of(module: nn.Module) -> object:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    forward = inspect.unwrap(module.forward, stop=lambda function: hasattr(function, "_torchdynamo_orig_callable"))
-    return module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable")
+    forward = inspect.unwrap(module.forward, stop=is_compiled_function)
+    return call_attribute(module) != "forward" or is_compiled_function(forward)
 
 
 def _ancestors(model: nn.Module, split_points: Sequence[str]) -> set[int]:

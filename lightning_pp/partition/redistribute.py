@@ -16,6 +16,7 @@ from lightning_pp.partition import transfer
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
 from lightning_pp.tensors.placeholder import drop, fill, is_placeholder
+from lightning_pp.utils.profiling import Phase, phase
 
 
 def held_by(model_blocks: ModelBlocks, placement: Placement, rank: int) -> list[Tensor]:
@@ -33,6 +34,7 @@ def _common_buffers(model_blocks: ModelBlocks) -> list[tuple[str, Tensor]]:
     return [(name, buffer) for name, buffer in model_blocks.model.named_buffers() if id(buffer) not in placed]
 
 
+@phase(Phase.REDISTRIBUTE)
 def distribute(model_blocks: ModelBlocks, placement: Placement, mesh: Mesh) -> list[str]:
     """Give each weight's holders the values of the lowest rank that has any, and free it elsewhere.
 
@@ -61,6 +63,7 @@ def distribute(model_blocks: ModelBlocks, placement: Placement, mesh: Mesh) -> l
     return empty
 
 
+@phase(Phase.REDISTRIBUTE)
 def migrate(model_blocks: ModelBlocks, old: Placement, new: Placement, mesh: Mesh, *extras: dict[str, Tensor]) -> None:
     """Move weights within each pipeline. The `extras` are tensors by weight name, which follow the owner."""
     rank, world = mesh.pipeline_rank, mesh.pipeline_ranks

@@ -17,6 +17,8 @@ from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.partition import transfer
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
+from lightning_pp.utils.dtypes import widened
+from lightning_pp.utils.profiling import Phase, phase
 
 
 class _Tie(NamedTuple):
@@ -42,7 +44,7 @@ class TiedWeights:
         self.lent = {tie.name for tie in self._ties if tie.owner == mesh.rank}
 
     def _dtype(self, parameter: Tensor) -> torch.dtype:
-        return self._grad_dtype or torch.promote_types(parameter.dtype, torch.float32)
+        return self._grad_dtype or widened(parameter.dtype)
 
     def collect(self) -> None:
         """After a backward pass: add up the gradients of the copies."""
@@ -57,6 +59,7 @@ class TiedWeights:
     def discard(self) -> None:
         self._sums.clear()
 
+    @phase(Phase.TIED_WEIGHTS)
     def return_gradients(self, add: Callable[[Tensor, Tensor], None]) -> None:
         """Hand the sums to their owners, where `add(parameter, gradient)` takes them."""
         mesh = self._mesh
@@ -73,6 +76,7 @@ class TiedWeights:
                     gradient = transfer.receive(parameter.shape, self._dtype(parameter), borrower, mesh, mesh.pipeline)
                     add(parameter, gradient.to(parameter.device))
 
+    @phase(Phase.TIED_WEIGHTS)
     def refresh(self, *, frozen: bool = False) -> None:
         """Copy the owners' values to the borrowers."""
         mesh = self._mesh

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_pp.distributed.mesh import Mesh, all_gather_values
 from lightning_pp.tensors.placeholder import is_placeholder
+from lightning_pp.utils.profiling import Phase, phase
 
 
 def _carrier(mesh: Mesh) -> torch.device:
@@ -55,6 +56,7 @@ def sources(tensors: Sequence[Tensor], group: dist.ProcessGroup) -> list[tuple[i
     ]
 
 
+@phase(Phase.REDISTRIBUTE)
 def broadcast(tensors: Sequence[Tensor], mesh: Mesh) -> None:
     """Overwrite `tensors` with the first replica's, in one message."""
     if mesh.replica_count == 1 or not (tensors := [tensor.data for tensor in tensors if tensor.numel()]):

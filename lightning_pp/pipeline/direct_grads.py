@@ -17,6 +17,7 @@ from lightning_pp.pipeline.executor import Sink
 from lightning_pp.pipeline.split_backward import plain_linears
 from lightning_pp.replay.patches import Wrapper
 from lightning_pp.utils.grad_hooks import is_hooked
+from lightning_pp.utils.torch_compat import in_functorch_transform, own_parameters
 
 _LEAST_ELEMENTS = 1 << 20
 
@@ -48,7 +49,7 @@ class _Direct(Wrapper):
         self.owner, self.weight, self.calls = owner, module.weight, 0
 
     def __call__(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        if torch.compiler.is_compiling() or in_functorch_transform():
             return self.inner(input)
         plain = type(input) is Tensor and input.layout is torch.strided and not input.is_nested
         if not (plain and self._module.weight is self.weight and self.weight.requires_grad and torch.is_grad_enabled()):
@@ -65,7 +66,7 @@ class DirectGrads:
             _Direct(layer, self)
             for layer in plain_linears(model)
             if "forward" not in vars(layer)
-            and type(weight := layer._parameters.get("weight")) is nn.Parameter
+            and type(weight := own_parameters(layer).get("weight")) is nn.Parameter
             and weight.numel() >= _LEAST_ELEMENTS
             and owners[id(weight)] == 1
         ]

@@ -25,6 +25,7 @@ from lightning_pp.pipeline.timeline import Span
 from lightning_pp.replay.activations import ActivationGrads, StageOutput
 from lightning_pp.replay.run import MicrobatchRun
 from lightning_pp.replay.tape import pack_segments, unpack_segment
+from lightning_pp.utils.dtypes import widened
 
 _ACTIVATIONS, _GRADIENTS = "activations", "gradients"
 _NOTHING = StageOutput([], [], [])
@@ -83,7 +84,7 @@ def loss_seeds(output: Any, factor: float) -> list[tuple[Tensor, Tensor]]:
     if not loss.requires_grad or loss.numel() != 1:
         problem = "does not require a gradient" if loss.numel() == 1 else f"has shape {tuple(loss.shape)}"
         raise RuntimeError(f"The loss that `training_step` returned {problem}. Return a scalar made from the weights.")
-    wide = torch.promote_types(loss.dtype, torch.float32)
+    wide = widened(loss.dtype)
     return [(loss, torch.full_like(loss, factor, dtype=wide).to(loss.dtype))]
 
 

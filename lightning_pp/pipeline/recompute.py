@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.replay.patches import Wrapper
 from lightning_pp.replay.refs import RemoteTensor
 from lightning_pp.tensors.placeholder import is_placeholder
+from lightning_pp.utils import trees
 from lightning_pp.utils.rng import host_state, set_host_state
+from lightning_pp.utils.torch_compat import DisableTorchFunction, own_buffers, version_of
+from lightning_pp.utils.trees import tensors_in
 
 _SCALARS = (int, float, str, type(None), torch.dtype, torch.device)
 _PLAIN = (nn.Module, nn.Parameter, *_SCALARS)
@@ -43,7 +45,7 @@ class Recomputed(Wrapper):
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return self.inner(*args, **kwargs)
         first, training = [(args, kwargs)], self._module.training
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             before = _snapshot(first[0])
             state = _State(self._module, self._constant.get(training, set()))
 
@@ -56,10 +58,10 @@ class Recomputed(Wrapper):
                 return self.inner(*positional, **named)
 
         # The tensors tell `checkpoint` whose generator to save, and are checked for in-place changes.
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = tensors_in((args, kwargs))
         output = checkpoint(run, *tensors, use_reentrant=False)
         if training not in self._constant:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 self._constant[training] = state.large_and_unchanged()
         return output
 
@@ -77,11 +79,11 @@ class _State:
         self._versions: dict[Place, int] = {}
         copies: dict[int, Tensor] = {}
         for module in self._attributes:
-            for name, buffer in module._buffers.items():
+            for name, buffer in own_buffers(module).items():
                 if buffer is None or type(buffer) is RemoteTensor or is_placeholder(buffer) or buffer.requires_grad:
                     self._buffers[module, name] = buffer
                 elif (module, name) in constant and not buffer.is_inference():
-                    self._buffers[module, name], self._versions[module, name] = buffer, buffer._version
+                    self._buffers[module, name], self._versions[module, name] = buffer, version_of(buffer)
                 else:
                     self._buffers[module, name] = copies.setdefault(id(buffer), buffer.clone())
 
@@ -89,7 +91,7 @@ class _State:
         return {
             (module, name)
             for (module, name), then in self._buffers.items()
-            if type(then) is type(now := module._buffers.get(name)) is Tensor
+            if type(then) is type(now := own_buffers(module).get(name)) is Tensor
             and then is not None
             and now is not None
             and then.nbytes >= _LARGE_BYTES
@@ -99,7 +101,7 @@ class _State:
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
         generators, dtype = host_state(), torch.get_default_dtype()
-        now = [(fields, dict(fields)) for module in self._attributes for fields in (vars(module), module._buffers)]
+        now = [(fields, dict(fields)) for module in self._attributes for fields in (vars(module), own_buffers(module))]
         try:
             set_host_state(self._generators)
             torch.set_default_dtype(self._dtype)
@@ -110,13 +112,13 @@ class _State:
                 if buffer is not None and (module, name) not in self._versions:
                     # Copied again, because a step that differentiates twice recomputes twice.
                     buffer = copies.setdefault(id(buffer), buffer.clone())
-                elif buffer is not None and buffer._version != self._versions[module, name]:
+                elif buffer is not None and version_of(buffer) != self._versions[module, name]:
                     raise UnsupportedError(
                         f"`{type(module).__name__}.{name}` did not change in the first step but does now, so its block "
                         "cannot be recomputed as it ran. Assign a new tensor to the buffer instead of changing it in "
                         "place, or turn off `activation_checkpointing`."
                     )
-                module._buffers[name] = buffer
+                own_buffers(module)[name] = buffer
             yield
         finally:
             set_host_state(generators)
@@ -136,8 +138,7 @@ def _snapshot(value: Any, depth: int = 8, memo: dict[int, Any] | None = None) ->
         memo[id(value)] = None if type(value) is RemoteTensor else value.detach().requires_grad_(value.requires_grad)
         return memo[id(value)]
     if isinstance(value, (list, tuple)):
-        items = [_snapshot(item, depth - 1, memo) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return trees.rebuild(value, enumerate([_snapshot(item, depth - 1, memo) for item in value]))
     if not isinstance(value, dict) and not hasattr(value, "__dict__"):
         return value
     twin = memo[id(value)] = copy.copy(value)

@@ -24,11 +24,12 @@ from lightning_pp.pipeline.schedules import splits_backward
 from lightning_pp.pipeline.split_backward import WeightGrads
 from lightning_pp.replay import codec
 from lightning_pp.replay.coroutine import Environment
-from lightning_pp.replay.patches import Outside, Patches, wrap_modules
+from lightning_pp.replay.patches import Outside, patch_torch, wrap_modules
 from lightning_pp.replay.profiler import StepProfile, StepProfiler, combine
 from lightning_pp.replay.run import MicrobatchRun
 from lightning_pp.replay.session import ReplaySession
 from lightning_pp.replay.watcher import Watcher
+from lightning_pp.utils.patching import Patches
 from lightning_pp.utils.rng import PrivateDraws
 
 # With sharded gradients, what a rank does not defer may be reduced twice, so it must defer this share or nothing.
@@ -81,13 +82,13 @@ class Runner:
             self._wrappers.pop().remove()
 
     def open(self) -> None:
-        self._patches = self._patches or Patches(self.relay)
+        self._patches = self._patches or patch_torch(self.relay)
 
     def close(self) -> None:
         """End the threads and undo the patches. The next batch brings them back."""
         self.relay.close()
         if self._patches is not None:
-            self._patches.remove()
+            self._patches.undo()
             self._patches = None
 
     def share(self, value: Any, note: Any) -> tuple[Any, Any]:

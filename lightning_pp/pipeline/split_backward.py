@@ -12,6 +12,7 @@ from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition.blocks import ModelBlocks, forward_of, is_compiled
 from lightning_pp.replay.patches import Wrapper
 from lightning_pp.utils.grad_hooks import is_hooked
+from lightning_pp.utils.torch_compat import own_parameters
 
 Product = tuple[Tensor, Tensor | None, Tensor, Tensor]
 """A weight, its bias, the gradient of the layer's output, and the layer's input."""
@@ -74,7 +75,7 @@ class WeightGrads:
         ids, covered = {id(parameter) for parameter in owned}, {}
         for wrapper, places in self._blocks.items():
             layer: Any = wrapper._module
-            parameters = [layer._parameters.get("weight"), *([] if layer.bias is None else [layer.bias])]
+            parameters: list[Any] = [own_parameters(layer).get("weight"), *([] if layer.bias is None else [layer.bias])]
             wrapper.enabled = places <= blocks and all(id(p) in ids and not is_hooked(p) for p in parameters)
             covered.update({id(p): p for p in parameters if wrapper.enabled})
         return _trained(covered.values()) / max(_trained(owned), 1)

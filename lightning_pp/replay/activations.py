@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, _engine_run_backward, get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.replay.refs import EVERYWHERE, NOWHERE, RefTable, RemoteTensor, TensorRef, is_held, swap_activation
 from lightning_pp.replay.tape import Segment
+from lightning_pp.utils.torch_compat import base_of, run_backward
 
 _WORTH_FREEING = 1 << 16
 
@@ -165,7 +166,7 @@ class ActivationStore:
             if ref.stage != self.stage or (tensor := ref()) is None:
                 continue
             # A view that was taken under `no_grad` says that it requires a gradient, but has no way to pass one on.
-            severed = tensor.grad_fn is None and tensor._base is not None and tensor._base.requires_grad
+            severed = tensor.grad_fn is None and (base := base_of(tensor)) is not None and base.requires_grad
             number, requires_grad = ref.number, tensor.requires_grad and not severed
             if requires_grad:
                 edges[number] = get_gradient_edge(tensor)
@@ -197,10 +198,6 @@ class ActivationStore:
                 gradients[key] = gradient + gradients[key] if key in gradients else gradient
                 leaf.grad = None
         return gradients
-
-
-def run_backward(roots: Sequence[Any], gradients: Sequence[Tensor]) -> None:
-    _engine_run_backward(tuple(roots), tuple(gradients), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def _sharing(numbers: list[int], tensors: list[Tensor]) -> list[list[int]]:

@@ -14,8 +14,8 @@ from typing import Any
 from torch import nn
 
 from lightning_pp.errors import UnsupportedError
+from lightning_pp.utils.patching import MISSING
 
-MISSING: Any = object()
 plain_setattr = nn.Module.__setattr__
 
 

@@ -14,16 +14,20 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch._dynamo.eval_frame import skip_code
-from torch.autograd.function import BackwardCFunction, Function, FunctionMeta, _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, Function, FunctionMeta
 
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.replay.calls import call_function
 from lightning_pp.replay.refs import RemoteTensor
 from lightning_pp.replay.session import ReplaySession
-
-# In torch 2.11 a checkpoint keeps its inputs in this function's node, so every rank needs a node of its own.
-_INPUT_SAVER = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
+from lightning_pp.utils.patching import fields_of
+from lightning_pp.utils.torch_compat import (
+    CheckpointInputSaver,
+    DisableTorchFunction,
+    FunctionBase,
+    function_of,
+    never_compile,
+)
 
 
 def function_patches(relay: ReplaySession) -> Iterator[tuple[Any, str, Any]]:
@@ -32,8 +36,8 @@ def function_patches(relay: ReplaySession) -> Iterator[tuple[Any, str, Any]]:
     def hook(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         plain = functools.partial(_apply_natively, cls)
         run = relay.current
-        if run is not None and cls is _INPUT_SAVER:
-            with torch._C.DisableTorchFunction():
+        if run is not None and cls is CheckpointInputSaver:  # Every rank needs a node of its own.
+            with DisableTorchFunction():
                 return plain(torch.empty(0, requires_grad=True), *args[1:], **kwargs)
         if run is None or run.paused:
             for ghost in (value for value in args if type(value) is RemoteTensor):  # Or it would get no gradient.
@@ -46,7 +50,7 @@ def function_patches(relay: ReplaySession) -> Iterator[tuple[Any, str, Any]]:
         run = None if torch.compiler.is_compiling() else relay.current
         if run is None or sys._getframe(1).f_globals is globals():
             return
-        cls = context._forward_cls
+        cls = function_of(context)
         if run.paused and cls.__module__.startswith("torch."):  # A block that was compiled earlier keeps an alias.
             return
         raise UnsupportedError(
@@ -56,8 +60,8 @@ def function_patches(relay: ReplaySession) -> Iterator[tuple[Any, str, Any]]:
         )
 
     for function in (apply, hook, _apply_natively, check_caller):
-        skip_code(function.__code__)  # After a graph break, `torch.compile` would try to compile them, and fail.
-    yield _SingleLevelFunction, "apply", classmethod(hook)
+        never_compile(function.__code__)  # After a graph break, `torch.compile` would try to compile them, and fail.
+    yield FunctionBase, "apply", classmethod(hook)
     yield BackwardCFunction, "__init__", check_caller
     if not _is_native(Function.apply) and getattr(Function.apply, "__func__", None) is not apply:
         return
@@ -69,18 +73,13 @@ def function_patches(relay: ReplaySession) -> Iterator[tuple[Any, str, Any]]:
                 yield owner, name, types.MethodType(apply, alias.__self__)
 
 
-def fields_of(owner: Any) -> Any:
-    """Like `vars`, which would make a lazily imported module load."""
-    return vars(owner) if isinstance(owner, type) else object.__getattribute__(owner, "__dict__")
-
-
 def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Has no state, since an alias that is made while the relay is open outlives it."""
     return super(Function, cls).apply(*args, **kwargs)  # type: ignore[misc]
 
 
 def _apply_natively(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    native: Callable[..., Any] = super(_SingleLevelFunction, cls).apply  # type: ignore[misc]
+    native: Callable[..., Any] = super(FunctionBase, cls).apply
     return native(*args, **kwargs)
 
 

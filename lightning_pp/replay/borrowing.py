@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from lightning_pp.utils.trees import map_leaves
 
 if TYPE_CHECKING:
     from lightning_pp.replay.run import MicrobatchRun
@@ -32,4 +33,4 @@ def copies_of_weights(run: MicrobatchRun, arguments: Any) -> Any:
         is_weight = id(tensor) in run.relay.weight_indices
         return run.operate("view_as", Tensor.view_as, (tensor, tensor), {}) if is_weight else tensor
 
-    return tree_map_only(Tensor, read, arguments)
+    return map_leaves(arguments, Tensor, read)

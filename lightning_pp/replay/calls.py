@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.replay.borrowing import copies_of_weights
@@ -15,6 +14,7 @@ from lightning_pp.replay.refs import POSITION_SHIFT
 from lightning_pp.replay.results import VALUE, versions_of
 from lightning_pp.replay.run import MicrobatchRun
 from lightning_pp.replay.tape import PENDING
+from lightning_pp.utils.trees import tensors_in
 
 _OPENED = (VALUE, "taped inside")
 Arguments = tuple[Any, ...]
@@ -61,7 +61,7 @@ def _call_block(
         run.set_position(position + 2)
         sendable = run.results.rename((output, writes) if writes else output, call, (position + 1) << POSITION_SHIFT)
         if relay.keeps_last_results and run.recording:
-            run.keep_for_rank_zero(leaf for leaf in tree_leaves(output) if type(leaf) is torch.Tensor)
+            run.keep_for_rank_zero(leaf for leaf in tensors_in(output) if type(leaf) is torch.Tensor)
         if run.profiler:
             run.profiler.leave(run, block, sendable, (args, kwargs))
         return output

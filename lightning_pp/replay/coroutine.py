@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from lightning_pp.distributed.rank_status import STEP_THREAD
+
 
 class Cancelled(BaseException):
     """Unwinds a suspended step that will never be resumed."""
@@ -58,7 +60,7 @@ class Worker:
         self._turn, self._done = threading.Lock(), threading.Lock()
         self._turn.acquire()
         self._done.acquire()
-        self._thread = threading.Thread(target=self._serve, name="lightning_pp-step", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name=STEP_THREAD, daemon=True)
         self._thread.start()
 
     def _serve(self) -> None:

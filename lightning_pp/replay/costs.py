@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from lightning_pp.replay.refs import is_alias
+from lightning_pp.utils.torch_compat import is_alias
 
 _ELEMENT_COST = 30  # Anything else is bound by memory.
 _PASSES = {"cross_entropy": 3, "log_softmax": 2, "softmax": 2, "gelu": 2, "layer_norm": 2, "dropout": 3}

@@ -18,10 +18,12 @@ from torch import nn
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition.blocks import forward_of, is_compiled
 from lightning_pp.replay.attributes import plain_setattr
-from lightning_pp.replay.autograd_functions import fields_of, function_patches
+from lightning_pp.replay.autograd_functions import function_patches
 from lightning_pp.replay.calls import call_block
 from lightning_pp.replay.run import MicrobatchRun
 from lightning_pp.replay.session import ReplaySession
+from lightning_pp.utils.patching import Patch, Patches
+from lightning_pp.utils.torch_compat import call_attribute
 
 Outside = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Makes a call of `forward` that does not come from a running step."""
@@ -36,19 +38,11 @@ class Wrapper:
     """Takes the place of a module's `forward` or compiled call. Copies and pickles of the module do not have it."""
 
     def __init__(self, module: nn.Module, attribute: str = "forward") -> None:
-        self._module, self._attribute = module, attribute
+        self._module = module
         self.inner: Callable[..., Any] = getattr(module, attribute)
-        self._was_own = attribute in vars(module)
         self.__wrapped__ = self.inner  # For `inspect.signature`.
         self.__name__ = getattr(self.inner, "__name__", attribute)
-        vars(module)[attribute] = self
-
-    def remove(self) -> None:
-        fields = vars(self._module)
-        if fields.get(self._attribute) is self:
-            fields[self._attribute] = self.inner
-            if not self._was_own:
-                del fields[self._attribute]
+        self.remove = Patches().set(Patch.MODULE_CALLS, module, attribute, self).undo
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self.inner, memo)
@@ -95,7 +89,7 @@ def wrap_modules(relay: ReplaySession, outside: Outside) -> list[Wrapper]:
             )
     wrappers: list[Wrapper] = []
     for index, (_, module) in enumerate(model_blocks.blocks):
-        attribute = "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+        attribute = call_attribute(module)
         wrappers.append(_Replayed(module, attribute, relay, index, outside))
     for _, module in model_blocks.shells:
         if forward_of(module) is not nn.Module.forward:
@@ -103,63 +97,40 @@ def wrap_modules(relay: ReplaySession, outside: Outside) -> list[Wrapper]:
     return wrappers
 
 
-class Patches:
-    """Changes to torch's classes and to aliases of their methods, in place while the relay is open."""
+def patch_torch(relay: ReplaySession) -> Patches:
+    """Change torch's classes, and aliases of their methods, for as long as the session is open."""
 
-    def __init__(self, relay: ReplaySession) -> None:
-        self._undo: list[tuple[Any, str, Any, Any]] = []
+    def set_attribute(module: nn.Module, name: str, value: Any) -> None:
+        run = None if torch.compiler.is_compiling() else relay.current
+        if run is None or (index := relay.module_indices.get(id(module))) is None:
+            return plain_setattr(module, name, value)
+        return relay.set_attribute(run, index, name, value)
 
-        def set_attribute(module: nn.Module, name: str, value: Any) -> None:
-            run = None if torch.compiler.is_compiling() else relay.current
-            if run is None or (index := relay.module_indices.get(id(module))) is None:
-                return plain_setattr(module, name, value)
-            return relay.set_attribute(run, index, name, value)
+    def scripted(plain: Callable[..., Any]) -> Callable[..., Any]:
+        def call(script: Any, *args: Any, **kwargs: Any) -> Any:
+            if (run := relay.current) is None or run.paused:
+                return plain(script, *args, **kwargs)
+            return relay.enter(run, MicrobatchRun.call, script.name, functools.partial(plain, script), args, kwargs)
 
-        def scripted(plain: Callable[..., Any]) -> Callable[..., Any]:
-            def call(script: Any, *args: Any, **kwargs: Any) -> Any:
-                if (run := relay.current) is None or run.paused:
-                    return plain(script, *args, **kwargs)
-                return relay.enter(run, MicrobatchRun.call, script.name, functools.partial(plain, script), args, kwargs)
+        return call
 
-            return call
+    def guarded(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def collective(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+            if relay.current is not None and group is dist.group.WORLD:
+                raise UnsupportedError(
+                    f"The step calls a collective ({name}) on the default process group, which includes the other "
+                    "stages of its own pipeline. Use `self.all_gather` or `self.trainer.strategy.reduce`, which "
+                    "work across replicas."
+                )
+            return method(group, *args, **kwargs)
 
-        def guarded(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-            def collective(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-                if relay.current is not None and group is dist.group.WORLD:
-                    raise UnsupportedError(
-                        f"The step calls a collective ({name}) on the default process group, which includes the other "
-                        "stages of its own pipeline. Use `self.all_gather` or `self.trainer.strategy.reduce`, which "
-                        "work across replicas."
-                    )
-                return method(group, *args, **kwargs)
+        return collective
 
-            return collective
-
-        self._set(nn.Module, "__setattr__", set_attribute)
-        for patch in function_patches(relay):
-            self._set(*patch)
-        for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
-            self._set(kind, "__call__", scripted(kind.__call__))
-        for name in [name for name in vars(dist.ProcessGroup) if name.startswith(_COLLECTIVES)]:
-            self._set(dist.ProcessGroup, name, guarded(name, getattr(dist.ProcessGroup, name)))
-
-    def _set(self, owner: Any, name: str, value: Any) -> None:
-        self._undo.append((owner, name, fields_of(owner).get(name), value))
-        _assign(owner, name, value)
-
-    def remove(self) -> None:
-        while self._undo:
-            owner, name, original, value = self._undo.pop()
-            if not isinstance(owner, type) and fields_of(owner).get(name) is not value:
-                continue  # The user has set the alias since.
-            if original is None:
-                delattr(owner, name)
-            else:
-                _assign(owner, name, original)
-
-
-def _assign(owner: Any, name: str, value: Any) -> None:
-    if isinstance(owner, type):
-        setattr(owner, name, value)
-    else:
-        fields_of(owner)[name] = value
+    patches = Patches().set(Patch.MODULE_SETATTR, nn.Module, "__setattr__", set_attribute)
+    for owner, name, value in function_patches(relay):
+        patches.set(Patch.AUTOGRAD_FUNCTIONS, owner, name, value)
+    for kind in (torch.ScriptFunction, torch.ScriptMethod):
+        patches.set(Patch.TORCHSCRIPT_CALLS, kind, "__call__", scripted(kind.__call__))
+    for name in [name for name in vars(dist.ProcessGroup) if name.startswith(_COLLECTIVES)]:
+        patches.set(Patch.WORLD_COLLECTIVES, dist.ProcessGroup, name, guarded(name, getattr(dist.ProcessGroup, name)))
+    return patches

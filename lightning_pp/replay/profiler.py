@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,8 @@ from lightning_pp.replay.costs import cost_of
 from lightning_pp.replay.refs import POSITION_SHIFT, TensorRef
 from lightning_pp.replay.signature import Call
 from lightning_pp.utils.rng import host_state
+from lightning_pp.utils.torch_compat import forward_hooks_of
+from lightning_pp.utils.trees import reachable
 
 if TYPE_CHECKING:
     from lightning_pp.replay.run import MicrobatchRun
@@ -164,7 +166,7 @@ class StepProfiler:
             if not (number >> POSITION_SHIFT) % 2:
                 self._last_read.setdefault(number, -1)
         for name, container in self._containers:
-            for value in _contents(container, 2):
+            for value in reachable(container, 2):
                 if isinstance(value, Tensor) and (ref := run.values.own(value)) is not None:
                     self._parked.setdefault(ref.number, (run.position, name))
 
@@ -175,7 +177,7 @@ class StepProfiler:
         if call.weights:
             self._uses.append(Use(run.position + 1, None, tuple(call.weights)))
         self.read(call, run.position + 1)
-        self._before = list(_contents(arguments, 6)), self._lengths()
+        self._before = list(reachable(arguments, 6)), self._lengths()
         if has_inner_hooks(self._model_blocks.blocks[block].module):
             self.traced_blocks.add(block)
 
@@ -184,7 +186,7 @@ class StepProfiler:
             self._generators, sendable = state, False
             self._draws.append(run.position - 1)
         (before, lengths), self._before = self._before, ()
-        after = list(_contents(arguments, 6))
+        after = list(reachable(arguments, 6))
         if len(before) != len(after) or any(a is not b for a, b in zip(before, after, strict=True)):
             # An argument that only gained inner tensors is a cache. It leaks if they are read, which is seen later.
             old = {id(value) for value in before}
@@ -196,7 +198,7 @@ class StepProfiler:
             self.traced_blocks.add(block)
 
     def _lengths(self) -> list[list[int]]:
-        return [[id(value) for value in _contents(container, 1)] for _, container in self._containers]
+        return [[id(value) for value in reachable(container, 1)] for _, container in self._containers]
 
     def outlive(self, refs: dict[int, TensorRef]) -> None:
         self._conflicts += self._parking_conflicts()
@@ -260,7 +262,7 @@ def combine(reports: list[dict[str, Any]], pipeline_size: int) -> StepProfile:
 
 
 def has_inner_hooks(block: nn.Module) -> bool:
-    return any(m._forward_hooks or m._forward_pre_hooks for m in block.modules() if m is not block)
+    return any(forward_hooks_of(m) for m in block.modules() if m is not block)
 
 
 def _containers(model: nn.Module) -> list[tuple[str, Any]]:
@@ -271,19 +273,3 @@ def _containers(model: nn.Module) -> list[tuple[str, Any]]:
         for name, value in vars(module).items()
         if name not in _MODULE_FIELDS and isinstance(value, (list, dict, deque)) and len(value) < 4096
     ]
-
-
-def _contents(value: Any, depth: int) -> Iterator[Any]:
-    """Everything that can be reached from `value` in at most `depth` steps, without entering modules."""
-    if isinstance(value, dict):
-        children: Iterable[Any] = value.values()
-    elif isinstance(value, (list, tuple, set, deque)):
-        children = value
-    elif isinstance(value, (Tensor, nn.Module, type)) or callable(value):
-        return
-    else:
-        children = getattr(value, "__dict__", {}).values()
-    for child in children:
-        yield child
-        if depth > 1:
-            yield from _contents(child, depth - 1)

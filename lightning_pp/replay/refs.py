@@ -9,9 +9,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from lightning_pp.errors import PipelineError
+from lightning_pp.tensors.storageless import StoragelessTensor, call_plainly, metadata_queries
+from lightning_pp.utils.torch_compat import swap_tensor_impl, tensor_use_count
+from lightning_pp.utils.trees import map_leaves
 
 POSITION_SHIFT = 24
 """A slot's number is ``mark << MARK_SHIFT | ordinal``. The mark goes up by one as each block is entered and left, so
@@ -19,17 +21,8 @@ it is odd inside a block, and a number means the same in every step that calls t
 
 NOWHERE, EVERYWHERE = -1, -2
 
-is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 
-_QUERY_PROPERTIES = "shape dtype device ndim is_cuda is_cpu is_meta is_mps is_xpu is_quantized itemsize nbytes"
-_QUERY_METHODS = "size dim ndimension numel nelement element_size is_floating_point is_complex get_device __len__"
-QUERIES = {
-    *(getattr(Tensor, name).__get__ for name in _QUERY_PROPERTIES.split()),
-    *(getattr(Tensor, name) for name in _QUERY_METHODS.split()),
-    torch.numel,
-    torch.is_floating_point,
-    torch.is_complex,
-}
+QUERIES = metadata_queries()
 """What a stand-in can answer itself."""
 
 
@@ -62,26 +55,21 @@ class RefTable(dict[int, TensorRef]):
             del self[ref.key]
 
 
-class RemoteTensor(Tensor):
+class RemoteTensor(StoragelessTensor):
     """Stands for a tensor that another rank computed. If something reads it, its value is fetched or that fails."""
 
     resolve: ClassVar[Callable[[Tensor], None] | None] = None
     successor: Tensor | None = None
 
-    @staticmethod
-    def make(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        return Tensor._make_wrapper_subclass(RemoteTensor, shape, dtype=dtype, device=device)
-
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in QUERIES:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **(kwargs or {}))
+            return call_plainly(func, args, kwargs)
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(RemoteTensor, _value, (args, kwargs or {}))
+        args, kwargs = map_leaves((args, kwargs or {}), RemoteTensor, _value)
         return func(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -107,7 +95,7 @@ def swap_activation(tensor: Tensor, value: Tensor) -> None:
 
     Whatever autograd saved keeps the old data and history, so this also cuts a tensor from an earlier stage's graph.
     """
-    torch._C._swap_tensor_impl(tensor, value)
+    swap_tensor_impl(tensor, value)
     if RemoteTensor in (type(tensor), type(value)):
         tensor.__class__, value.__class__ = type(value), type(tensor)
     if type(value) is RemoteTensor:  # Activation checkpointing may have saved the stand-in.
@@ -119,7 +107,7 @@ def swap_activation(tensor: Tensor, value: Tensor) -> None:
 def _references(ref: Any) -> int:
     """References to a slot's tensor, less the one that torch keeps while a graph or a view uses it."""
     tensor = ref()
-    return sys.getrefcount(tensor) - (tensor._use_count() > 1)
+    return sys.getrefcount(tensor) - (tensor_use_count(tensor) > 1)
 
 
 def _baseline() -> int:

@@ -14,10 +14,11 @@ from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition.blocks import Weight
 from lightning_pp.replay import codec
 from lightning_pp.replay.activations import ActivationStore
-from lightning_pp.replay.refs import EVERYWHERE, NOWHERE, is_alias
+from lightning_pp.replay.refs import EVERYWHERE, NOWHERE
 from lightning_pp.replay.signature import Call
 from lightning_pp.replay.tape import Effects
 from lightning_pp.tensors.placeholder import is_placeholder
+from lightning_pp.utils.torch_compat import is_alias, version_of
 
 VALUE, TENSOR, TENSORS, PICKLED, UNAVAILABLE, REPEAT = range(6)
 """How a result is encoded. `REPEAT` has every rank make the call, which gives views of a tensor that they all have."""
@@ -191,9 +192,9 @@ class Results:
 
 def versions_of(tensors: list[Tensor]) -> list[int]:
     try:
-        return [tensor._version for tensor in tensors]
+        return list(map(version_of, tensors))
     except RuntimeError:
-        return [-1 if tensor.is_inference() else tensor._version for tensor in tensors]
+        return [-1 if tensor.is_inference() else version_of(tensor) for tensor in tensors]
 
 
 def views_of(result: Any, tensor: Tensor) -> bool:

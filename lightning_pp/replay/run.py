@@ -22,23 +22,23 @@ from lightning_pp.replay.activations import ActivationStore, StageOutput
 from lightning_pp.replay.attributes import Attributes
 from lightning_pp.replay.borrowing import across_ranks
 from lightning_pp.replay.profiler import StepProfile, StepProfiler
-from lightning_pp.replay.refs import POSITION_SHIFT, RemoteTensor, is_alias
+from lightning_pp.replay.refs import POSITION_SHIFT, RemoteTensor
 from lightning_pp.replay.results import REPEAT, UNAVAILABLE, VALUE, Results, versions_of, views_of
 from lightning_pp.replay.signature import Call
 from lightning_pp.replay.tape import ABANDONED, PENDING, RETURN, Entry, Key, Segment, Tape
 from lightning_pp.replay.watcher import Watcher
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils.rng import PrivateDraws
+from lightning_pp.utils.torch_compat import DisableTorchFunction, is_alias, saved_tensors_hooks
 
 if TYPE_CHECKING:
     from lightning_pp.replay.session import ReplaySession
 
 _SMALL = 1 << 16  # Elements of a result that is kept for the whole batch in case rank 0 alone asks for it.
-_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return tensor.detach()
 
 
@@ -335,7 +335,7 @@ class MicrobatchRun:
 
     def saving_plainly(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Switch off an activation checkpoint that began on another rank: recomputing it here would redo that part."""
-        if self._replayed_hooks is None or _saving_hooks(True) != self._replayed_hooks:
+        if self._replayed_hooks is None or saved_tensors_hooks() != self._replayed_hooks:
             return function
 
         def plainly(*args: Any, **kwargs: Any) -> Any:
@@ -345,7 +345,7 @@ class MicrobatchRun:
         return plainly
 
     def replay(self, entry: Entry, call: Call) -> Any:
-        self._replayed_hooks = _saving_hooks(True) or self._replayed_hooks
+        self._replayed_hooks = saved_tensors_hooks() or self._replayed_hooks
         if self.profiler:
             self.profiler.call(self, call)
         if entry[2] is not None:

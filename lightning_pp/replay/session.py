@@ -7,19 +7,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo import eval_frame
 from torch.overrides import TorchFunctionMode
 
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
-from lightning_pp.replay.attributes import MISSING, plain_setattr
+from lightning_pp.replay.attributes import plain_setattr
 from lightning_pp.replay.coroutine import Environment, Pool, Worker
 from lightning_pp.replay.profiler import StepProfile, StepProfiler
 from lightning_pp.replay.refs import EVERYWHERE, QUERIES, RefTable, RemoteTensor
 from lightning_pp.replay.run import MicrobatchRun
 from lightning_pp.replay.signature import name_of
 from lightning_pp.replay.watcher import Watcher
+from lightning_pp.utils.patching import MISSING
+from lightning_pp.utils.torch_compat import (
+    EAGER_STANCE,
+    DisableTorchFunctionSubclass,
+    function_mode_at,
+    function_mode_count,
+    pop_function_mode,
+    push_function_mode,
+    swap_stance,
+)
 
 # Every rank makes these calls for itself: they set the thread's state, and no tensor depends on them.
 SETTINGS = ("_set_grad_enabled", "device", "_record_function")
@@ -31,7 +40,6 @@ _PROPERTIES = {
 _MIRRORS = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 _COMPARISONS = {name: plain for plain in _MIRRORS for name in (plain, f"__{plain}__")}
 _DIFFERENTIATION = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-_EAGER = eval_frame.DynamoStance("force_eager")
 
 
 class ReplaySession:
@@ -53,7 +61,7 @@ class ReplaySession:
         self._pool = Pool()
         self._environment: Environment | None = None
         self._runs: dict[int, MicrobatchRun] = {}
-        self._stance = eval_frame._stance
+        self._stance = EAGER_STANCE
         self.place(placement)
 
     def place(self, placement: Placement) -> None:
@@ -93,13 +101,13 @@ class ReplaySession:
         dtype = torch.get_default_dtype()
         if dtype is not self._environment.default_dtype:
             torch.set_default_dtype(self._environment.default_dtype)
-        self._stance, eval_frame._stance = eval_frame._stance, _EAGER  # Only whole blocks run compiled.
+        self._stance = swap_stance(EAGER_STANCE)  # Only whole blocks run compiled.
         self.current, RemoteTensor.resolve = run, self.resolve
         try:
             worker.resume()
         finally:
             self.current, RemoteTensor.resolve = None, None
-            eval_frame._stance = self._stance
+            swap_stance(self._stance)
             if dtype is not self._environment.default_dtype:
                 torch.set_default_dtype(dtype)
 
@@ -115,20 +123,20 @@ class ReplaySession:
 
     def enter(self, run: MicrobatchRun, handler: Callable[..., Any], *args: Any) -> Any:
         """Call the relay's own code from the user's, with the function mode out of the way."""
-        top = torch._C._pop_torch_function_stack() if torch._C._len_torch_function_stack() else None
+        top = pop_function_mode() if function_mode_count() else None
         if top is not None and top is not self.mode:
-            torch._C._push_on_torch_function_stack(top)
+            push_function_mode(top)
         run.paused = True
         try:
             return handler(run, *args)
         finally:
             run.paused = False
             if top is self.mode:
-                torch._C._push_on_torch_function_stack(top)
+                push_function_mode(top)
 
     def taped(self, run: MicrobatchRun, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call the user's code from the relay's, with every torch call seen."""
-        stack = [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
+        stack = [function_mode_at(i) for i in range(function_mode_count())]
         run.paused = False
         try:
             if self.mode in stack:
@@ -139,11 +147,11 @@ class ReplaySession:
             run.paused = True
 
     def untaped(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        eval_frame._stance = self._stance
+        swap_stance(self._stance)
         try:
             return function(*args, **kwargs)
         finally:
-            eval_frame._stance = _EAGER
+            swap_stance(EAGER_STANCE)
 
     def set_attribute(self, run: MicrobatchRun, index: int, name: str, value: Any) -> None:
         module = self.modules[index]
@@ -172,7 +180,7 @@ class _Mode(TorchFunctionMode):
         if func in QUERIES:
             if run.profiler and args:
                 run.profiler.query(run, args[0])
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         name = name_of(func)
         if name.startswith(SETTINGS):

@@ -18,14 +18,10 @@ from torch import Tensor, nn
 
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.config import ShardingConfig
+from lightning_pp.utils.dtypes import widened
 
-HALF = (torch.float16, torch.bfloat16)
 # In elements. Vectorised and tensor-core kernels need 16 bytes.
 _ALIGNMENT = 8
-
-
-def widened(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in HALF else dtype
 
 
 class BucketParam:

@@ -11,6 +11,8 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor
 
+from lightning_pp.utils.profiling import Phase, phase
+
 # In seconds. After a failure, the thread may be waiting for a peer that will never come.
 _LONGEST_JOIN = 2.0
 
@@ -59,6 +61,7 @@ class CommStream:
             self._thread.start()
         self._queue.put(job)
 
+    @phase(Phase.REDUCE_GRADIENTS)
     def wait(self, *, keep: int = 0) -> None:
         """Wait for all but the newest `keep` jobs. On CUDA it is the current stream that waits."""
         while len(self._jobs) > keep:

@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.reducers import Reducer
 from lightning_pp.utils.grad_hooks import OwnHook
+from lightning_pp.utils.torch_compat import foreach_zero, version_of
 
 # From this many elements, one hook call that copies the first gradient is cheaper than zeroing and adding.
 _COPY_FIRST = 2**16
@@ -50,7 +51,7 @@ class GradAccumulator:
                 else:
                     self._watch(slot)
         if empty := [reduction.view(slot) for slot in bound if slot not in reduction.filled]:
-            torch._foreach_zero_(empty)
+            foreach_zero(empty)
         for slot in bound:
             self._bind(slot)
 
@@ -102,7 +103,7 @@ class GradAccumulator:
 
     def _bind(self, slot: BucketParam) -> None:
         view = slot.param.grad = self._reduction.view(slot)
-        self._bound[slot] = (view, view._version)
+        self._bound[slot] = (view, version_of(view))
 
     def _unhook(self) -> None:
         self._reduction.before_launch = None
@@ -113,7 +114,7 @@ class GradAccumulator:
     def _on_gradient(self, slot: BucketParam, param: Tensor) -> None:
         view, version = self._bound.get(slot, (None, 0))
         # The hook also fires when a backward function returns None for the parameter.
-        if param.grad is None or (param.grad is view and param.grad._version == version):
+        if param.grad is None or (param.grad is view and version_of(param.grad) == version):
             return
         self._collect(slot)
         if slot in self._reduction.filled and self._can_bind(slot.bucket):
@@ -130,7 +131,7 @@ class GradAccumulator:
     def _note_additions(self, slot: BucketParam) -> None:
         if slot in self._bound:
             view, version = self._bound[slot]
-            if view._version != version:
+            if version_of(view) != version:
                 slot.used = True
                 self._reduction.filled.add(slot)
 

@@ -11,17 +11,16 @@ from torch import Tensor
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.sharding.gradients import ORDERS, Edit, clamp, multiply
+from lightning_pp.tensors.storageless import StoragelessTensor, call_plainly, metadata_queries
+from lightning_pp.utils.torch_compat import DisableTorchFunctionSubclass
+from lightning_pp.utils.trees import leaves
 
 REMEDY = (
     "Read norms with `trainer.strategy.grad_norm()` in on_before_optimizer_step, "
     "and clip with `self.clip_gradients` or the Trainer's gradient_clip_val."
 )
 
-_METADATA = {
-    *("shape", "dtype", "device", "layout", "ndim", "requires_grad", "grad_fn", "is_leaf", "itemsize"),
-    *("is_sparse", "is_cuda", "is_cpu", "is_meta", "is_floating_point", "is_complex"),
-    *("size", "dim", "ndimension", "numel", "nelement", "element_size", "__len__"),
-}
+_QUERIES = metadata_queries("layout", "requires_grad", "grad_fn", "is_leaf", "is_sparse")
 _VIEWS = {"data", "detach", "contiguous", "flatten", "ravel", "view", "reshape", "requires_grad_"}
 _CASTS = {"float", "double", "to"}
 _NORM_ARGUMENTS = {
@@ -61,7 +60,7 @@ class Summary:
         raise PipelineError(f"The gradient of `{self.name}` {state}, so {what} is not possible. {REMEDY}")
 
 
-class GradProxy(Tensor):
+class GradProxy(StoragelessTensor):
     """Answers whole-tensor norms, passes scalar in-place edits on, and raises on everything else."""
 
     summary: Summary
@@ -70,7 +69,7 @@ class GradProxy(Tensor):
 
     @staticmethod
     def __new__(cls, summary: Summary, like: Tensor, device: torch.device, is_copy: bool = False) -> GradProxy:
-        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
+        self = cls.make(like.shape, like.dtype, device)
         self.summary, self.is_copy = summary, is_copy
         return self
 
@@ -82,13 +81,12 @@ class GradProxy(Tensor):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", str(func))
         if name == "__set__" and (func.__self__.__name__ == "grad" or _same_gradient(*args)):
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return func(*args) if func.__self__.__name__ == "grad" else None
         if name == "__get__":
             name = func.__self__.__name__
-        if name in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
+        if func in _QUERIES:
+            return call_plainly(func, args, kwargs)
         if name in _FOREACH:
             return _foreach(_FOREACH[name], args, kwargs)
         if not args or not isinstance(args[0], GradProxy):
@@ -179,8 +177,4 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _first(args: Any, kwargs: dict[str, Any]) -> GradProxy:
-    pending = [*args, *kwargs.values()]
-    while not isinstance(value := pending.pop(0), GradProxy):
-        if isinstance(value, (list, tuple)):
-            pending.extend(value)
-    return value
+    return leaves((args, kwargs), GradProxy)[0]

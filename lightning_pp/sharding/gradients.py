@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from lightning_pp.distributed.mesh import Mesh
-from lightning_pp.sharding.buckets import HALF, Bucket, BucketParam, widened
+from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.sharding.reducers import Reducer
+from lightning_pp.utils.dtypes import HALF, widened
+from lightning_pp.utils.torch_compat import foreach_norm
 
 Edit = Callable[[Tensor], object]
 """An in-place, elementwise change to a gradient."""
@@ -103,7 +105,7 @@ class ReducedGrads:
         return torch.float64 if dtypes == {torch.float64} else torch.float32
 
     def _norms(self, slots: list[BucketParam], order: float) -> list[Tensor]:
-        return list(torch._foreach_norm([self.value(slot) for slot in slots], order))
+        return list(foreach_norm([self.value(slot) for slot in slots], order))
 
     def _used(self) -> Iterator[list[BucketParam]]:
         """The local slots with a gradient, a bucket at a time, which bounds the fp32 copies."""

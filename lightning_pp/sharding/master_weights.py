@@ -6,8 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.sharding.buckets import HALF, Bucket, BucketParam, widened
+from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.collectives import Collectives
+from lightning_pp.utils.dtypes import HALF, widened
+from lightning_pp.utils.profiling import Phase, phase
+from lightning_pp.utils.torch_compat import storage_use_count
 
 
 class MasterWeights:
@@ -48,7 +51,7 @@ class MasterWeights:
         """Whether a tensor other than the parameters and their masters has the bucket's memory."""
         storage = self.flat[bucket].untyped_storage()
         ours = [storage, self.flat[bucket], *bucket.slots, *([] if self.has_copies(bucket) else bucket.local)]
-        return torch._C._storage_Use_Count(storage._cdata) > len(ours)
+        return storage_use_count(storage) > len(ours)
 
     def take_edits(self, bucket: Bucket) -> None:
         """Make the masters agree with whatever the user has done to the parameters."""
@@ -70,6 +73,7 @@ class MasterWeights:
                 # The optimizer has rebound `.data` instead of updating in place.
                 master.data = weight.copy_(master)
 
+    @phase(Phase.ALL_GATHER_WEIGHTS)
     def full_masters(self, buckets: list[Bucket], collectives: Collectives) -> dict[str, Tensor]:
         masters = {}
         for bucket in buckets:

@@ -26,9 +26,12 @@ from lightning_pp.sharding.param_registry import ParamRegistry
 from lightning_pp.sharding.param_shard import ParamShard, StateReader
 from lightning_pp.sharding.pending_gathers import PendingGathers
 from lightning_pp.sharding.reducers import Zero1Reducer
-from lightning_pp.sharding.state import placed, tensors_in
+from lightning_pp.sharding.state import placed
 from lightning_pp.sharding.update import Updater
 from lightning_pp.sharding.zero2 import Zero2Reducer
+from lightning_pp.utils.profiling import Phase, phase
+from lightning_pp.utils.torch_compat import mark_stepped
+from lightning_pp.utils.trees import tensors_in
 
 
 @contextmanager
@@ -159,6 +162,7 @@ class ShardedOptimizer:
         elif self._roster.is_thawed(param):
             self.add(param, product(a, b).reshape(param.shape))
 
+    @phase(Phase.REDUCE_GRADIENTS)
     def finish(self, scale: float, *, check: bool) -> bool:
         """Average over the replicas and divide by `scale`. With `check`: did any rank see a non-finite gradient?"""
         if self._gradients is None:
@@ -221,6 +225,7 @@ class ShardedOptimizer:
         with self._showing(display):
             yield
 
+    @phase(Phase.OPTIMIZER_STEP)
     def step(self, overlap: bool = False, /, **kwargs: Any) -> None:
         """Update the weights on all replicas and reset the gradients. Step hooks see one step of the whole model.
 
@@ -249,8 +254,7 @@ class ShardedOptimizer:
         """Drop the gradients without an update."""
         self._gradients = None
         self._reduction.reset()
-        # Schedulers read this flag to tell whether they were stepped before the optimizer.
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]
+        mark_stepped(self.optimizer)
 
     @_untracked()
     def pieces(self) -> list[ParamShard]:

@@ -20,17 +20,23 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
-from torch._dynamo import callback_handler, convert_frame
+from torch import Tensor, nn
 from torch.distributed import Work
 
 from lightning_pp.sharding.buckets import Bucket
 from lightning_pp.sharding.references import KeptReferences
+from lightning_pp.tensors.storageless import call_plainly, metadata_queries
+from lightning_pp.utils.profiling import Phase, phase
+from lightning_pp.utils.torch_compat import (
+    PARAMETERS,
+    DisableTorchFunction,
+    call_before_compiling,
+    has_compiled_anything,
+)
 
 # What can be asked of a parameter without its values.
-_METADATA = {
-    *("shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_floating_point"),
-    *("grad", "requires_grad", "register_post_accumulate_grad_hook"),
+_QUERIES = metadata_queries("grad", "requires_grad", "register_post_accumulate_grad_hook") | {
+    getattr(Tensor, name).__set__ for name in ("grad", "requires_grad")
 }
 _LAST_CHANCE = timedelta(seconds=2)
 
@@ -54,10 +60,8 @@ class _Arriving(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        name = getattr(func, "__name__", "")
-        if (getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name) in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **(kwargs or {}))
+        if func in _QUERIES:
+            return call_plainly(func, args, kwargs)
         # A call with arguments that still wait, as those in a list may, comes here again.
         for wait in [_waits[id(arg)] for arg in args if id(arg) in _waits] or [_wait_for_all]:
             wait()
@@ -95,7 +99,7 @@ class PendingGathers:
 
     def can_guard(self, buckets: list[Bucket]) -> bool:
         """Whether all code that could read these weights can be made to wait, given that they have no views."""
-        if self._model is None or convert_frame.FRAME_COUNTER or torch.cuda.graph.default_capture_stream is not None:
+        if self._model is None or has_compiled_anything() or torch.cuda.graph.default_capture_stream is not None:
             return False
         if any(bucket not in self._homes for bucket in buckets):
             self._find_homes(self._model, buckets)
@@ -112,25 +116,25 @@ class PendingGathers:
         for bucket in buckets:
             modules = [module for slot in bucket.slots for module in homes.get(id(slot.param), ())]
             # A scripted module reads its parameters without Python.
-            known = all(isinstance(vars(module).get("_parameters"), dict) for module in modules)
+            known = all(isinstance(vars(module).get(PARAMETERS), dict) for module in modules)
             self._homes[bucket] = modules if known else None
 
+    @phase(Phase.ALL_GATHER_WEIGHTS)
     def expect(self, gathers: dict[Bucket, list[Work]], *, guard: bool) -> None:
         """Take over the gathers of an update. Without `guard`, wait for them."""
         if not guard:
             for work in [work for works in gathers.values() for work in works]:
                 work.wait()
             return
-        if _wait_for_all not in callback_handler.start_callbacks:  # The compiler must not see the stand-ins.
-            callback_handler.register_start_callback(_wait_for_all)
+        call_before_compiling(_wait_for_all)  # The compiler must not see the stand-ins.
         self._stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
         for bucket, works in gathers.items():
             self._works[bucket], wait = works, partial(self._wait, bucket)
             for slot in bucket.slots:
                 _waits[id(slot.param)], slot.param.__class__ = wait, _Arriving
             for fields in map(vars, self._homes[bucket] or ()):
-                if type(fields["_parameters"]) is not _Parameters:
-                    fields["_parameters"] = _Parameters(fields["_parameters"])
+                if type(fields[PARAMETERS]) is not _Parameters:
+                    fields[PARAMETERS] = _Parameters(fields[PARAMETERS])
 
     def wait(self) -> None:
         for bucket in list(self._works):
@@ -144,8 +148,9 @@ class PendingGathers:
         for bucket in list(self._works):
             self._release(bucket)
 
+    @phase(Phase.ALL_GATHER_WEIGHTS)
     def _wait(self, bucket: Bucket) -> None:
-        with self._lock, torch._C.DisableTorchFunction():
+        with self._lock, DisableTorchFunction():
             works = self._works.get(bucket, [])
             while works:
                 works[0].wait()
@@ -162,6 +167,6 @@ class PendingGathers:
             slot.param.__class__ = nn.Parameter
             del _waits[id(slot.param)]
         for fields in map(vars, self._homes[bucket] or ()):
-            view = fields["_parameters"]
+            view = fields[PARAMETERS]
             if type(view) is _Parameters and not any(id(parameter) in _waits for parameter in view.data.values()):
-                fields["_parameters"] = view.data
+                fields[PARAMETERS] = view.data

@@ -17,6 +17,7 @@ from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.collectives import Collectives, any_rank
 from lightning_pp.sharding.comm_stream import CommStream
+from lightning_pp.utils.torch_compat import foreach_zero
 
 _BUCKETS_IN_FLIGHT = 2
 
@@ -229,7 +230,7 @@ class Reducer(ABC):
             else:
                 empty.append(slot.within(full))
         if empty:
-            torch._foreach_zero_(empty)
+            foreach_zero(empty)
 
     def _submit(self, bucket: Bucket, full: Tensor, summed: Callable[[], Tensor], *, throttle: bool) -> None:
         """Have the lane add `summed()` to the bucket's shard. With `throttle`, wait until few buckets are under way."""

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_pp.utils.torch_compat import PARAMETERS
+
 _OPAQUE = (Tensor, Optimizer, Dataset, DataLoader, ModuleType, type)
 _FRAMEWORKS = {"lightning_pp", "lightning", "pytorch_lightning"}
 
@@ -31,7 +33,7 @@ class KeptReferences:
 def _is_reachable(targets: set[int], model: nn.Module) -> bool:
     modules = list(model.modules())
     seen = set(map(id, modules))
-    pending = [value for module in modules for name, value in vars(module).items() if name != "_parameters"]
+    pending = [value for module in modules for name, value in vars(module).items() if name != PARAMETERS]
     while pending:
         if id(value := pending.pop()) in targets:
             return True

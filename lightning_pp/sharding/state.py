@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_pp.sharding.buckets import BucketParam
+from lightning_pp.utils.trees import map_leaves, tensors_in
 
 # torch.optim's per-parameter scalars, which a zero-dimensional parameter's shape cannot tell from elementwise state.
 _SCALARS = {"step", "mu_product", "eta", "mu"}
@@ -29,7 +29,7 @@ def placed(state: dict[str, Any], master: Tensor, group: dict[str, Any]) -> dict
             return torch.empty_like(master, dtype=dtype).copy_(value.detach())
         return value.detach().to(master.device, dtype, copy=True)
 
-    result = {key: tree_map_only(Tensor, place, value) for key, value in state.items() if key != "step"}
+    result = {key: map_leaves(value, Tensor, place) for key, value in state.items() if key != "step"}
     if "step" in state:
         step = state["step"]
         if group.get("fused") or group.get("capturable"):
@@ -50,10 +50,6 @@ def parked(state: dict[str, Any], param: Tensor) -> dict[str, Any]:
     return result
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
 def unshared(state: dict[str, Any], gradient: Tensor) -> dict[str, Any]:
     """The state without views of `gradient`, whose storage the next step overwrites."""
     address = gradient.untyped_storage().data_ptr()
@@ -63,7 +59,7 @@ def unshared(state: dict[str, Any], gradient: Tensor) -> dict[str, Any]:
 
     if not any(map(is_view, tensors_in(state))):
         return state
-    return tree_map_only(Tensor, lambda value: value.clone() if is_view(value) else value, state)
+    return map_leaves(state, Tensor, lambda value: value.clone() if is_view(value) else value)
 
 
 def _has_shape(key: str, value: Any, shape: torch.Size) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.distributed import Work
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.collectives import Collectives
@@ -16,6 +15,7 @@ from lightning_pp.sharding.config import is_elementwise
 from lightning_pp.sharding.gradients import ReducedGrads
 from lightning_pp.sharding.master_weights import MasterWeights
 from lightning_pp.sharding.state import unshared
+from lightning_pp.utils.torch_compat import step_hooks
 
 
 class Updater:
@@ -28,10 +28,10 @@ class Updater:
         self._collectives = collectives
 
     def pre_hooks(self) -> list[Callable[..., Any]]:
-        return [*_global_optimizer_pre_hooks.values(), *self._optimizer._optimizer_step_pre_hooks.values()]
+        return [hook for registry in step_hooks(self._optimizer)[0] for hook in registry.values()]
 
     def post_hooks(self) -> list[Callable[..., Any]]:
-        return [*self._optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()]
+        return [hook for registry in step_hooks(self._optimizer)[1] for hook in registry.values()]
 
     def update(
         self, buckets: list[Bucket], gradients: ReducedGrads, args: tuple, kwargs: dict[str, Any]
@@ -107,8 +107,7 @@ class Updater:
 
     @contextmanager
     def _hooks_muted(self) -> Iterator[None]:
-        registries: list[Any] = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
-        registries += [self._optimizer._optimizer_step_pre_hooks, self._optimizer._optimizer_step_post_hooks]
+        registries = [registry for side in step_hooks(self._optimizer) for registry in side]
         saved = [dict(registry) for registry in registries]
         for registry in registries:
             registry.clear()

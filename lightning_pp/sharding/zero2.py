@@ -22,6 +22,7 @@ from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.collectives import Collectives, any_rank
 from lightning_pp.sharding.reducers import Reducer
+from lightning_pp.utils.profiling import Phase, phase
 
 # The open buckets, and the gradients set aside, may each be this many buckets or this share of all, whichever is more.
 _SPARE_BUCKETS = 2
@@ -45,6 +46,7 @@ class Zero2Reducer(Reducer):
         budget = max(_SPARE_BUCKETS * max(sizes, default=0), _SPARE_SHARE * sum(sizes))
         self._budget = budget if budget < sum(sizes) else None
 
+    @phase(Phase.REDUCE_GRADIENTS)
     def end_batch(self) -> None:
         self._launch_flagged(any_rank(self._leftovers(), self._mesh.replicas_host))
         self._lane.wait()
@@ -90,6 +92,7 @@ class Zero2Reducer(Reducer):
                     self.view(slot).copy_(sums.pop(slot))
             self._launch(bucket, divided=True)
 
+    @phase(Phase.REDUCE_GRADIENTS)
     def hand_over(self) -> dict[BucketParam, Tensor]:
         """After `end_batch`: give up this rank's shards as one tensor for each used slot, freeing them one by one."""
         self._agree_on_use()
@@ -130,6 +133,7 @@ class Zero2Reducer(Reducer):
                 excess -= size
         return chosen
 
+    @phase(Phase.REDUCE_GRADIENTS)
     def _vote(self, wanted: set[Bucket]) -> bool:
         """Reduce the buckets that any replica wants. Only one that is still in its pass wants any: is there one?"""
         flags = any_rank([bucket in wanted for bucket in self.buckets], self._mesh.shard_host)

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
@@ -28,6 +27,7 @@ from lightning_pp.strategy.host import StepHost
 from lightning_pp.strategy.steps import Passes, Steps
 from lightning_pp.utils import rng
 from lightning_pp.utils.grad_hooks import is_hooked
+from lightning_pp.utils.torch_compat import DisableTorchFunctionSubclass
 
 # A batch that is taken back costs a few steps. That may happen this often, and once more in every so many batches.
 _FREE_SETBACKS, _BATCHES_PER_SETBACK = 8, 50
@@ -229,7 +229,7 @@ class Cutting:
                 switched = f"{change.name} is changed between batches"
         if switched:
             return switched
-        with torch._C.DisableTorchFunctionSubclass():  # Or it would wait for weights that are still being gathered.
+        with DisableTorchFunctionSubclass():  # Or it would wait for weights that are still being gathered.
             hooked = any(map(is_hooked, self.host.parameters()))
         return GRADIENT_HOOK if hooked else None
 

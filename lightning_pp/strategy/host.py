@@ -17,11 +17,11 @@ from lightning_pp.microbatch.side_effects import Fields, Snapshot
 from lightning_pp.microbatch.watching import Obstacle, Watcher
 from lightning_pp.pipeline.executor import loss_seeds
 from lightning_pp.pipeline.runner import Microbatch
-from lightning_pp.replay.activations import run_backward
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.logs import LogCall, logged_values
 from lightning_pp.strategy.steps import Steps
 from lightning_pp.tensors.placeholder import is_placeholder
+from lightning_pp.utils.torch_compat import run_backward
 
 RESULTS = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
 
@@ -140,7 +140,7 @@ class StepHost:
                     retrace(factor * scale, _TrialSink())
                 return
             for loss, gradient in loss_seeds(output, factor * scale):
-                run_backward([loss], [gradient])
+                run_backward((loss,), (gradient,))
 
         return output, backward
 

@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 from lightning_pp.distributed.mesh import all_gather_values
 from lightning_pp.engine.model import PartitionedModel
@@ -18,6 +16,8 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.pipeline.executor import loss_of
 from lightning_pp.sharding import LossScaler
 from lightning_pp.strategy import lightning_compat
+from lightning_pp.utils.torch_compat import DisableTorchFunction
+from lightning_pp.utils.trees import tensors_in
 
 _SUSPICIOUS_STREAK = 4
 
@@ -138,7 +138,7 @@ class Updates:
         self._origin = None
 
     def _probe(self, name: str, position: int, block: nn.Module, args: Any, output: Any) -> None:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if self._origin is None and not _finite(output):
                 self._origin = position, f"{'the output' if _finite(args) else 'the input'} of `{name}`"
 
@@ -169,5 +169,5 @@ class Updates:
 
 
 def _finite(value: Any) -> bool:
-    tensors = [leaf for leaf in tree_leaves(value) if type(leaf) is Tensor and leaf.is_floating_point()]
+    tensors = [leaf for leaf in tensors_in(value) if type(leaf) is Tensor and leaf.is_floating_point()]
     return all(bool(tensor.isfinite().all()) for tensor in tensors)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -25,8 +24,7 @@ from lightning_pp.strategy.fitting import Fitting
 from lightning_pp.strategy.precision import Updates
 from lightning_pp.strategy.steps import Steps
 from lightning_pp.tensors.placeholder import is_placeholder
-
-_HALF = (torch.float16, torch.bfloat16)
+from lightning_pp.utils.dtypes import HALF
 
 
 class Session:
@@ -101,7 +99,7 @@ class Session:
             split.stop_optimizer(widen=False)
             split.masters.clear()
             for parameter in self._model.parameters() if self.trainer.precision.endswith("16-true") else ():
-                if parameter.requires_grad and parameter.dtype in _HALF and not is_placeholder(parameter):
+                if parameter.requires_grad and parameter.dtype in HALF and not is_placeholder(parameter):
                     parameter.data = parameter.data.float()
         yield split
         split.empty = [name for name in split.empty if name not in state_dict]

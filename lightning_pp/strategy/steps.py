@@ -23,7 +23,6 @@ from lightning_pp.pipeline.direct_grads import DirectGrads
 from lightning_pp.pipeline.executor import empty_passes, loss_seeds
 from lightning_pp.pipeline.planner import choose
 from lightning_pp.pipeline.runner import Microbatch, Plan, Runner
-from lightning_pp.replay.activations import run_backward
 from lightning_pp.replay.coroutine import Environment
 from lightning_pp.replay.profiler import StepProfile, has_inner_hooks
 from lightning_pp.sharding import FirstStepReducer
@@ -31,6 +30,8 @@ from lightning_pp.sharding.collectives import any_rank
 from lightning_pp.strategy.logs import LogCall, LogCollector
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils import rng
+from lightning_pp.utils.profiling import Phase, phase
+from lightning_pp.utils.torch_compat import own_buffers, run_backward
 
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -97,7 +98,7 @@ class Steps:
         self._direct: DirectGrads | None = None
         self._hooks = self._hooked_blocks()
         self._last_hook = RemovableHandle.next_id
-        self._buffered = [module for module in split.model.modules() if module._buffers]
+        self._buffered = [module for module in split.model.modules() if own_buffers(module)]
         if split.runner is not None:
             split.runner.transport.receive_ahead(self._options.sync_recv is not True)
 
@@ -105,6 +106,7 @@ class Steps:
         if self._direct is not None:
             self._direct.remove()
 
+    @phase(Phase.SHARE_BATCH)
     def share(self, batch: Any, position: tuple[Any, ...]) -> Any:
         """Give the ranks of the pipeline the first one's batch. `position` says where in which loop each rank is."""
         runner = self.split.runner
@@ -135,7 +137,7 @@ class Steps:
     def synchronize(self, *, ties: bool) -> None:
         """As DDP does, give all replicas the first one's buffers. Also undo any drift between tied copies."""
         if self._mesh.replica_count > 1 and self._buffered:
-            buffers = (buffer for module in self._buffered for buffer in module._buffers.values())
+            buffers = (buffer for module in self._buffered for buffer in own_buffers(module).values())
             transfer.broadcast([b for b in buffers if b is not None and not is_placeholder(b)], self._mesh)
         if ties:
             self.split.ties.refresh(frozen=True)
@@ -232,7 +234,7 @@ class Steps:
             factor = 0.0 if job.watcher is not None and job.watcher.forfeits else job.factor
             with sink.backward_pass(chunks, microbatch == len(jobs) - 1), self._direct.writing_to(sink):
                 for loss, gradient in loss_seeds(outputs[-1], factor):
-                    split.recorder.call("B", 0, microbatch, run_backward, [loss], [gradient])
+                    split.recorder.call("B", 0, microbatch, run_backward, (loss,), (gradient,))
         empty_passes(sink, count - len(jobs), chunks)
         return outputs
 

@@ -15,6 +15,7 @@ from lightning_pp.distributed.mesh import Mesh, all_gather_values, all_reduce_ma
 from lightning_pp.engine.config import Options
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.strategy import lightning_compat
+from lightning_pp.utils.profiling import Phase, phase
 
 _STEPS = {"fit": ("training_step", "validation_step"), "validate": ("validation_step",)}
 _STEPS.update(test=("test_step",), predict=("predict_step",))  # type: ignore[call-overload]
@@ -100,6 +101,7 @@ def _check_callback(callback: Any, callbacks: Any, world_size: int) -> None:
         )
 
 
+@phase(Phase.VALIDATE_SETUP)
 def check_same_options(options: Options, trainer: Any, group: dist.ProcessGroup) -> None:
     ours = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
     ours["microbatch_weight"] = ours["microbatch_weight"] is not None
@@ -133,11 +135,13 @@ def check_parameters(model: nn.Module, optimizer: Optimizer) -> None:
             )
 
 
+@phase(Phase.VALIDATE_SETUP)
 def check_same_length(length: float, what: str, group: dist.ProcessGroup) -> None:
     if all_reduce_max([length, -length], group) != [length, -length]:
         raise PipelineError(f"The ranks' {what}. {_SAME_LENGTH}")
 
 
+@phase(Phase.VALIDATE_SETUP)
 def check_same_loaders(trainer: Any, counts: Sequence[float], mesh: Mesh) -> None:
     """At a loop's start, because a rank whose loader is empty never comes to a batch, where the other checks are.
 

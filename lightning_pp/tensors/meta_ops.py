@@ -1,12 +1,14 @@
 """What an operator would return and write, worked out by its meta kernel without any values."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+
+from lightning_pp.utils.torch_compat import OpOverload, schema_of
+from lightning_pp.utils.trees import map_leaves, tensors_in
 
 # Tensor methods that may reach the memory without an operator, so that only a torch function sees them.
 READS_VALUES = {"item", "tolist", "__bool__", "__int__", "__float__", "__complex__", "__index__"}
@@ -32,37 +34,27 @@ class Inferred(NamedTuple):
     """The layouts, afterwards, of the tensors that `written_by` lists."""
 
     def rebuild(self, inputs: list[Tensor], wrap: Callable[[Any], Any]) -> Any:
-        """The result, with the inputs that it returns put back and `wrap` applied to every other leaf."""
-        return map_leaves(lambda leaf: inputs[leaf.position] if isinstance(leaf, _Input) else wrap(leaf), self.result)
+        """The result, with the inputs that it returns put back and `wrap` applied to the other tensors."""
+        return map_leaves(
+            self.result,
+            (_Input, TensorMeta),
+            lambda leaf: inputs[leaf.position] if type(leaf) is _Input else wrap(leaf),
+        )
 
 
 def meta_of(tensor: Tensor) -> TensorMeta:
     return TensorMeta(tuple(tensor.shape), tensor.stride() if tensor.layout == torch.strided else None, tensor.dtype)
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map_leaves(function, item) for item in value)
-    return function(value)
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-
-
 @cache
 def _written_arguments(func: OpOverload) -> list[tuple[int, str]]:
-    return [(i, a.name) for i, a in enumerate(func._schema.arguments) if a.alias_info and a.alias_info.is_write]
+    return [(i, a.name) for i, a in enumerate(schema_of(func).arguments) if a.alias_info and a.alias_info.is_write]
 
 
 @cache
 def _statistics_arguments(func: OpOverload) -> list[int]:
     """The normalisations' schemas do not declare that they update their statistics: (mean, variance, whether)."""
-    names = [argument.name for argument in func._schema.arguments]
+    names = [argument.name for argument in schema_of(func).arguments]
     wanted = [
         names.index(name) for name in ("running_mean", "running_var", "training", "use_input_stats") if name in names
     ]
@@ -74,7 +66,7 @@ def written_by(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) ->
     written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written_arguments(func)]
     if (statistics := _statistics_arguments(func)) and args[statistics[2]]:
         written += [args[i] for i in statistics[:2]]
-    return list(tensors_in(written))
+    return tensors_in(written)
 
 
 def infer(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Inferred | None:
@@ -102,7 +94,7 @@ class _Constant(NamedTuple):
 
 @cache
 def _is_elementwise(func: OpOverload) -> bool:
-    return torch.Tag.pointwise in func.tags or func._schema.name.startswith("aten::_foreach_")
+    return torch.Tag.pointwise in func.tags or schema_of(func).name.startswith("aten::_foreach_")
 
 
 @lru_cache(maxsize=4096)
@@ -121,7 +113,7 @@ def _infer(func: OpOverload, arg_keys: Any, kwarg_keys: Any, default_dtype: torc
     try:
         result = func(*args, **kwargs)
     except NotImplementedError:
-        if func._schema.returns or not before:
+        if schema_of(func).returns or not before:
             return None
         result = None  # It only writes, so its kernel has nothing to tell.
     except RuntimeError as error:
@@ -134,12 +126,10 @@ def _infer(func: OpOverload, arg_keys: Any, kwarg_keys: Any, default_dtype: torc
         shape = torch.broadcast_shapes(*(t.shape for t in tensors_in(args)))
         if len(before) == 1 and shape != before[0]:
             raise RuntimeError(f"output with shape {list(before[0])} doesn't match the broadcast shape {list(shape)}")
-    positions = {id(t): i for i, t in enumerate(tensors_in((args, tuple(kwargs.values()))))}
+    positions = {id(t): i for i, t in enumerate(tensors_in((args, kwargs)))}
     returned = {id(t) for t in written}
 
-    def describe(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
+    def describe(leaf: Tensor) -> Any:
         return _Input(positions[id(leaf)]) if id(leaf) in returned else meta_of(leaf)
 
-    return Inferred(map_leaves(describe, result), [meta_of(t) for t in written])
+    return Inferred(map_leaves(result, Tensor, describe), [meta_of(t) for t in written])

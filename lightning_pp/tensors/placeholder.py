@@ -21,19 +21,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.tensors.meta_ops import (
-    EXPOSES_MEMORY,
-    READS_VALUES,
-    TensorMeta,
-    infer,
-    meta_of,
-    tensors_in,
-    written_by,
-)
+from lightning_pp.tensors.meta_ops import EXPOSES_MEMORY, READS_VALUES, TensorMeta, infer, meta_of, written_by
+from lightning_pp.tensors.storageless import StoragelessTensor
 from lightning_pp.tensors.swap import (
     alias,
     disguise,
@@ -41,10 +33,19 @@ from lightning_pp.tensors.swap import (
     overlap,
     retire,
     sharers,
-    storage_id,
     unmask,
     unobserved,
+    watch_data_assignments,
 )
+from lightning_pp.utils.torch_compat import (
+    DATA_TYPE_CHECK,
+    DisableTorchFunction,
+    DisableTorchFunctionSubclass,
+    OpOverload,
+    schema_of,
+    storage_id,
+)
+from lightning_pp.utils.trees import leaves, tensors_in
 
 _REMEDY = "it lives on another rank; enter `with trainer.strategy.full_weights():` on all ranks"
 _READS = READS_VALUES | EXPOSES_MEMORY | {"backward"}
@@ -69,7 +70,7 @@ class _Calls(threading.local):
 _calls = _Calls()
 
 
-class Placeholder(Tensor):
+class Placeholder(StoragelessTensor):
     """A tensor with a shape, a dtype and a device, but no values."""
 
     _pp_label: str
@@ -114,14 +115,14 @@ class Placeholder(Tensor):
         name = getattr(func, "__name__", "")
         if name in _READS or func is torch.autograd.grad:
             raise _unreadable(_first_placeholder(args, kwargs).label, f"`{name}`")
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             if name == "__get__":
                 return func(*args)
             if name == "__set__" and func == _SET_DATA:
                 return _set_data(*args)
             if name in ("share_memory_", "apply_"):
                 return args[0]
-            if name == "_has_compatible_shallow_copy_type":
+            if name == DATA_TYPE_CHECK:
                 return True
             if name in _FACTORIES and is_placeholder(args[0]):
                 args = (torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:])
@@ -138,7 +139,7 @@ class Placeholder(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if _is_pairwise(func) and not any(map(is_placeholder, (*args, *(kwargs or {}).values()))):
                 return _run_pairwise(func, args, kwargs or {})
             return _run(func, args, kwargs or {})
@@ -182,7 +183,8 @@ def unprotect(tensor: Tensor) -> None:
 def _make(layout: TensorMeta, device: torch.device, label: str) -> Placeholder:
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    made = Tensor._make_wrapper_subclass(Placeholder, layout.shape, layout.stride, dtype=layout.dtype, device=device)
+    watch_data_assignments()
+    made = Placeholder.make(layout.shape, layout.dtype, device, layout.stride)
     made._pp_label = label
     return made
 
@@ -199,7 +201,7 @@ def _unreadable(label: str, action: str) -> PipelineError:
 
 
 def _first_placeholder(args: Sequence[Any], kwargs: dict[str, Any]) -> Placeholder:
-    return next(t for t in tensors_in((args, tuple(kwargs.values()))) if isinstance(t, Placeholder))
+    return leaves((args, kwargs), Placeholder)[0]
 
 
 def _run(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -210,7 +212,7 @@ def _run(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     inferred = infer(func, args, kwargs)
     if inferred is None:
         raise _unreadable(source.label, f"`{func.overloadpacket.__name__}`")
-    inputs = list(tensors_in((args, tuple(kwargs.values()))))
+    inputs = tensors_in((args, kwargs))
     for target, layout in zip(written_by(func, args, kwargs), inferred.written, strict=True):
         if isinstance(target, Placeholder) and not target._pp_neighbours and layout == meta_of(target):
             continue
@@ -219,13 +221,11 @@ def _run(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         _calls.writes.append(_Write(target, layout, source.label))
     device = kwargs.get("device") or next((t.device for t in inputs if t.device.type != "cpu"), source.device)
 
-    def wrap(result: Any) -> Any:
-        if isinstance(result, TensorMeta):
-            made = _make(result, device, source.label)
-            if source._pp_neighbours and func.is_view:
-                made._pp_neighbours = source._pp_neighbours
-            return made
-        return result
+    def wrap(result: TensorMeta) -> Placeholder:
+        made = _make(result, device, source.label)
+        if source._pp_neighbours and func.is_view:
+            made._pp_neighbours = source._pp_neighbours
+        return made
 
     if not func.is_view:
         return inferred.rebuild(inputs, wrap)
@@ -236,7 +236,7 @@ def _run(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 @cache
 def _is_pairwise(func: OpOverload) -> bool:
-    schema = func._schema
+    schema = schema_of(func)
     return schema.name.startswith(("aten::_foreach_", "aten::_fused_")) and "List" in str(schema.arguments[0].type)
 
 
@@ -259,7 +259,9 @@ def _run_pairwise(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
     real = [i for i in range(count) if i not in results]
     real_args, real_kwargs = at(real)
     computed = iter((func(*real_args, **real_kwargs) if real else None) or ())
-    return [results[i][0] if i in results else next(computed) for i in range(count)] if func._schema.returns else None
+    return (
+        [results[i][0] if i in results else next(computed) for i in range(count)] if schema_of(func).returns else None
+    )
 
 
 def _settle(write: _Write) -> None:

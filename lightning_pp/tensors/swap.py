@@ -1,5 +1,6 @@
 """Change what a tensor object is without changing its identity, and find the objects that share its memory."""
 
+import functools
 import gc
 import threading
 import weakref
@@ -10,10 +11,22 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lightning_pp.utils.torch_compat import (
+    DATA_TYPE_CHECK,
+    GRAD_HOOKS,
+    IS_PARAMETER,
+    DisableTorchFunction,
+    base_of,
+    check_data_type,
+    storage_id,
+    storage_use_count,
+    swap_tensor_impl,
+)
+
 _T = TypeVar("_T")
 
 # The attributes in which stand-ins keep their state.
-_OURS = {"_is_param", "_pp_cell", "_pp_class", "_pp_label", "_pp_memory", "_pp_neighbours"}
+_OURS = {IS_PARAMETER, "_pp_cell", "_pp_class", "_pp_label", "_pp_memory", "_pp_neighbours"}
 
 _by_storage: dict[int, list[weakref.ref[Tensor]]] = {}
 _data_listeners: list[Callable[[Tensor, Tensor], None]] = []
@@ -23,7 +36,7 @@ _local = threading.local()
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Hide bookkeeping from function modes and subclasses, and keep it from making inference tensors."""
-    with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
+    with DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
         yield
 
 
@@ -35,12 +48,12 @@ def swap_parameter(tensor: Tensor, donor: Tensor, cls: type[Tensor]) -> None:
     """
     if tensor.requires_grad and (donor.is_floating_point() or donor.is_complex()):
         donor.requires_grad_()
-    torch._C._swap_tensor_impl(tensor, donor)
+    swap_tensor_impl(tensor, donor)
     donor.__class__, tensor.__class__ = type(tensor), cls
     ours = {name: value for name, value in tensor.__dict__.items() if name in _OURS}
     donor.__dict__, tensor.__dict__ = ours, {**user_attributes(tensor), **donor.__dict__}
     # The Python object owns the hooks, but autograd hears of them only when they are assigned.
-    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+    for hooks in GRAD_HOOKS:
         if getattr(tensor, hooks) is not None:
             setattr(tensor, hooks, getattr(tensor, hooks))
 
@@ -62,7 +75,7 @@ def disguise(tensor: Tensor, donor: Tensor) -> None:
     swap_parameter(tensor, donor, type(donor))
     tensor.__dict__["_pp_class"] = cls
     if issubclass(cls, nn.Parameter):
-        tensor.__dict__["_is_param"] = True  # What `isinstance(tensor, nn.Parameter)` asks of other classes.
+        tensor.__dict__[IS_PARAMETER] = True
 
 
 def unmask(tensor: Tensor, donor: Tensor) -> None:
@@ -75,11 +88,6 @@ def alias(value: Tensor) -> Tensor:
     if value.layout != torch.strided or value.is_quantized or value.is_conj() or value.is_neg():
         return value.detach().clone()
     return value.new_empty(0).set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
-
-
-def storage_id(tensor: Tensor) -> int:
-    """Equal for live tensors on the same storage; 0 for a tensor without one."""
-    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
 
 
 def instances(cls: type[_T], generation: int | None = None) -> list[_T]:
@@ -101,9 +109,9 @@ def sharers(tensor: Tensor) -> list[Tensor]:
 
     def complete_with(candidates: Iterable[Tensor | None]) -> bool:
         found.update({id(t): t for t in candidates if t is not None and storage_id(t) == key})
-        return len(found) + 1 >= torch._C._storage_Use_Count(storage._cdata)
+        return len(found) + 1 >= storage_use_count(storage)
 
-    known = [tensor, tensor._base, *(ref() for ref in _by_storage.get(key, ()))]
+    known = [tensor, base_of(tensor), *(ref() for ref in _by_storage.get(key, ()))]
     # A view made since the last scan is most likely young, and the young generations are small.
     complete = complete_with(known) or any(complete_with(instances(Tensor, generation)) for generation in (0, 1))
     if not complete and not complete_with(_scan()) and gc.get_freeze_count():
@@ -150,14 +158,16 @@ def retire(donor: Tensor | None) -> None:
 
 
 def _check_data_assignment(target: Tensor, value: Tensor) -> Any:
-    compatible = torch.ops.aten._has_compatible_shallow_copy_type.default._op_dk(
-        torch._C.DispatchKey.CompositeImplicitAutograd, target, value
-    )
+    compatible = check_data_type(target, value)
     if compatible:
         for listener in _data_listeners:
             listener(target, value)
     return compatible
 
 
-_library = torch.library.Library("aten", "IMPL")
-_library.impl("_has_compatible_shallow_copy_type", _check_data_assignment, "PythonTLSSnapshot")
+@functools.cache
+def watch_data_assignments() -> torch.library.Library:
+    """Called before the first tensor of such a subclass is made. It lasts, since those tensors may."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(DATA_TYPE_CHECK, _check_data_assignment, "PythonTLSSnapshot")
+    return library

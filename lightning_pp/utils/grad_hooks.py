@@ -4,6 +4,8 @@ from functools import partial
 
 from torch import Tensor
 
+from lightning_pp.utils.torch_compat import grad_hooks_of
+
 
 class OwnHook(partial[None]):
     """A post-accumulate hook that can be passed by, since the gradient is then handed over another way."""
@@ -11,5 +13,5 @@ class OwnHook(partial[None]):
 
 def is_hooked(parameter: Tensor) -> bool:
     """Whether the user has a hook on its gradient, which must then go through autograd."""
-    after = parameter._post_accumulate_grad_hooks or {}
-    return bool(parameter._backward_hooks) or any(type(hook) is not OwnHook for hook in after.values())
+    before, after = grad_hooks_of(parameter)
+    return bool(before or (after and any(type(hook) is not OwnHook for hook in after.values())))

@@ -1,58 +1,118 @@
-"""Find and replace the leaves of nested dicts, lists and tuples."""
+"""Walking nested containers: dicts, lists, tuples and dataclasses, and their subclasses."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 T = TypeVar("T")
-Keys = tuple[str | int, ...]
-"""The way from a tree's root to a leaf, in types that can be sent to another rank."""
+Kinds = type[T] | tuple[type[T], ...]
+Path = tuple[Any, ...]
+"""The keys on the way from a tree's root to a leaf."""
 
 
-def map_leaves(tree: Any, function: Callable[[Keys, Any], Any], keys: Keys = ()) -> Any:
-    """Give the tree with each leaf replaced. Only containers that change are copied, and they keep their type."""
-    if not isinstance(tree, dict | list | tuple):
-        return function(keys, tree)
-    changes = {}
-    for key, old in tree.items() if isinstance(tree, dict) else enumerate(tree):
-        new = map_leaves(old, function, (*keys, key if type(key) in (str, int) else str(key)))
-        if new is not old:
-            changes[key] = new
-    if not changes:
-        return tree
-    if isinstance(tree, tuple):
-        items = [changes.get(index, item) for index, item in enumerate(tree)]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    # A copy keeps the `_metadata` attribute of a state dict, from which modules read their versions.
-    tree = copy.copy(tree)
-    for key, new in changes.items():
-        tree[key] = new
-    return tree
+def children(value: Any, *, objects: bool = False) -> list[tuple[Any, Any]] | None:
+    """The keys and items of a container, or None. With `objects`, the attributes of an object that is only data."""
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, (list, tuple)):
+        return list(enumerate(value))
+    if objects and hasattr(value, "__dict__") and not callable(value) and not isinstance(value, (Tensor, nn.Module)):
+        return list(vars(value).items())
+    if hasattr(type(value), "__dataclass_fields__"):
+        return [(name, getattr(value, name)) for name in value.__dataclass_fields__ if hasattr(value, name)]
+    return None
 
 
-def leaves(tree: Any, kind: type[T]) -> dict[Keys, T]:
-    found = {}
+def rebuild(value: Any, items: Iterable[tuple[Any, Any]]) -> Any:
+    """A container like `value`, holding `items`. It keeps other attributes, such as a state dict's `_metadata`."""
+    if isinstance(value, (list, tuple)):
+        contents = [item for _, item in items]
+        return type(value)(*contents) if hasattr(value, "_fields") else type(value)(contents)
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return dict(items)
+    twin = copy.copy(value)
+    if isinstance(value, Mapping) and not isinstance(value, dict):  # A shallow copy shares the inner dictionary.
+        vars(twin).update({name: dict(inner) for name, inner in vars(twin).items() if isinstance(inner, dict)})
+    for key, item in items:
+        if isinstance(twin, MutableMapping):
+            twin[key] = item
+        else:
+            object.__setattr__(twin, key, item)
+    return twin
 
-    def note(keys: Keys, leaf: Any) -> Any:
-        if isinstance(leaf, kind):
-            found[keys] = leaf
-        return leaf
 
-    map_leaves(tree, note)
+def leaves(tree: Any, kind: Kinds[T]) -> list[T]:
+    """The instances of `kind`, in order."""
+    if isinstance(tree, kind):
+        return [tree]
+    found = []
+    for item in tree if type(tree) is tuple or type(tree) is list else [item for _, item in children(tree) or ()]:
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, (list, tuple, dict)) or hasattr(item, "__dataclass_fields__"):
+            found += leaves(item, kind)
     return found
 
 
-def replace(tree: Any, new: dict[Keys, Any]) -> Any:
-    return map_leaves(tree, lambda keys, leaf: new.get(keys, leaf))
+def tensors_in(tree: Any) -> list[Tensor]:
+    return leaves(tree, Tensor)
 
 
-def dotted(keys: Keys) -> str:
-    return ".".join(map(str, keys))
+def map_leaves(tree: Any, kind: Kinds[T], function: Callable[[T], Any]) -> Any:
+    """The tree with the instances of `kind` replaced, in the order of `leaves`. Builtin containers are copied."""
+    if isinstance(tree, kind):
+        return function(tree)
+    if type(tree) is tuple or type(tree) is list:
+        return type(tree)([map_leaves(item, kind, function) for item in tree])
+    if type(tree) is dict:
+        return {key: map_leaves(item, kind, function) for key, item in tree.items()}
+    if not leaves(tree, kind):
+        return tree
+    return rebuild(tree, [(key, map_leaves(item, kind, function)) for key, item in children(tree) or ()])
+
+
+def map_paths(tree: Any, function: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """Replace each node for which `function` gives another, and look into the rest. Only what changes is copied.
+
+    This is for checkpoints, so a dataclass is a leaf, as it is to `torch.save`. Keys that are neither strings nor
+    integers become strings, so that a path can be sent to another rank.
+    """
+    if (new := function(path, tree)) is not tree or not isinstance(tree, (dict, list, tuple)):
+        return new
+    items = children(tree) or []
+    mapped = [map_paths(item, function, (*path, key if type(key) in (str, int) else str(key))) for key, item in items]
+    if all(new is old for new, (_, old) in zip(mapped, items, strict=True)):
+        return tree
+    return rebuild(tree, [(key, new) for new, (key, _) in zip(mapped, items, strict=True)])
+
+
+def leaves_by_path(tree: Any, kind: Kinds[T]) -> dict[Path, T]:
+    found: dict[Path, T] = {}
+    map_paths(tree, lambda path, node: found.setdefault(path, node) if isinstance(node, kind) else node)
+    return found
+
+
+def replace(tree: Any, new: Mapping[Path, Any]) -> Any:
+    return map_paths(tree, lambda path, node: new.get(path, node))
+
+
+def reachable(value: Any, depth: int) -> Iterator[Any]:
+    """Everything that can be reached from `value` in at most `depth` steps, through objects and sets too."""
+    items = enumerate(value) if isinstance(value, (set, deque)) else children(value, objects=True)
+    for _, child in items or ():
+        yield child
+        if depth > 1:
+            yield from reachable(child, depth - 1)
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
 
 
 def to_host(tree: Any) -> Any:
-    return map_leaves(tree, lambda _, leaf: leaf.detach().to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf)
+    return map_leaves(tree, Tensor, lambda leaf: leaf.detach().to("cpu", copy=True))

@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_pp.deferred_init.context import DeferredInit, is_deferred
+from lightning_pp.deferred_init.context import DeferredInit
+from lightning_pp.deferred_init.oplog import is_deferred
 from lightning_pp.errors import PipelineError
 from lightning_pp.tensors.placeholder import drop, is_placeholder
 

@@ -1,0 +1,38 @@
+"""What the tensors that have no storage have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from lightning_pp.utils.torch_compat import DisableTorchFunctionSubclass, make_wrapper_subclass
+
+_METADATA = (
+    "shape dtype device ndim is_cuda is_cpu is_meta is_mps is_xpu is_quantized itemsize nbytes "
+    "size dim ndimension numel nelement element_size is_floating_point is_complex get_device __len__"
+)
+
+
+def metadata_queries(*others: str) -> frozenset[Callable[..., Any]]:
+    """The functions that need only a tensor's shape, dtype and device, and those of its `others` attributes."""
+    attributes = [getattr(Tensor, name) for name in (*_METADATA.split(), *others)]
+    functions = [attribute if callable(attribute) else attribute.__get__ for attribute in attributes]
+    return frozenset([*functions, torch.numel, torch.is_floating_point, torch.is_complex])
+
+
+def call_plainly(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
+    """Call a torch function without asking the tensors' classes again."""
+    with DisableTorchFunctionSubclass():
+        return function(*args, **(kwargs or {}))
+
+
+class StoragelessTensor(Tensor):
+    """Has a shape, a dtype and a device. A subclass says what happens when its values are needed."""
+
+    @classmethod
+    def make(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, *strides_and_offset: Any) -> Self:
+        return make_wrapper_subclass(cls, shape, *strides_and_offset, dtype=dtype, device=device)

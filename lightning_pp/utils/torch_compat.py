@@ -1,0 +1,214 @@
+"""Every private name of torch's that the package uses. No other module may use one, and each has a test.
+
+Most are plain aliases, which cost nothing on the hot path.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.utils.checkpoint
+from torch import Tensor, UntypedStorage, nn
+from torch.optim import Optimizer
+
+from lightning_pp.errors import UnsupportedError
+
+TESTED_VERSIONS = ("2.11", "2.13", "2.14")
+"""On any other release, `engine/self_test.py` runs before the first step."""
+REMEDY = f"Install torch {' or '.join(TESTED_VERSIONS)}, or a newer lightning-pp."
+
+try:
+    from torch._dynamo import callback_handler, convert_frame, eval_frame
+    from torch._ops import OpOverload as OpOverload
+    from torch.autograd.function import _SingleLevelFunction
+    from torch.autograd.graph import _engine_run_backward
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    _C: Any = torch._C
+
+    # Modes and subclasses.
+    DisableTorchFunction = _C.DisableTorchFunction
+    DisableTorchFunctionSubclass = _C.DisableTorchFunctionSubclass
+    DisableTorchDispatch = _C._DisableTorchDispatch
+    DisableAutocast = _C._DisableAutocast
+    function_mode_count: Callable[[], int] = _C._len_torch_function_stack
+    function_mode_at: Callable[[int], object] = _C._get_function_stack_at
+    pop_function_mode: Callable[[], object] = _C._pop_torch_function_stack
+    push_function_mode: Callable[[object], None] = _C._push_on_torch_function_stack
+    make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
+
+    # Tensors and storages.
+    swap_tensor_impl: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
+    is_alias: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
+    tensor_use_count: Callable[[Tensor], int] = _C.TensorBase._use_count
+    foreach_zero = torch._foreach_zero_
+    foreach_norm = torch._foreach_norm
+    _has_storage, _storage_address, _storage_use_count = _C._has_storage, _C._storage_address, _C._storage_Use_Count
+
+    # Autograd, the compiler and the profiler.
+    FunctionBase: Any = _SingleLevelFunction
+    in_functorch_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+    is_forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+    saved_tensors_hooks: Callable[[], object] = functools.partial(_C._autograd._top_saved_tensors_default_hooks, True)
+    never_compile = eval_frame.skip_code
+    EAGER_STANCE: object = eval_frame.DynamoStance("force_eager")
+    is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
+except (ImportError, AttributeError) as error:
+    raise UnsupportedError(f"torch {torch.__version__} lacks what lightning_pp needs: {error}. {REMEDY}") from error
+
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+storage_key: Callable[[UntypedStorage], int] = attrgetter("_cdata")
+schema_of: Callable[[OpOverload], Any] = attrgetter("_schema")
+function_of: Callable[[object], type] = attrgetter("_forward_cls")
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
+own_modules: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
+
+# Names that are patched, or looked for in `vars`.
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
+MAKE_SUBCLASS = "_make_subclass"
+IS_PARAMETER = "_is_param"  # What `isinstance(tensor, nn.Parameter)` asks of other classes.
+DATA_TYPE_CHECK = "_has_compatible_shallow_copy_type"  # The one operator that `tensor.data = value` calls.
+GRAD_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+grad_hooks_of: Callable[[Tensor], tuple[dict[int, Any] | None, dict[int, Any] | None]] = attrgetter(*GRAD_HOOKS)
+
+# In torch 2.11 a checkpoint keeps its inputs in this autograd function's node.
+CheckpointInputSaver: type | None = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A dispatch mode without torch's wrapper for the compiler, which would double the cost of each call."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for live tensors on the same storage, and to its `storage_key`; 0 for a tensor without one."""
+    return _storage_address(tensor) if _has_storage(tensor) else 0
+
+
+def storage_use_count(storage: UntypedStorage) -> int:
+    return _storage_use_count(storage._cdata)
+
+
+def check_data_type(target: Tensor, value: Tensor) -> bool:
+    """torch's own kernel for `DATA_TYPE_CHECK`."""
+    operator = getattr(torch.ops.aten, DATA_TYPE_CHECK).default
+    return operator._op_dk(torch.DispatchKey.CompositeImplicitAutograd, target, value)
+
+
+def run_backward(roots: tuple[Any, ...], gradients: tuple[Tensor, ...]) -> None:
+    """`torch.autograd.backward` from tensors or gradient edges, without its checks of their shapes."""
+    _engine_run_backward(roots, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def call_attribute(module: nn.Module) -> str:
+    """The attribute through which a call of the module goes: `forward`, unless `module.compile()` was called."""
+    return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+def is_compiled_function(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def has_compiled_anything() -> bool:
+    return bool(convert_frame.FRAME_COUNTER)
+
+
+def call_before_compiling(callback: Callable[..., None]) -> None:
+    if callback not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(callback)
+
+
+def swap_stance(stance: object) -> object:
+    """`torch.compiler.set_stance` without a context, since suspended steps do not end in the order of a stack."""
+    previous, eval_frame._stance = eval_frame._stance, stance  # type: ignore[assignment]
+    return previous
+
+
+def step_hooks(optimizer: Optimizer) -> tuple[list[dict[int, Any]], list[dict[int, Any]]]:
+    """The registries of the hooks before a step and of those after it, in the order in which torch calls them."""
+    before = [_global_optimizer_pre_hooks, optimizer._optimizer_step_pre_hooks]
+    return before, [optimizer._optimizer_step_post_hooks, _global_optimizer_post_hooks]
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Schedulers read this flag to tell whether they were stepped before the optimizer."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def group_counter(value: int | None = None) -> int:
+    """The number that the next process group is named by. With a `value`, it is set."""
+    world = dist.distributed_c10d._world
+    world.group_count = world.group_count if value is None else value
+    return world.group_count
+
+
+@contextlib.contextmanager
+def nccl_group_call(group: Any, device: torch.device) -> Iterator[None]:
+    """`ncclGroupStart` and `ncclGroupEnd`, if the group's backend has them."""
+    backend = group._get_backend(device)
+    with contextlib.ExitStack() as stack:
+        if hasattr(backend, "_group_start"):
+            backend._group_start()
+            stack.callback(backend._group_end)
+        yield
+
+
+def dcp_storage_info(file: str, offset: int, length: int) -> object:
+    from torch.distributed.checkpoint.filesystem import _StorageInfo  # Takes a second, and only sharded saves need it.
+
+    return _StorageInfo(file, offset, length)
+
+
+class _SharedPointer(ctypes.Structure):
+    _fields_ = (("words", ctypes.c_void_p * 4),)  # Larger than it is, so that every ABI returns it through memory.
+
+
+@functools.cache
+def _profiler_functions() -> tuple[Any, ...]:
+    library = ctypes.PyDLL(torch._C.__file__)
+    functions = (
+        (library["_ZN2at24get_record_function_tls_Ev"], ctypes.c_void_p),
+        (library["_ZN2at24set_record_function_tls_ERKNS_17RecordFunctionTLSE"], None),
+        (library["_ZN3c1020ThreadLocalDebugInfo7currentEv"], _SharedPointer),
+        (library["_ZN3c1020ThreadLocalDebugInfo22_forceCurrentDebugInfoESt10shared_ptrIS0_E"], None),
+    )
+    for function, result in functions:
+        function.restype = result
+    return tuple(function for function, _ in functions)
+
+
+def export_profiler_state() -> Callable[[], None]:
+    """A function that gives another thread this one's profiler, or its lack of one. Call it once, while this waits.
+
+    torch does that for its own threads with `at::ThreadLocalState`, which has no Python binding. So this calls the C++
+    functions behind it. Raises AttributeError where they have other names, as outside Linux.
+    """
+    get_callbacks, set_callbacks, get_state, set_state = _profiler_functions()
+    callbacks, state = ctypes.c_void_p(get_callbacks()), get_state()
+
+    def adopt() -> None:
+        set_callbacks(callbacks)
+        set_state(ctypes.byref(state))
+
+    return adopt
