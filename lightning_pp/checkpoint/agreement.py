@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.distributed import ProcessGroup
 
-from lightning_pp.distributed.mesh import all_gather_values
+from lightning_pp.distributed.collectives import all_gather_values
 from lightning_pp.errors import CheckpointError
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ import os
 import weakref
 import zipfile
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any, Protocol
 
@@ -38,6 +38,22 @@ PathLike = str | os.PathLike[str]
 
 class Engine(Protocol):
     def pieces(self) -> list[ParamShard]: ...
+
+
+class CheckpointPlugin(Protocol):
+    """The Trainer's CheckpointIO, as `plugin`, and what the strategy knows about it."""
+
+    plugin: Any
+
+    @property
+    def executor(self) -> Executor | None:
+        """The one thread on which an asynchronous plugin writes."""
+
+    def take_error(self) -> BaseException | None:
+        """What a write on that thread has raised. Left in place, it would fail every later save too."""
+
+    def is_stock(self, method: str) -> bool:
+        """Whether the method is Lightning's own, so that a path is only a path."""
 
 
 class CheckpointManager:
@@ -100,7 +116,7 @@ class CheckpointManager:
         checkpoint: dict[str, Any],
         path: PathLike,
         mesh: Mesh,
-        checkpoint_io: Any,
+        checkpoint_io: CheckpointPlugin,
         storage_options: Any,
         extra: dict[str, Any],
     ) -> None:
@@ -147,7 +163,7 @@ class CheckpointManager:
         agree(group, action, lambda: write_rest() if first else None)
 
     @phase(Phase.CHECKPOINT)
-    def remove(self, path: PathLike, mesh: Mesh, checkpoint_io: Any) -> None:
+    def remove(self, path: PathLike, mesh: Mesh, checkpoint_io: CheckpointPlugin) -> None:
         action = f"remove the checkpoint {path}"
 
         def remove() -> None:
@@ -156,29 +172,31 @@ class CheckpointManager:
                 return
             place = _place(path)
             if place and place.is_folder() and place.is_sharded():
-                atomic_write.remove_folder(place, checkpoint_io.remove_checkpoint)
+                atomic_write.remove_folder(place, checkpoint_io.plugin.remove_checkpoint)
             else:
-                checkpoint_io.remove_checkpoint(path)
+                checkpoint_io.plugin.remove_checkpoint(path)
 
         def start() -> None:
             self._raise_failure()
             if all(future.done() for future in self._background):
                 remove()
             else:
-                self._later(_asynchronous(checkpoint_io), action, remove)
+                self._later(checkpoint_io, action, remove)
 
         agree(mesh.world_host, action, lambda: start() if mesh.rank == 0 else None)
 
     @phase(Phase.CHECKPOINT)
-    def load(self, path: PathLike, group: ProcessGroup, checkpoint_io: Any, weights_only: bool | None) -> dict:
+    def load(
+        self, path: PathLike, group: ProcessGroup, checkpoint_io: CheckpointPlugin, weights_only: bool | None
+    ) -> dict:
         self.teardown(group)
-        stock = _is_stock(checkpoint_io, "load_checkpoint")
+        stock = checkpoint_io.is_stock("load_checkpoint")
 
         def load_file(url: Any) -> Any:
             place = _place(url)
             if stock and place and place.is_local and zipfile.is_zipfile(place.path):
                 return torch.load(place.path, map_location="cpu", weights_only=weights_only, mmap=True)
-            return checkpoint_io.load_checkpoint(url, weights_only=weights_only)
+            return checkpoint_io.plugin.load_checkpoint(url, weights_only=weights_only)
 
         def read() -> dict[str, Any]:
             url: Any = path
@@ -242,9 +260,9 @@ class CheckpointManager:
         else:
             agree(group, "finish saving", wait)
 
-    def _draft_file(self, path: PathLike, checkpoint_io: Any) -> AtomicWrite | None:
+    def _draft_file(self, path: PathLike, checkpoint_io: CheckpointPlugin) -> AtomicWrite | None:
         """Stage a file, unless a custom CheckpointIO might give its path a meaning of its own."""
-        place, stock = _place(path), _is_stock(checkpoint_io, "save_checkpoint")
+        place, stock = _place(path), checkpoint_io.is_stock("save_checkpoint")
         if place is None:
             return None
         if not atomic_write.is_replaceable(place):
@@ -287,7 +305,7 @@ class CheckpointManager:
 
     def _write(
         self,
-        checkpoint_io: Any,
+        checkpoint_io: CheckpointPlugin,
         storage_options: Any,
         action: str,
         contents: dict[str, Any],
@@ -295,19 +313,17 @@ class CheckpointManager:
         url: PathLike,
         publish: Callable[[AtomicWrite], None],
     ) -> None:
-        asynchronous, error = _asynchronous(checkpoint_io), None
+        error = None
         try:
-            checkpoint_io.save_checkpoint(trees.map_paths(contents, _compact), url, storage_options=storage_options)
+            checkpoint_io.plugin.save_checkpoint(
+                trees.map_paths(contents, _compact), url, storage_options=storage_options
+            )
         except Exception as raised:
             error = raised
 
         def finish() -> None:
             try:
-                failure = error
-                if asynchronous:
-                    # Left in place, the error would fail every later save too.
-                    failure, asynchronous._error = asynchronous._error or error, None
-                if failure:
+                if failure := checkpoint_io.take_error() or error:
                     raise failure
                 if draft:
                     publish(draft)
@@ -316,15 +332,15 @@ class CheckpointManager:
                 self._abandon(draft)
                 raise
 
-        if asynchronous and asynchronous._executor:
-            self._later(asynchronous, action, finish)
+        if checkpoint_io.executor:
+            self._later(checkpoint_io, action, finish)
             if error:
                 self._background.pop().result()
                 self._raise_failure()
         else:
             finish()
 
-    def _later(self, asynchronous: Any, action: str, work: Callable[[], None]) -> None:
+    def _later(self, checkpoint_io: CheckpointPlugin, action: str, work: Callable[[], None]) -> None:
         """Run `work` on the plugin's one thread, behind the writes that it has queued."""
 
         def run() -> None:
@@ -337,7 +353,8 @@ class CheckpointManager:
                 self._failures.append(CheckpointError(message))
 
         self._background = [future for future in self._background if not future.done()]
-        self._background.append(asynchronous._executor.submit(run))
+        assert checkpoint_io.executor is not None
+        self._background.append(checkpoint_io.executor.submit(run))
 
     def _raise_failure(self) -> None:
         if self._failures:
@@ -350,7 +367,7 @@ class CheckpointManager:
 def _pieces(engine: Engine | None, mesh: Mesh) -> list[ParamShard]:
     # Every rank asks, in case the engine has ranks agree on something first.
     pieces = engine.pieces() if engine is not None else []
-    return pieces if mesh.replica < mesh.shard_count else []
+    return pieces if mesh.replicate_group.rank() == 0 else []
 
 
 def _compact(_: Path, leaf: Any) -> Any:
@@ -370,20 +387,3 @@ def _place(path: PathLike) -> FsPath | None:
         return FsPath.of(path)
     except (ValueError, ImportError):
         return None
-
-
-def _layers(checkpoint_io: Any) -> list[Any]:
-    layers = [checkpoint_io]
-    while any(cls.__name__ == "_WrappingCheckpointIO" for cls in type(layers[-1]).__mro__):
-        layers.append(layers[-1].checkpoint_io)
-    return layers
-
-
-def _asynchronous(checkpoint_io: Any) -> Any:
-    kinds = ((io, {cls.__name__ for cls in type(io).__mro__}) for io in _layers(checkpoint_io))
-    return next((io for io, names in kinds if "AsyncCheckpointIO" in names), None)
-
-
-def _is_stock(checkpoint_io: Any, method: str) -> bool:
-    stock = {f"{name}.{method}" for name in ["TorchCheckpointIO", "AsyncCheckpointIO", "_WrappingCheckpointIO"]}
-    return all(getattr(getattr(io, method), "__qualname__", None) in stock for io in _layers(checkpoint_io))

@@ -124,7 +124,7 @@ class SavedStates:
 
     def __call__(self, piece: ParamShard) -> dict[str, Any]:
         state = dict(self.states.get(piece.name, {}))
-        return trees.map_paths(state, lambda keys, leaf: self._read(piece, keys[0], leaf))
+        return trees.map_paths(state, lambda keys, leaf: self._read(piece, keys[0], leaf) if keys else leaf)
 
     def _read(self, piece: ParamShard, key: str | int, saved: Any) -> Any:
         if not isinstance(saved, Tensor):

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_pp.commands.config import parse_count
 from lightning_pp.commands.project import Project, open_project
 from lightning_pp.commands.text import paragraph
 from lightning_pp.commands.trials import Trial
@@ -22,6 +21,7 @@ from lightning_pp.commands.workers import WorkerError, run_workers
 from lightning_pp.engine.config import check_devices
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.strategy.summary import decision
+from lightning_pp.utils import parsing
 from lightning_pp.utils.dtypes import HALF
 
 Gradients = list[dict[str, Tensor]]
@@ -95,7 +95,7 @@ def check(
         UnsupportedError: The strategy refuses the model. The message has the remedy.
         PipelineError: The model fails, or the time is up.
     """
-    steps, limit = parse_count("steps", steps), parse_count("time_limit", time_limit)
+    steps, limit = parsing.count("steps", steps), parsing.count("time_limit", time_limit)
     trainer = {"devices": devices, "precision": precision, "accumulate_grad_batches": accumulate_grad_batches}
     classes = {"model_class": model_class, "data_class": data_class}
     with (

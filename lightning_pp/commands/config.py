@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 import difflib
 import inspect
-import math
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -13,8 +12,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_pp.engine.config import Options
+from lightning_pp.engine.config import PARSERS
 from lightning_pp.strategy.strategy import PipelineShardingStrategy
+from lightning_pp.utils import parsing
 
 _SECTIONS = ("model", "data", "optimizer", "lr_scheduler", "trainer", "seed_everything", "ckpt_path", "fit")
 _CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
@@ -52,7 +52,7 @@ def _load(path: Path) -> Any:
 
 
 def _spelling(key: object) -> str:
-    return re.sub(r"[\s-]+", "_", str(key).strip().lower())
+    return parsing.spelling(str(key)) or ""
 
 
 def _keyed(section: Any, where: str, known: Collection[str], *, others: bool = False) -> dict[str, Any]:
@@ -105,17 +105,7 @@ def strategy_options(strategy: Any) -> dict[str, Any] | None:
     known, given = inspect.signature(PipelineShardingStrategy).parameters, {}
     for key in _CLASS_KEYS[1:]:
         given.update(_keyed(section.get(key), f"trainer.strategy.{key}", known))
-    return {key: value for key, value in given.items() if key in Options.__dataclass_fields__}
-
-
-def parse_count(key: str, value: Any) -> int:
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not (number >= 1 and number.is_integer()):
-        raise ValueError(f"`{key}` is {value!r}. Use a whole number from 1 up.")
-    return int(number)
+    return {key: value for key, value in given.items() if key in PARSERS}
 
 
 def parse_devices(key: str, value: Any) -> int | None:
@@ -126,7 +116,7 @@ def parse_devices(key: str, value: Any) -> int | None:
         value = [index for index in value.strip("[] ").split(",") if index.strip()]
     if isinstance(value, list | tuple) and value and all(str(index).strip().isdigit() for index in value):
         return len(value)
-    return parse_count(key, value)
+    return parsing.count(key, value)
 
 
 def parse_precision(key: str, value: Any) -> str:

@@ -15,7 +15,6 @@ from lightning_pp.commands.project import describe
 from lightning_pp.engine.config import Options
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
-from lightning_pp.sharding import DEFAULT_BUCKET_CAP_MB
 from lightning_pp.sharding.config import is_elementwise
 from lightning_pp.utils.dtypes import HALF, widened
 from lightning_pp.utils.trees import tensors_in
@@ -105,7 +104,7 @@ class Footprint:
             gradients, optimizer = sum(map(gradient, owned)), sum(map(update, share)) // divisor
             in_transit = sum(map(gradient, trained.values())) - gradients
             if options.sharding_stage == 2 and shards > 1:
-                cap = round((options.bucket_cap_mb or DEFAULT_BUCKET_CAP_MB) * 2**20)
+                cap = round(options.bucket_bytes)
                 in_transit += min(gradients, _BUCKETS_IN_TRANSIT * max([cap, *map(gradient, owned)]))
                 gradients = sum(map(gradient, share)) // divisor
             weights = sum(tensor.numel() * dtype(tensor).itemsize for tensor in (*held.values(), *common))

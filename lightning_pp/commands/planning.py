@@ -17,7 +17,6 @@ from lightning_pp.commands.meta_init import meta_copy, meta_model, meta_optimize
 from lightning_pp.commands.project import Project, open_project, quiet
 from lightning_pp.commands.text import paragraph, size, table
 from lightning_pp.engine.config import Options, check_devices, parse_options
-from lightning_pp.engine.model import sharding_config
 from lightning_pp.engine.parallel_dims import ParallelDims, resolve_dims
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition.blocks import ModelBlocks
@@ -26,7 +25,7 @@ from lightning_pp.pipeline.planner import choose
 from lightning_pp.pipeline.schedules import build_schedule
 from lightning_pp.pipeline.simulator import Costs, simulate
 from lightning_pp.replay.profiler import StepProfile
-from lightning_pp.sharding import check_optimizer
+from lightning_pp.sharding.config import check_optimizer
 from lightning_pp.strategy import summary
 from lightning_pp.utils.dtypes import HALF
 
@@ -127,7 +126,7 @@ class _Planner:
                 "The strategy cannot run manual optimization. Use automatic optimization with one optimizer."
             )
         optimizer = meta_optimizer(model, project.notes)
-        check_optimizer(optimizer, sharding_config(project.options))
+        check_optimizer(optimizer, project.options)
         self._project, self._model, self._optimizer_name = project, model, type(optimizer).__name__
         self._node_size, self._world_size = node_size, node_size * project.nodes
         self._footprint = Footprint(optimizer, project.notes)

@@ -21,6 +21,7 @@ from lightning_pp.engine.config import Options, parse_options
 from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.strategy.lightning_compat import PACKAGES
+from lightning_pp.utils import parsing
 from lightning_pp.utils.source import is_users_file
 
 _MODELS = tuple(package.LightningModule for package in PACKAGES)
@@ -80,8 +81,8 @@ def open_project(
             options=parse_options(**options),
             precision=setting(config.parse_precision, "precision"),
             devices=setting(config.parse_devices, "devices"),
-            nodes=setting(config.parse_count, "num_nodes", 1),
-            accumulation=setting(config.parse_count, "accumulate_grad_batches", 1),
+            nodes=setting(parsing.count, "num_nodes", 1),
+            accumulation=setting(parsing.count, "accumulate_grad_batches", 1),
         )
         if written is None:
             project.notes.append("`trainer.strategy` names another strategy, whose arguments were left out.")

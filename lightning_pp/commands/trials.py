@@ -23,11 +23,10 @@ from torch import Tensor
 
 from lightning_pp.commands import fixed_rng
 from lightning_pp.commands.project import DATA_MODULES, Project
-from lightning_pp.engine.model import sharding_config
 from lightning_pp.microbatch.cutter import Cutter, weigh
 from lightning_pp.microbatch.merging import merge
 from lightning_pp.pipeline.executor import loss_of
-from lightning_pp.sharding import check_optimizer
+from lightning_pp.sharding.config import check_optimizer
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.strategy import PipelineShardingStrategy
 from lightning_pp.utils.dtypes import widened
@@ -137,7 +136,7 @@ class Trial:
             theirs = lightning_compat.create_optimizers(model)[0][0]
             if lightning_compat.is_mock(model, theirs):
                 return None
-            check_optimizer(theirs, sharding_config(self.project.options))
+            check_optimizer(theirs, self.project.options)
             self._trained = [parameter for group in theirs.param_groups for parameter in group["params"]]
             ours = torch.optim.SGD(self._trained)
             ours.register_step_pre_hook(set_rate)

@@ -20,7 +20,7 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from lightning_pp.distributed.mesh import all_gather_values
+from lightning_pp.distributed.collectives import all_gather_values
 from lightning_pp.errors import PeerError
 
 DEPTH = 3
@@ -248,7 +248,7 @@ def _meet_locally(group: dist.ProcessGroup) -> socket.socket | None:
         own.bind(address)
         if first:
             own.listen()
-    addresses = all_gather_values(own and address, group)
+    addresses = all_gather_values(address if own else "", group)
     with contextlib.suppress(OSError):
         if own is not None and not first and all(addresses):
             own.connect(addresses[0])

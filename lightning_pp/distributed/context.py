@@ -13,7 +13,8 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from lightning_pp.distributed.mesh import Mesh, all_gather_values
+from lightning_pp.distributed.collectives import all_gather_values, all_reduce_max
+from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.distributed.p2p import Transport, connect
 from lightning_pp.distributed.rank_status import RankState, RankStatus, describe_wait, status_of
 from lightning_pp.distributed.watchdog import Watchdog
@@ -78,18 +79,16 @@ class DistributedContext:
         """Wait, briefly, for the ranks of this pipeline to come to the same call, which users may make on one alone."""
         limit = min(self.timeout, _LONGEST_MEETING)
         code = zlib.crc32(what.encode())
-        codes = torch.tensor([code, -code], device="cpu")
         try:
             if not self.usable:
                 raise RuntimeError("the ranks are no longer connected")
-            work: Any = dist.all_reduce(codes, dist.ReduceOp.MAX, self._meetings[mesh.pipeline_size], async_op=True)
-            work.wait(limit)
+            codes = all_reduce_max([code, -code], self._meetings[mesh.pipeline_size], limit=limit)
         except RuntimeError as error:
             raise PipelineError(
                 f"Rank {mesh.rank} came to {what}, which needs all ranks of its pipeline, and the others did not come "
                 f"within {limit.total_seconds():.0f} s. {remedy} ({error})"
             ) from None
-        if codes.tolist() != [code, -code]:
+        if codes != [code, -code]:
             raise PipelineError(f"Rank {mesh.rank} came to {what} and another rank to something else. {remedy}")
 
     def watch(self, group: dist.ProcessGroup) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.distributed import ProcessGroup
 
-from lightning_pp.distributed.mesh import all_gather_values, all_reduce_max
+from lightning_pp.distributed.collectives import all_gather_values, all_reduce_max
 
 
 class Lockstep:

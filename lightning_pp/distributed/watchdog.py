@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_pp.distributed import serialization
-from lightning_pp.distributed.mesh import all_gather_values
+from lightning_pp.distributed.collectives import all_gather_values
 from lightning_pp.distributed.rank_status import RankState, RankStatus
 from lightning_pp.errors import PeerError, PipelineError
 from lightning_pp.utils.torch_compat import default_store

@@ -1,63 +1,45 @@
 """The strategy's options, checked before any process starts.
 
 An `Options` from `parse_options` holds one spelling of each value, and parsing its fields again changes nothing.
-Every error names the key, the bad value and the remedy: TypeError for the wrong kind of thing, else ValueError.
 """
 
-import contextlib
-import difflib
-import math
-import numbers
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields
 from datetime import timedelta
-from functools import partial
-from typing import Any, Literal, TypeVar
-
-import torch
+from typing import Any, Literal
 
 from lightning_pp.pipeline.schedules import SCHEDULES
-
-Auto = Literal["auto"]
-_T = TypeVar("_T")
+from lightning_pp.sharding.config import ShardingConfig
+from lightning_pp.utils import parsing
+from lightning_pp.utils.parsing import Auto, option
 
 
 @dataclass(frozen=True)
-class Options:
-    """Normalised options. `PipelineShardingStrategy` says what each means."""
+class Options(ShardingConfig):
+    """`PipelineShardingStrategy` says what each means."""
 
-    pipeline_parallel_size: int | Auto = "auto"
-    num_microbatches: int | Auto = "auto"
-    microbatch_weight: Callable[[Any], Any] | None = None
-    overlap_accumulation: bool | Auto = "auto"
-    schedule: str = "auto"
-    stages_per_rank: int | Auto = "auto"
-    split_points: tuple[str, ...] | None = None
-    sync_recv: bool | Auto = "auto"
-    sharding_stage: int = 1
-    sharding_layout: Literal["auto", "parameter", "flat"] = "auto"
-    sharding_group_size: int | None = None
-    all_reduce_dtype: torch.dtype | None = None
-    reduce_scatter_dtype: torch.dtype | None = None
-    grad_dtype: torch.dtype | None = None
-    release_grads: bool = False
-    offload_optimizer: bool = False
-    activation_checkpointing: bool = False
-    bucket_cap_mb: float | None = None
-    state_dict_type: Literal["full", "sharded"] = "full"
+    pipeline_parallel_size: int | Auto = option("auto", parsing.count_or_auto)
+    num_microbatches: int | Auto = option("auto", parsing.count_or_auto)
+    microbatch_weight: Callable[[Any], Any] | None = option(None, parsing.function)
+    overlap_accumulation: bool | Auto = option("auto", parsing.flag_or_auto)
+    schedule: str = option("auto", parsing.choice("auto", *SCHEDULES))
+    stages_per_rank: int | Auto = option("auto", parsing.count_or_auto)
+    split_points: tuple[str, ...] | None = option(None, parsing.module_names)
+    sync_recv: bool | Auto = option("auto", parsing.flag_or_auto)
+    activation_checkpointing: bool = option(False, parsing.flag)
+    state_dict_type: Literal["full", "sharded"] = option("full", parsing.choice("full", "sharded"))
+
+
+PARSERS = {field.name: field.metadata["parser"] for field in fields(Options)}
 
 
 def parse_options(**kwargs: Any) -> Options:
-    """Validate and normalise options as people write them, in Python or in yaml."""
     for key, value in kwargs.items():
-        if key not in _PARSERS:
-            raise TypeError(
-                f"Unknown option {key}={value!r}.{_nearest(key.lower(), _PARSERS)} "
-                f"The options are {', '.join(_PARSERS)}."
-            )
-    options = Options(**{key: _PARSERS[key](key, value) for key, value in kwargs.items()})
+        if key not in PARSERS:
+            hint = parsing.nearest(key.lower(), PARSERS)
+            raise TypeError(f"Unknown option {key}={value!r}.{hint} The options are {', '.join(PARSERS)}.")
+    options = Options(**{key: PARSERS[key](key, value) for key, value in kwargs.items()})
     _check_stages_per_rank(options)
     _check_split_points(options)
     _check_sharding(options)
@@ -98,176 +80,18 @@ def parse_timeout(value: timedelta | float | str) -> timedelta:
         days, hours, minutes, rest = (float(part or 0) for part in clock.groups())
         seconds = ((days * 24 + hours) * 60 + minutes) * 60 + rest
     else:
-        seconds = _number("timeout", value, expected)
+        seconds = parsing.finite_number("timeout", value, expected)
     if not timedelta.resolution.total_seconds() <= seconds < timedelta.max.total_seconds():
-        raise ValueError(_invalid("timeout", value, expected))
+        raise ValueError(parsing.invalid("timeout", value, expected))
     return timedelta(seconds=seconds)
 
 
+_FIXED_STAGES_PER_RANK = {"gpipe": 1, "1f1b": 1, "zero_bubble": 1, "zero_bubble_v": 2}
 _CLOCK = re.compile(r"(?:(\d+) days?, *)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_DTYPES = {
-    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
-    **dict.fromkeys(("float64", "fp64", "double"), torch.float64),
-}
-
-
-def _invalid(key: str, value: object, expected: str, hint: str = "") -> str:
-    return f"{key}={value!r} is not valid.{hint} Use {expected}."
-
-
-def _nearest(word: str, names: Iterable[str]) -> str:
-    matches = difflib.get_close_matches(word, list(names), n=2)
-    return f" Did you mean {_either(map(repr, matches))}?" if matches else ""
-
-
-def _either(choices: Iterable[str]) -> str:
-    *others, last = choices
-    return f"{', '.join(others)} or {last}" if others else last
 
 
 def _divisors(number: int) -> str:
-    return _either(str(size) for size in range(1, number + 1) if number % size == 0)
-
-
-def _word(value: object) -> str | None:
-    """A string in its one spelling, or None for anything else."""
-    return re.sub(r"[\s-]+", "_", value.strip().lower()) if isinstance(value, str) else None
-
-
-def _is_none(value: object) -> bool:
-    return value is None or _word(value) in ("none", "null")
-
-
-def _look_up(key: str, value: object, table: Mapping[str, _T], expected: str) -> _T:
-    word = _word(value)
-    if word is None:
-        raise TypeError(_invalid(key, value, expected))
-    if word not in table:
-        raise ValueError(_invalid(key, value, expected, _nearest(word, table)))
-    return table[word]
-
-
-def _number(key: str, value: object, expected: str, words: Sequence[str] = ()) -> float:
-    """A finite number, perhaps quoted. `words` are what a string that is no number may have been meant as."""
-    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
-        raise TypeError(_invalid(key, value, expected))
-    with contextlib.suppress(ValueError, OverflowError):
-        if math.isfinite(number := float(value)):
-            return number
-    raise ValueError(_invalid(key, value, expected, _nearest(_word(value) or "", words)))
-
-
-def _count(key: str, value: object, expected: str, words: Sequence[str] = ()) -> int:
-    number = _number(key, value, expected, words)
-    if number < 1 or not number.is_integer():
-        raise ValueError(_invalid(key, value, expected))
-    return int(number)
-
-
-def _count_or_auto(key: str, value: object) -> int | Auto:
-    return "auto" if _word(value) == "auto" else _count(key, value, "a whole number from 1 up, or 'auto'", ["auto"])
-
-
-def _group_size(key: str, value: object) -> int | None:
-    return None if _is_none(value) else _count(key, value, "a whole number from 1 up, or None for all replicas")
-
-
-def _sharding_stage(key: str, value: object) -> int:
-    expected = "0 (no sharding), 1 (optimizer state) or 2 (gradients as well)"
-    number = _number(key, value, expected)
-    if number not in (0, 1, 2):
-        hint = " Weights are divided by the pipeline: raise pipeline_parallel_size for that." if number == 3 else ""
-        raise ValueError(_invalid(key, value, expected, hint))
-    return int(number)
-
-
-def _megabytes(key: str, value: object) -> float | None:
-    if _is_none(value):
-        return None
-    expected = "a positive number of megabytes, or None for the default"
-    number = _number(key, value, expected)
-    if number <= 0:
-        raise ValueError(_invalid(key, value, expected))
-    return number
-
-
-def _flag(key: str, value: object) -> bool:
-    return value if isinstance(value, bool) else _look_up(key, value, _BOOLEANS, "True or False")
-
-
-def _flag_or_auto(key: str, value: object) -> object:
-    if isinstance(value, bool):
-        return value
-    return _look_up(key, value, {**_BOOLEANS, "auto": "auto"}, "True, False or 'auto'")
-
-
-def _choice(names: Sequence[str], key: str, value: object) -> str:
-    return _look_up(key, value, {name: name for name in names}, _either(map(repr, names)))
-
-
-def _dtype(key: str, value: object) -> torch.dtype | None:
-    if _is_none(value):
-        return None
-    expected = "a floating dtype or its name (float32, bfloat16, float16, float64), or None"
-    word = _word(str(value) if isinstance(value, torch.dtype) else value)
-    if word is None:
-        raise TypeError(_invalid(key, value, expected))
-    name = word.removeprefix("torch.")
-    if name not in _DTYPES:
-        raise ValueError(_invalid(key, value, expected, _nearest(name, _DTYPES)))
-    return _DTYPES[name]
-
-
-def _function(key: str, value: object) -> object:
-    if _is_none(value):
-        return None
-    if not callable(value):
-        raise TypeError(_invalid(key, value, "a function from a micro-batch to its weight, or None for its rows"))
-    return value
-
-
-def _module_names(key: str, value: object) -> tuple[str, ...] | None:
-    if _is_none(value):
-        return None
-    expected = "a list of submodule names such as ['model.layers.8'], or None to balance automatically"
-    items = value.split(",") if isinstance(value, str) else value
-    # yaml reads the names of a Sequential's children as numbers.
-    if not isinstance(items, list | tuple) or not all(isinstance(item, str) or type(item) is int for item in items):
-        raise TypeError(_invalid(key, value, expected))
-    names = tuple(str(item).strip() for item in items)
-    if "" in names:
-        raise ValueError(_invalid(key, value, expected, " A name is empty."))
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(_invalid(key, value, "each name once", f" {repeated[0]!r} is repeated."))
-    return names
-
-
-_PARSERS: dict[str, Callable[[str, object], Any]] = {
-    "pipeline_parallel_size": _count_or_auto,
-    "num_microbatches": _count_or_auto,
-    "microbatch_weight": _function,
-    "overlap_accumulation": _flag_or_auto,
-    "schedule": partial(_choice, ("auto", *SCHEDULES)),
-    "stages_per_rank": _count_or_auto,
-    "split_points": _module_names,
-    "sync_recv": _flag_or_auto,
-    "sharding_stage": _sharding_stage,
-    "sharding_layout": partial(_choice, ("auto", "parameter", "flat")),
-    "sharding_group_size": _group_size,
-    "all_reduce_dtype": _dtype,
-    "reduce_scatter_dtype": _dtype,
-    "grad_dtype": _dtype,
-    "release_grads": _flag,
-    "offload_optimizer": _flag,
-    "activation_checkpointing": _flag,
-    "bucket_cap_mb": _megabytes,
-    "state_dict_type": partial(_choice, ("full", "sharded")),
-}
-
-_FIXED_STAGES_PER_RANK = {"gpipe": 1, "1f1b": 1, "zero_bubble": 1, "zero_bubble_v": 2}
+    return parsing.either(str(size) for size in range(1, number + 1) if number % size == 0)
 
 
 def _required_stages_per_rank(options: Options) -> tuple[int | None, str]:

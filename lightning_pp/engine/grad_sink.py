@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from lightning_pp.engine.model import PartitionedModel
-from lightning_pp.sharding import FirstStepReducer, ShardedOptimizer
+from lightning_pp.sharding.first_step import FirstStepReducer
+from lightning_pp.sharding.optimizer import ShardedOptimizer
 
 
 class GradientSink:

@@ -26,7 +26,8 @@ from lightning_pp.pipeline.runner import Microbatch, Runner
 from lightning_pp.replay.coroutine import Environment
 from lightning_pp.replay.patches import Wrapper
 from lightning_pp.replay.profiler import StepProfile
-from lightning_pp.sharding import DEFAULT_BUCKET_CAP_MB, ShardedOptimizer, ShardingConfig, StateReader
+from lightning_pp.sharding.optimizer import ShardedOptimizer
+from lightning_pp.sharding.param_shard import StateReader
 from lightning_pp.tensors.placeholder import drop, is_placeholder, protect, unprotect
 from lightning_pp.utils import rng
 from lightning_pp.utils.dtypes import HALF
@@ -35,19 +36,6 @@ from lightning_pp.utils.trees import tensors_in
 
 _ATTRIBUTE = "_lightning_pp_split"
 _ALL_RANKS = "Run it on every rank, or enter `with trainer.strategy.full_weights():` on every rank around it."
-
-
-def sharding_config(options: Options) -> ShardingConfig:
-    return ShardingConfig(
-        stage=options.sharding_stage,
-        layout=options.sharding_layout,
-        all_reduce_dtype=options.all_reduce_dtype,
-        reduce_scatter_dtype=options.reduce_scatter_dtype,
-        grad_dtype=options.grad_dtype,
-        release_grads=options.release_grads,
-        offload=options.offload_optimizer,
-        bucket_cap_mb=options.bucket_cap_mb or DEFAULT_BUCKET_CAP_MB,
-    )
 
 
 class PartitionedModel:
@@ -71,7 +59,7 @@ class PartitionedModel:
         self.model, self.dims, self.options, self.cluster = model, dims, options, cluster
         self.mesh = mesh = cluster.mesh(dims.pipeline_size, dims.shard_count)
         self.recorder = Recorder(mesh.rank, mesh.device)
-        self.lockstep = Lockstep(mesh.replicas_host if sharding_config(options).scatters(mesh) else None)
+        self.lockstep = Lockstep(mesh.replicas_host if options.scatters(mesh) else None)
         self.optimizer: ShardedOptimizer | None = None
         self.masters: dict[str, Tensor] = {}
         self.saved_state: StateReader | None = None
@@ -203,7 +191,7 @@ class PartitionedModel:
                 late=self.ties.lent,
                 masters=self.masters,
                 mesh=self.mesh,
-                config=sharding_config(self.options),
+                config=self.options,
                 model=self.model,
             )
             self.masters = {}

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import numpy as np
 from torch import nn
 
+from lightning_pp.distributed.mesh import rank_grid
 from lightning_pp.engine.config import Options
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.pipeline.planner import Candidate
@@ -23,6 +25,13 @@ class ParallelDims:
     replica_count: int
     shard_count: int
     candidates: tuple[Candidate, ...]
+
+    def coordinate(self, rank: int) -> tuple[int, int]:
+        """A rank's replica and its place in that pipeline, for when there may be no mesh yet."""
+        ((replica, place),) = np.argwhere(
+            rank_grid(self.replica_count * self.pipeline_size, self.pipeline_size) == rank
+        )
+        return int(replica), int(place)
 
     def model_blocks(self, model: nn.Module, options: Options) -> ModelBlocks:
         stages = len(self.candidates[0].ranks)

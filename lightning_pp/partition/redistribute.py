@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_pp.distributed.mesh import Mesh, all_gather_values
+from lightning_pp.distributed.collectives import all_gather_values
+from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition import transfer
 from lightning_pp.partition.blocks import ModelBlocks

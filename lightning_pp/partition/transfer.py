@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_pp.distributed.mesh import Mesh, all_gather_values
+from lightning_pp.distributed.collectives import all_gather_values
+from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils.profiling import Phase, phase
 
@@ -65,7 +66,7 @@ def broadcast(tensors: Sequence[Tensor], mesh: Mesh) -> None:
     tensors = sorted(tensors, key=lambda tensor: -tensor.element_size())
     parts = [_bytes(tensor.to(_carrier(mesh)).contiguous()) for tensor in tensors]
     data = parts[0] if len(parts) == 1 else torch.cat(parts)
-    dist.broadcast(data, mesh.pipeline_rank, mesh.replicas)
+    dist.broadcast(data, group=mesh.replicas, group_src=0)
     if mesh.replica:
         for tensor, part in zip(tensors, data.split([len(part) for part in parts]), strict=True):
             tensor.copy_(part.view(tensor.dtype).view(tensor.shape))

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_pp.distributed.collectives import all_gather_values
 from lightning_pp.distributed.lockstep import Lockstep
-from lightning_pp.distributed.mesh import Mesh, all_gather_values
+from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.distributed.p2p import Transport
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition.blocks import ModelBlocks

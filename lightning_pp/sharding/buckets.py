@@ -116,7 +116,7 @@ def _fill(slots: list[BucketParam], flat: bool, config: ShardingConfig) -> Itera
         bucket = slot.bucket = filling[key]
         bucket.slots.append(slot)
         sizes[bucket] = sizes.get(bucket, 0) + slot.numel * bucket.grad_dtype.itemsize
-        if sizes[bucket] >= config.bucket_cap_mb * 2**20:
+        if sizes[bucket] >= config.bucket_bytes:
             yield filling.pop(key)
     yield from filling.values()
 

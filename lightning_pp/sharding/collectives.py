@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup, Work
+from torch.distributed import Work
 
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.buckets import Bucket
@@ -124,12 +124,3 @@ class Collectives:
                 sent[target], received[source] = outgoing.numel(), incoming.numel()
                 dist.all_to_all_single(incoming, outgoing, received, sent, group=self._mesh.shard_group)
                 own.add_(incoming)
-
-
-def any_rank(flags: list[bool], group: ProcessGroup) -> list[bool]:
-    """For each flag, whether it is set on any rank of a gloo group."""
-    if group.size() == 1 or not flags:
-        return flags
-    tensor = torch.tensor(flags, dtype=torch.uint8, device="cpu")
-    dist.all_reduce(tensor, op=dist.ReduceOp.MAX, group=group)
-    return tensor.bool().tolist()

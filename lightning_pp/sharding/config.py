@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import UnsupportedError
-
-DEFAULT_BUCKET_CAP_MB = 16.0
+from lightning_pp.utils import parsing
+from lightning_pp.utils.parsing import option
 
 _ELEMENTWISE = (
     optim.ASGD,
@@ -33,22 +33,36 @@ _DISTRIBUTED = {"ZeroRedundancyOptimizer", "PostLocalSGDOptimizer", "OSS", "Dist
 _WHOLE_MODEL_PACKAGES = {"dadaptation", "prodigyopt", "schedulefree"}
 
 
+def _sharding_stage(key: str, value: object) -> int:
+    expected = "0 (no sharding), 1 (optimizer state) or 2 (gradients as well)"
+    number = parsing.finite_number(key, value, expected)
+    if number not in (0, 1, 2):
+        hint = " Weights are divided by the pipeline: raise pipeline_parallel_size for that." if number == 3 else ""
+        raise ValueError(parsing.invalid(key, value, expected, hint))
+    return int(number)
+
+
 @dataclass(frozen=True)
 class ShardingConfig:
-    """How gradients and optimizer state are held. The size of a sharding group is the mesh's."""
+    """The strategy's options for how gradients and optimizer state are held."""
 
-    stage: int = 1
-    layout: Literal["auto", "parameter", "flat"] = "auto"
-    all_reduce_dtype: torch.dtype | None = None
-    reduce_scatter_dtype: torch.dtype | None = None
-    grad_dtype: torch.dtype | None = None
-    release_grads: bool = False
-    offload: bool = False
-    bucket_cap_mb: float = DEFAULT_BUCKET_CAP_MB
+    sharding_stage: int = option(1, _sharding_stage)
+    sharding_layout: Literal["auto", "parameter", "flat"] = option("auto", parsing.choice("auto", "parameter", "flat"))
+    sharding_group_size: int | None = option(None, parsing.group_size)
+    all_reduce_dtype: torch.dtype | None = option(None, parsing.dtype)
+    reduce_scatter_dtype: torch.dtype | None = option(None, parsing.dtype)
+    grad_dtype: torch.dtype | None = option(None, parsing.dtype)
+    release_grads: bool = option(False, parsing.flag)
+    offload_optimizer: bool = option(False, parsing.flag)
+    bucket_cap_mb: float | None = option(None, parsing.megabytes)
+
+    @property
+    def bucket_bytes(self) -> float:
+        return (self.bucket_cap_mb or 16.0) * 2**20
 
     def scatters(self, mesh: Mesh) -> bool:
         """Whether gradients are sharded. In a sharding group of one, stage 2 would only add traffic."""
-        return self.stage == 2 and mesh.shard_count > 1
+        return self.sharding_stage == 2 and mesh.shard_count > 1
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:
@@ -80,10 +94,10 @@ def check_optimizer(optimizer: Optimizer, config: ShardingConfig) -> None:
             f"{name} works on all parameters and their state together, but a rank holds only a part of them. "
             "Use an optimizer that updates each parameter on its own, or strategy='ddp'."
         )
-    if config.layout == "flat" and not is_elementwise(optimizer):
+    if config.sharding_layout == "flat" and not is_elementwise(optimizer):
         raise UnsupportedError(
             f"sharding_layout='flat' cuts parameters into slices, and {name} is not known to be elementwise. "
             "Use sharding_layout='parameter' or 'auto'."
         )
-    if config.offload and any(group.get("capturable") for group in optimizer.param_groups):
+    if config.offload_optimizer and any(group.get("capturable") for group in optimizer.param_groups):
         raise UnsupportedError("offload_optimizer updates on the host, which capturable=True cannot. Drop one of them.")

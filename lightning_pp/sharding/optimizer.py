@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_pp.distributed.mesh import Mesh, all_gather_values
+from lightning_pp.distributed.collectives import all_gather_values, any_rank
+from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import PipelineError
-from lightning_pp.sharding.collectives import Collectives, any_rank
+from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.sharding.config import ShardingConfig, check_optimizer
 from lightning_pp.sharding.grad_accumulator import GradAccumulator, product
 from lightning_pp.sharding.grad_views import GradView, NormGradView, OpaqueGradView, RealGradView
@@ -69,7 +70,7 @@ class ShardedOptimizer:
         self.optimizer = optimizer
         self._mesh = mesh
         self._collectives = Collectives(mesh, config)
-        self._weights = MasterWeights(mesh.device, offload=config.offload)
+        self._weights = MasterWeights(mesh.device, offload=config.offload_optimizer)
         self._arrivals = PendingGathers(model if mesh.shard_count > 1 else None, mesh.device)
         self._updater = Updater(optimizer, self._weights, self._collectives)
         self._roster = ParamRegistry(optimizer, chunks, late, self._weights, mesh, config)

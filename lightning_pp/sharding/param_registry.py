@@ -51,8 +51,8 @@ class ParamRegistry:
         self._weights = weights
         self._mesh = mesh
         self._config = config
-        self._flat = config.layout == "flat" or (
-            config.layout == "auto" and mesh.shard_count > 1 and is_elementwise(optimizer)
+        self._flat = config.sharding_layout == "flat" or (
+            config.sharding_layout == "auto" and mesh.shard_count > 1 and is_elementwise(optimizer)
         )
         self._loads = [0] * mesh.shard_count
         self._groups: dict[int, dict[str, Any]] = {}

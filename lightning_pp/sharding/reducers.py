@@ -13,9 +13,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from lightning_pp.distributed.collectives import any_rank
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.buckets import Bucket, BucketParam
-from lightning_pp.sharding.collectives import Collectives, any_rank
+from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.sharding.comm_stream import CommStream
 from lightning_pp.utils.torch_compat import foreach_zero
 

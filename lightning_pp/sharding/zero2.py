@@ -18,9 +18,10 @@ from functools import partial
 
 from torch import Tensor
 
+from lightning_pp.distributed.collectives import any_rank
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.buckets import Bucket, BucketParam
-from lightning_pp.sharding.collectives import Collectives, any_rank
+from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.sharding.reducers import Reducer
 from lightning_pp.utils.profiling import Phase, phase
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lightning_pp.distributed.mesh import all_gather_values
+from lightning_pp.distributed.collectives import all_gather_values
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.microbatch.cutter import Cutter, UncuttableError, tensors
 from lightning_pp.pipeline import timeline
@@ -123,7 +123,7 @@ class Fitting:
         recorder, mesh = self._split.recorder, self._split.mesh
         own, recorder.spans = recorder.spans or [], None
         spans = [
-            timeline.Span(*span)
+            timeline.Span._make(span)
             for found in all_gather_values([tuple(s) for s in own], mesh.world_host)
             for span in found
         ]

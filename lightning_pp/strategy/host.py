@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_pp.distributed.collectives import all_gather_values
 from lightning_pp.distributed.lockstep import Lockstep
-from lightning_pp.distributed.mesh import exchange_plain
 from lightning_pp.microbatch.side_effects import Fields, Snapshot
 from lightning_pp.microbatch.watching import Obstacle, Watcher
 from lightning_pp.pipeline.executor import loss_seeds
@@ -53,7 +54,7 @@ class StepHost:
         roots += [("self", self._split.model), ("trainer", Fields(trainer, ["should_stop"]))]
         roots += [("optimizer", group) for group in trainer.optimizers[0].param_groups]
         roots += [("scheduler", Fields(config.scheduler, ["last_epoch"])) for config in trainer.lr_scheduler_configs]
-        return Snapshot(roots, (package.Trainer, package.loggers.Logger), thorough=thorough)
+        return Snapshot(roots, (package.Trainer, package.loggers.Logger, DeviceMesh), thorough=thorough)
 
     def parameters(self) -> list[Tensor]:
         weights = (weight.tensor for weight in self._split.model_blocks.weights if weight.is_parameter)
@@ -65,7 +66,9 @@ class StepHost:
     def gather(self, value: Any) -> list[Any]:
         """Every rank's plain value, in the order of the ranks."""
         runner = self._split.runner
-        pipelines = exchange_plain([value] if runner is None else runner.gather(value), self._split.mesh.replicas_host)
+        pipelines = all_gather_values(
+            [value] if runner is None else runner.gather(value), self._split.mesh.replicas_host
+        )
         return [each for pipeline in pipelines for each in pipeline]
 
     @contextlib.contextmanager

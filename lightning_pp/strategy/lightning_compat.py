@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import Executor
 from types import ModuleType
 from typing import Any
 
 import lightning.pytorch
 from lightning.fabric.utilities.distributed import _sync_ddp_if_available as all_reduce
 from lightning.fabric.utilities.rank_zero import rank_zero_module
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DistributedSampler
+
+from lightning_pp.utils.patching import Patch, Patches
 
 __all__ = ["all_reduce"]
 
@@ -86,17 +90,21 @@ def is_lightnings(code: Any) -> bool:
     return str(getattr(code, "__module__", None)).partition(".")[0] in ("lightning", "pytorch_lightning")
 
 
-@contextlib.contextmanager
-def trainer_replaced(modules: list[Any], stand_in: Any) -> Iterator[None]:
-    """Have LightningModules see `stand_in` as their Trainer."""
-    attached = [(vars(module), module._trainer) for module in modules if module._trainer is not None]
-    for fields, _ in attached:
-        fields["_trainer"] = stand_in
-    try:
-        yield
-    finally:
-        for fields, trainer in attached:
-            fields["_trainer"] = trainer
+def is_lightning_module(module: object) -> bool:
+    return isinstance(module, tuple(package.LightningModule for package in PACKAGES))
+
+
+def trainer_replaced(modules: list[Any], view: object) -> Patches:
+    """Have LightningModules see `view` as their Trainer."""
+    patches = Patches()
+    for module in modules:
+        if module._trainer is not None:
+            patches.set(Patch.TRAINER_VIEW, module, "_trainer", view)
+    return patches
+
+
+def set_device_mesh(model: Any, mesh: DeviceMesh | None) -> None:
+    model._device_mesh = mesh
 
 
 def before_optimizer_step(plugin: Any, model: Any, optimizer: Any) -> None:
@@ -161,11 +169,9 @@ def loader_states(loader: Any) -> list[Any]:
     return type(loader)._state_dicts(loader)
 
 
-def pin_loader_states(loader: Any, states: list[Any] | None) -> None:
-    """Have a checkpoint save `states` for the stateful loaders, or with None their own."""
-    vars(loader).pop("_state_dicts", None)
-    if states is not None:
-        loader._state_dicts = lambda: states
+def pin_loader_states(loader: Any, states: list[Any]) -> Patches:
+    """Have a checkpoint save `states` for the stateful loaders."""
+    return Patches().set(Patch.LOADER_STATES, loader, "_state_dicts", lambda: states)
 
 
 def keep_signals_local(trainer: Any, on_requeue: Callable[[int], None]) -> None:
@@ -177,10 +183,10 @@ def keep_signals_local(trainer: Any, on_requeue: Callable[[int], None]) -> None:
             trainer.strategy.launcher.kill(signum)
         connector.received_sigterm = True
 
-    connector._sigterm_notifier_fn = note_sigterm
+    patches = Patches().set(Patch.SIGNALS, connector, "_sigterm_notifier_fn", note_sigterm)
+    patches.set(Patch.SIGNALS, connector, "_slurm_sigusr_handler_fn", lambda signum, _: on_requeue(signum))
     # A rank that stops tells the others anyway, and this would synchronise all ranks and devices before each batch.
-    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
-    connector._slurm_sigusr_handler_fn = lambda signum, _: on_requeue(signum)
+    patches.set(Patch.SIGNALS, trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
 
 
 def save_and_requeue(trainer: Any, signum: int) -> None:
@@ -188,18 +194,40 @@ def save_and_requeue(trainer: Any, signum: int) -> None:
     type(connector)._slurm_sigusr_handler_fn(connector, signum, None)
 
 
-@contextlib.contextmanager
-def finetuning_by_identity(model: Any) -> Iterator[None]:
+def finetuning_by_identity(model: Any) -> Patches:
     """`BaseFinetuning` finds a parameter in the optimizer by comparing values, which most ranks do not have."""
-    base = package_of(model).callbacks.BaseFinetuning
-    original = vars(base)["filter_on_optimizer"]
 
     def unlisted(optimizer: Any, params: Any) -> list[Any]:
         listed = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         return [parameter for parameter in params if id(parameter) not in listed]
 
-    base.filter_on_optimizer = staticmethod(unlisted)
-    try:
-        yield
-    finally:
-        base.filter_on_optimizer = original
+    base = package_of(model).callbacks.BaseFinetuning
+    return Patches().set(Patch.FINETUNING, base, "filter_on_optimizer", staticmethod(unlisted))
+
+
+class CheckpointIOView:
+    """Implements the checkpoint manager's `CheckpointPlugin`."""
+
+    def __init__(self, plugin: Any) -> None:
+        self.plugin = plugin
+        self._layers: list[Any] = [plugin]
+        modules = [importlib.import_module(f"{package.__name__}.plugins.io.wrapper") for package in PACKAGES]
+        wrappers: Any = tuple(module._WrappingCheckpointIO for module in modules)
+        while isinstance(self._layers[-1], wrappers):
+            self._layers.append(self._layers[-1].checkpoint_io)
+        asynchronous = tuple(package.plugins.AsyncCheckpointIO for package in PACKAGES)
+        self._writer: Any = next((layer for layer in self._layers if isinstance(layer, asynchronous)), None)
+
+    @property
+    def executor(self) -> Executor | None:
+        return self._writer and self._writer._executor
+
+    def take_error(self) -> BaseException | None:
+        if self._writer is None:
+            return None
+        error, self._writer._error = self._writer._error, None
+        return error
+
+    def is_stock(self, method: str) -> bool:
+        stock = {f"{name}.{method}" for name in ["TorchCheckpointIO", "AsyncCheckpointIO", "_WrappingCheckpointIO"]}
+        return all(getattr(getattr(layer, method), "__qualname__", None) in stock for layer in self._layers)

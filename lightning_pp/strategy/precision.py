@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_pp.distributed.mesh import all_gather_values
+from lightning_pp.distributed.collectives import all_gather_values
 from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.errors import PipelineError
 from lightning_pp.pipeline.executor import loss_of
-from lightning_pp.sharding import LossScaler
+from lightning_pp.sharding.loss_scaler import LossScaler
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.utils.torch_compat import DisableTorchFunction
 from lightning_pp.utils.trees import tensors_in

@@ -7,6 +7,7 @@ from collections import deque
 from typing import Any
 
 from lightning_pp.strategy import lightning_compat
+from lightning_pp.utils.patching import Patches
 
 
 class _Peekable:
@@ -16,6 +17,7 @@ class _Peekable:
         self._iterator, self._loader = iterator, loader
         self._waiting: deque[tuple[Any, list[Any]]] = deque()
         self._exhausted = False
+        self._pinned = Patches()
 
     def peek(self, count: int) -> list[Any]:
         while len(self._waiting) < count and not self._exhausted:
@@ -28,7 +30,9 @@ class _Peekable:
         return [item for item, _ in self._waiting][:count]
 
     def _pin(self) -> None:
-        lightning_compat.pin_loader_states(self._loader, self._waiting[0][1] if self._waiting else None)
+        self._pinned.undo()
+        if self._waiting:
+            self._pinned = lightning_compat.pin_loader_states(self._loader, self._waiting[0][1])
 
     def __iter__(self) -> _Peekable:
         return self

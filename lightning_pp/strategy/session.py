@@ -12,13 +12,16 @@ from torch import Tensor, nn
 
 from lightning_pp.checkpoint.manager import CheckpointManager
 from lightning_pp.deferred_init.context import DeferredInit
+from lightning_pp.distributed.collectives import all_gather_values, all_reduce_max
 from lightning_pp.distributed.context import DistributedContext
-from lightning_pp.distributed.mesh import Mesh, all_gather_values, all_reduce_max
+from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.engine.config import Options
-from lightning_pp.engine.model import PartitionedModel, sharding_config
+from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.engine.parallel_dims import ParallelDims, needs_model, resolve_dims
 from lightning_pp.errors import PipelineError, UnsupportedError
-from lightning_pp.sharding import LossScaler, ShardedOptimizer, check_optimizer
+from lightning_pp.sharding.config import check_optimizer
+from lightning_pp.sharding.loss_scaler import LossScaler
+from lightning_pp.sharding.optimizer import ShardedOptimizer
 from lightning_pp.strategy import lightning_compat, logs, validation
 from lightning_pp.strategy.fitting import Fitting
 from lightning_pp.strategy.precision import Updates
@@ -70,7 +73,15 @@ class Session:
 
     @cached_property
     def mesh(self) -> Mesh:
-        return self._connected().mesh(self.dims.pipeline_size, self.dims.shard_count)
+        mesh = self._connected().mesh(self.dims.pipeline_size, self.dims.shard_count)
+        lightning_compat.set_device_mesh(self._model, mesh.device_mesh)
+        return mesh
+
+    def make_mesh_early(self) -> None:
+        """So that `setup` and `configure_model` have `device_mesh`, unless the model has to tell its shape."""
+        lightning_compat.set_device_mesh(self._model, None)
+        if not needs_model(self._options, self._sizes[1]):
+            _ = self.mesh
 
     @cached_property
     def split(self) -> PartitionedModel:
@@ -110,7 +121,7 @@ class Session:
         split.connect_fetcher()
         self.steps = Steps(split)
         self._undo.callback(self.steps.close)
-        replicas = split.mesh.replicas if split.runner else None
+        replicas = self.mesh.replicas if self.mesh.pipeline_size > 1 else None
         logs.sync_metrics_over(self._model, replicas)
         self._undo.callback(logs.restore_metrics)
         if replicas is not None:
@@ -123,7 +134,7 @@ class Session:
         split, optimizer = self.split, trainer.optimizers[0]
         if lightning_compat.is_mock(self._model, optimizer):
             raise UnsupportedError("`configure_optimizers` returned None. Return an optimizer, or call `validate`.")
-        check_optimizer(optimizer, sharding_config(self._options))
+        check_optimizer(optimizer, self._options)
         validation.check_parameters(self._model, optimizer)
         if split.optimizer is not None and split.optimizer.optimizer is not optimizer:
             split.stop_optimizer(widen=False)

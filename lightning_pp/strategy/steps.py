@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from lightning_pp.distributed.collectives import any_rank
 from lightning_pp.engine.grad_sink import GradientSink
-from lightning_pp.engine.model import PartitionedModel, sharding_config
+from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.microbatch.cutter import tensors
 from lightning_pp.microbatch.solo import Solo
@@ -25,8 +26,7 @@ from lightning_pp.pipeline.planner import choose
 from lightning_pp.pipeline.runner import Microbatch, Plan, Runner
 from lightning_pp.replay.coroutine import Environment
 from lightning_pp.replay.profiler import StepProfile, has_inner_hooks
-from lightning_pp.sharding import FirstStepReducer
-from lightning_pp.sharding.collectives import any_rank
+from lightning_pp.sharding.first_step import FirstStepReducer
 from lightning_pp.strategy.logs import LogCall, LogCollector
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils import rng
@@ -266,9 +266,7 @@ class Steps:
         split.model.zero_grad()
         sums: dict[str, Tensor] = {}
         if split.lockstep.binding:
-            with contextlib.closing(
-                FirstStepReducer(split.parameters(), self._mesh, sharding_config(self._options))
-            ) as interim:
+            with contextlib.closing(FirstStepReducer(split.parameters(), self._mesh, self._options)) as interim:
                 output, profile = runner.learn(job, GradientSink(split, interim), with_replicas=True)
                 sums = interim.sums()
         else:

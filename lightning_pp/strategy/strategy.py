@@ -20,11 +20,12 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_pp.checkpoint.manager import CheckpointManager
+from lightning_pp.distributed.collectives import any_rank
 from lightning_pp.distributed.context import DistributedContext
 from lightning_pp.distributed.mesh import Mesh
-from lightning_pp.engine.config import check_devices, parse_options, parse_timeout
+from lightning_pp.engine.config import PARSERS, check_devices, parse_options, parse_timeout
 from lightning_pp.errors import PipelineError, UnsupportedError
-from lightning_pp.sharding import LossScaler
+from lightning_pp.sharding.loss_scaler import LossScaler
 from lightning_pp.strategy import lightning_compat, validation
 from lightning_pp.strategy.gather import all_gather
 from lightning_pp.strategy.session import Session
@@ -95,27 +96,8 @@ class PipelineShardingStrategy(DDPStrategy):
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
     ) -> None:
-        self._options = parse_options(
-            pipeline_parallel_size=pipeline_parallel_size,
-            num_microbatches=num_microbatches,
-            microbatch_weight=microbatch_weight,
-            overlap_accumulation=overlap_accumulation,
-            schedule=schedule,
-            stages_per_rank=stages_per_rank,
-            split_points=split_points,
-            sync_recv=sync_recv,
-            sharding_stage=sharding_stage,
-            sharding_layout=sharding_layout,
-            sharding_group_size=sharding_group_size,
-            all_reduce_dtype=all_reduce_dtype,
-            reduce_scatter_dtype=reduce_scatter_dtype,
-            grad_dtype=grad_dtype,
-            release_grads=release_grads,
-            offload_optimizer=offload_optimizer,
-            activation_checkpointing=activation_checkpointing,
-            bucket_cap_mb=bucket_cap_mb,
-            state_dict_type=state_dict_type,
-        )
+        given = locals()
+        self._options = parse_options(**{name: given[name] for name in PARSERS})
         if start_method != "popen":
             raise UnsupportedError(
                 f"start_method={start_method!r} returns one rank's weights to the main process, and no rank has them "
@@ -145,12 +127,12 @@ class PipelineShardingStrategy(DDPStrategy):
     @property
     def data_parallel_rank(self) -> int:
         """This rank's replica."""
-        return self.global_rank // self._state.dims.pipeline_size
+        return self._state.dims.coordinate(self.global_rank)[0]
 
     @property
     def pipeline_rank(self) -> int:
         """This rank's place in its pipeline."""
-        return self.global_rank % self._state.dims.pipeline_size
+        return self._state.dims.coordinate(self.global_rank)[1]
 
     @property
     def loss_scale(self) -> float:
@@ -222,6 +204,7 @@ class PipelineShardingStrategy(DDPStrategy):
         cluster.watch(cluster.world_host)
         validation.check_same_options(self._options, trainer, cluster.world_host)
         validation.check_trainer(trainer, self.world_size)
+        self._current.make_mesh_early()
         lightning_compat.keep_signals_local(trainer, self._current.requeue_signals.append)
         if trainer.state.fn == "fit":
             self._scale = LossScaler() if trainer.precision in ("16-true", "16-mixed") else None
@@ -349,11 +332,14 @@ class PipelineShardingStrategy(DDPStrategy):
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        votes = torch.tensor(int(decision), device="cpu")
-        dist.all_reduce(votes, group=self._state.world_host)
-        return int(votes) == self.world_size if all else bool(votes)
+        some, not_all = any_rank([bool(decision), not decision], self._state.world_host)
+        return not not_all if all else some
 
     # Checkpoints.
+
+    @property
+    def _checkpoint_plugin(self) -> lightning_compat.CheckpointIOView:
+        return lightning_compat.CheckpointIOView(self.checkpoint_io)
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
@@ -375,15 +361,15 @@ class PipelineShardingStrategy(DDPStrategy):
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         extra = {"loss_scale": self._scale.state_dict()} if self._scale else {}
-        self._checkpoints.save(checkpoint, filepath, self._mesh, self.checkpoint_io, storage_options, extra)
+        self._checkpoints.save(checkpoint, filepath, self._mesh, self._checkpoint_plugin, storage_options, extra)
 
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
-        self._checkpoints.remove(filepath, self._mesh, self.checkpoint_io)
+        self._checkpoints.remove(filepath, self._mesh, self._checkpoint_plugin)
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        return self._checkpoints.load(checkpoint_path, self._state.world_host, self.checkpoint_io, weights_only)
+        return self._checkpoints.load(checkpoint_path, self._state.world_host, self._checkpoint_plugin, weights_only)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

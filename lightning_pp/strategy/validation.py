@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_pp.distributed.mesh import Mesh, all_gather_values, all_reduce_max
+from lightning_pp.distributed.collectives import all_gather_values, all_reduce_max
+from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.engine.config import Options
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.strategy import lightning_compat

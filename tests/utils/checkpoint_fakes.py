@@ -9,6 +9,7 @@ from torch import nn
 from lightning_pp.checkpoint.manager import CheckpointManager
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.param_shard import ParamShard
+from lightning_pp.strategy.lightning_compat import CheckpointIOView
 from lightning_pp.tensors.placeholder import drop, is_placeholder
 
 
@@ -127,10 +128,10 @@ class Rank:
         }
         if hook:
             hook(checkpoint)
-        self.checkpoints.save(checkpoint, path, self.mesh, self.io, None, {"scale": 8.0})
+        self.checkpoints.save(checkpoint, path, self.mesh, CheckpointIOView(self.io), None, {"scale": 8.0})
 
     def read(self, path, weights_only=True):
-        return self.checkpoints.load(path, self.mesh.world_host, self.io, weights_only)
+        return self.checkpoints.load(path, self.mesh.world_host, CheckpointIOView(self.io), weights_only)
 
     def load(self, path):
         checkpoint = self.read(path)

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_pp.distributed.mesh import Mesh
-from lightning_pp.sharding import ShardedOptimizer, ShardingConfig
+from lightning_pp.sharding.config import ShardingConfig
+from lightning_pp.sharding.optimizer import ShardedOptimizer
 
 HALF = (torch.float16, torch.bfloat16)
 _meshes = {}
@@ -59,7 +60,8 @@ class Rig:
             convert(self.model) if callable(convert) else self.model.to(convert)
         self.rounded = copy.deepcopy(self.model)
         self.named = dict(self.model.named_parameters())
-        config = ShardingConfig(**{"bucket_cap_mb": 200 / 2**20, **options})
+        names = {"stage": "sharding_stage", "layout": "sharding_layout", "offload": "offload_optimizer"}
+        config = ShardingConfig(**{"bucket_cap_mb": 200 / 2**20, **{names.get(k, k): v for k, v in options.items()}})
         self.sharded = ShardedOptimizer(
             self.optimizer,
             chunks=[self.named],

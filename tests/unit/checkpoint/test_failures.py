@@ -20,6 +20,7 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO, CheckpointIO, TorchC
 from lightning_pp.checkpoint import atomic_write, consolidate
 from lightning_pp.checkpoint.manager import CheckpointManager
 from lightning_pp.errors import CheckpointError
+from lightning_pp.strategy.lightning_compat import CheckpointIOView
 from tests.utils.checkpoint_fakes import Rank, assert_same, mesh_of, plain_checkpoint
 from tests.utils.harness import launch
 
@@ -43,11 +44,11 @@ class DirectIO(CheckpointIO):
 
 def put(form, step, path, mesh, io=None):
     checkpoint = {"global_step": step, "state_dict": {"w": torch.full((3,), step)}}
-    CheckpointManager(form).save(checkpoint, path, mesh, io or TorchCheckpointIO(), None, {})
+    CheckpointManager(form).save(checkpoint, path, mesh, CheckpointIOView(io or TorchCheckpointIO()), None, {})
 
 
 def step_at(path, mesh):
-    checkpoint = CheckpointManager("full").load(path, mesh.world_host, TorchCheckpointIO(), True)
+    checkpoint = CheckpointManager("full").load(path, mesh.world_host, CheckpointIOView(TorchCheckpointIO()), True)
     assert checkpoint["state_dict"]["w"].tolist() == [checkpoint["global_step"]] * 3
     return checkpoint["global_step"]
 
@@ -238,7 +239,7 @@ def _asynchronous(form):
 
     inner.broken = True
     rank.save("d/new.ckpt")
-    rank.checkpoints.remove("d/old.ckpt", mesh, rank.io)
+    rank.checkpoints.remove("d/old.ckpt", mesh, CheckpointIOView(rank.io))
     inner.gate.set()
     with pytest.raises(CheckpointError, match=r"new\.ckpt in the background.*No space"):
         rank.checkpoints.teardown(mesh.world_host)
@@ -247,7 +248,7 @@ def _asynchronous(form):
     inner.broken = False
     inner.gate.clear()
     rank.save("d/new.ckpt")
-    rank.checkpoints.remove("d/old.ckpt", mesh, rank.io)
+    rank.checkpoints.remove("d/old.ckpt", mesh, CheckpointIOView(rank.io))
     for piece in rank.pieces():
         piece.master.zero_()
     assert os.path.exists("d/old.ckpt") and not os.path.exists("d/new.ckpt")
@@ -276,7 +277,7 @@ def _elsewhere():
         assert len(memory.find("/runs")) == (1 if form == "full" else 3)
     consolidate("memory://runs/last.ckpt", "memory://other/a.ckpt")
     assert step_at("memory://other/a.ckpt", mesh) == 5
-    CheckpointManager("full").remove("memory://runs/last.ckpt", mesh, TorchCheckpointIO())
+    CheckpointManager("full").remove("memory://runs/last.ckpt", mesh, CheckpointIOView(TorchCheckpointIO()))
     assert not memory.find("/runs")
 
     for form in FORMS:
@@ -286,7 +287,7 @@ def _elsewhere():
         put(form, 2, link, mesh)
         assert (step_at("best [1].ckpt", mesh), step_at(link, mesh)) == (1, 2)
     os.symlink("best [1].ckpt", "link.ckpt")
-    CheckpointManager("full").remove("link.ckpt", mesh, TorchCheckpointIO())
+    CheckpointManager("full").remove("link.ckpt", mesh, CheckpointIOView(TorchCheckpointIO()))
     consolidate("best [1].ckpt", "best [1].ckpt")
     assert os.path.isfile("best [1].ckpt") and step_at("best [1].ckpt", mesh) == 1
 
@@ -301,7 +302,7 @@ def _elsewhere():
 
     for path in ["database://a", "plain.ckpt"]:
         put("full", 4, path, mesh, io := Database(version=1))
-        assert CheckpointManager("full").load(path, mesh.world_host, io, True)["global_step"] == 4
+        assert CheckpointManager("full").load(path, mesh.world_host, CheckpointIOView(io), True)["global_step"] == 4
 
 
 def test_fsspec_paths_links_and_a_custom_store():

@@ -3,7 +3,7 @@ import torch
 from torch import nn, optim
 
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.sharding import ShardingConfig, check_optimizer, is_elementwise
+from lightning_pp.sharding.config import ShardingConfig, check_optimizer, is_elementwise
 
 
 class Renamed(optim.AdamW):
@@ -36,7 +36,7 @@ def test_flat_needs_an_elementwise_optimizer(kind):
     assert is_elementwise(optimizer) == (kind in (optim.SGD, optim.AdamW, Renamed))
     if not is_elementwise(optimizer):
         with pytest.raises(UnsupportedError, match="sharding_layout='parameter'"):
-            check_optimizer(optimizer, ShardingConfig(layout="flat"))
+            check_optimizer(optimizer, ShardingConfig(sharding_layout="flat"))
 
 
 @pytest.mark.parametrize("kind", [optim.LBFGS, optim.SparseAdam, NeedsClosure, ZeroRedundancyOptimizer])

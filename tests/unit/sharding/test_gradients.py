@@ -10,7 +10,8 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 from torch.testing import assert_close
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.sharding import ShardedOptimizer, ShardingConfig
+from lightning_pp.sharding.config import ShardingConfig
+from lightning_pp.sharding.optimizer import ShardedOptimizer
 from lightning_pp.tensors.placeholder import drop
 from tests.utils.harness import launch
 from tests.utils.sharding_rig import Bare, Net, Rig, case, mesh_of, sgd
@@ -136,7 +137,7 @@ def _pipeline():
         chunks = [{name: p for name, p in named.items() if name.split(".")[0] in names} for names in owners]
         trained = [twin.get_parameter(name) for chunk in chunks for name in chunk]
         chunks = chunks[mesh.pipeline_rank :: 2]
-        config = ShardingConfig(stage=stage)
+        config = ShardingConfig(sharding_stage=stage)
         sharded = ShardedOptimizer(sgd(model), chunks=chunks, late=set(), masters={}, mesh=mesh, config=config)
         grads = dict(zip(named, torch.autograd.grad(model(mesh.replica), list(named.values())), strict=True))
         sharded.begin_batch()

@@ -1,6 +1,6 @@
 import torch
 
-from lightning_pp.sharding import LossScaler
+from lightning_pp.sharding.loss_scaler import LossScaler
 
 
 def test_follows_grad_scaler():
