@@ -1,8 +1,8 @@
 """What pipelining costs besides speed against its peers.
 
-    python examples/benchmarks/pipeline_costs.py [relay] [memory] [overlap] [balance]
+    python examples/benchmarks/pipeline_costs.py [replay] [memory] [overlap] [balance]
 
-relay    The relay's own CPU time for a micro-batch on each rank, for transformers' Llama with thin layers.
+replay   Replay's own CPU time for a micro-batch on each rank, for transformers' Llama with thin layers.
 memory   Peak resident memory of a training step, ours and torch.distributed.pipelining's, each in fresh processes.
 overlap  Batch size 1 with accumulation, with and without `overlap_accumulation`, in alternating runs.
 balance  The slowest stage of the automatic split of GPT-2, against the best split of the blocks' measured times.
@@ -26,9 +26,9 @@ from torch.utils.data import DataLoader
 from workloads import WORK, Module, Work, torch_step
 
 from lightning_pp import PipelineShardingStrategy
+from lightning_pp.engine.engine import Engine
 from lightning_pp.engine.model import PartitionedModel
-from lightning_pp.replay import activations
-from lightning_pp.strategy.precision import Updates
+from lightning_pp.utils import torch_compat
 
 
 class Language(pl.LightningModule):
@@ -78,21 +78,21 @@ def time_outside_layers(depth: int) -> float:
     module = Language(hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_hidden_layers=depth)))
     layer = type(module.model.model.layers[0])
     layer.forward = counted(layer.forward)
-    activations._engine_run_backward = counted(activations._engine_run_backward)
-    Updates._update = counted(Updates._update)
+    torch_compat._engine_run_backward = counted(torch_compat._engine_run_backward)
+    Engine.optimizer_step = counted(Engine.optimizer_step)
     clock = EachBatch(lambda: time.process_time() - useful)
     data = DataLoader([torch.zeros(8, 4, dtype=torch.long)] * 5, batch_size=None)
     fit(module, data, {"num_microbatches": 8, "schedule": "1f1b"}, callbacks=[clock])
     return clock.median_increase() / 8
 
 
-def relay() -> None:
+def replay() -> None:
     def row(depth: int) -> list[Any]:
         runs = [[max(run_ranks(time_outside_layers, ranks, depth)) for ranks in (1, 2)] for _ in range(3)]
         alone, piped = map(statistics.median, zip(*runs, strict=True))
         return [depth, *(f"{cost * 1e3:.1f}" for cost in (alone, piped, piped - alone))]
 
-    print_table(["Layers", "Without a pipeline, ms", "On the slower rank", "The relay's"], map(row, (20, 40, 80)))
+    print_table(["Layers", "Without a pipeline, ms", "On the slower rank", "Replay's"], map(row, (20, 40, 80)))
 
 
 def peak(contender: str, ours: bool) -> float:
@@ -176,7 +176,7 @@ def balance() -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (relay, memory, overlap, balance)}
+    benchmarks = {function.__name__: function for function in (replay, memory, overlap, balance)}
     if unknown := set(sys.argv[1:]) - set(benchmarks):
         sys.exit(f"Unknown benchmark {unknown.pop()!r}.\n{__doc__}")
     for name in sys.argv[1:] or benchmarks:

@@ -54,7 +54,7 @@ def measure(name: str, options: dict[str, Any], steps: int, deepspeed: bool, tim
         strategy.record_timeline(timeline, step=steps + WARM_UP - 1)
     trainer = pl.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_epochs=1, callbacks=[turns], **QUIET)
     trainer.fit(Module(work), work.loader(steps + WARM_UP))
-    return strategy._state.steps.plan.schedule, {name: times[-steps:] for name, times in turns.times.items()}
+    return strategy._state.engine.plan.schedule, {name: times[-steps:] for name, times in turns.times.items()}
 
 
 def row(name: str, options: dict[str, Any], arguments: argparse.Namespace) -> list[str]:

@@ -6,14 +6,14 @@ python examples/benchmarks/simulate.py --ranks 8 16 32 64
 import argparse
 
 from lightning_pp.pipeline.schedules import SCHEDULES, build_schedule, stage_ranks
-from lightning_pp.pipeline.simulator import Costs, simulate
+from lightning_pp.pipeline.simulator import Costs, simulate_schedule
 
 
 def cell(name: str, ranks: int, microbatches: int, stages_per_rank: int, latency: float) -> str:
     route = stage_ranks(name, ranks, stages_per_rank)
     # The model is the same for every schedule, so more stages on a rank are smaller ones, in time and in memory.
     size = ranks / len(route)
-    result = simulate(build_schedule(name, route, microbatches), route, Costs(size, size, size, latency))
+    result = simulate_schedule(build_schedule(name, route, microbatches), route, Costs(size, size, size, latency))
     return f"{result.idle_share:.1%} / {max(result.peak_live) * size:g}"
 
 

@@ -23,7 +23,7 @@ from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement, Usage, Use
 from lightning_pp.pipeline.planner import choose
 from lightning_pp.pipeline.schedules import build_schedule
-from lightning_pp.pipeline.simulator import Costs, simulate
+from lightning_pp.pipeline.simulator import Costs, simulate_schedule
 from lightning_pp.replay.profiler import StepProfile
 from lightning_pp.sharding.config import check_optimizer
 from lightning_pp.strategy import summary
@@ -155,7 +155,7 @@ class _Planner:
         microbatches = estimate.dims.microbatches(estimate.options, window) * window
         route, costs = estimate.placement.ranks, estimate.placement.costs
         schedule = build_schedule(estimate.schedule, route, microbatches)
-        return microbatches, simulate(schedule, route, Costs(costs, costs, costs)).idle_share
+        return microbatches, simulate_schedule(schedule, route, Costs(costs, costs, costs)).idle_share
 
     def recommend(self, budget: int) -> _Estimate:
         """The least intrusive changes that leave room; failing that, that fit; failing that, the smallest."""

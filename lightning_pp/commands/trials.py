@@ -25,11 +25,11 @@ from lightning_pp.commands import fixed_rng
 from lightning_pp.commands.project import DATA_MODULES, Project
 from lightning_pp.microbatch.cutter import Cutter, weigh
 from lightning_pp.microbatch.merging import merge
-from lightning_pp.pipeline.executor import loss_of
 from lightning_pp.sharding.config import check_optimizer
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.strategy import PipelineShardingStrategy
 from lightning_pp.utils.dtypes import widened
+from lightning_pp.utils.loss import loss_of
 
 _RATE = 2.0**50
 
@@ -151,7 +151,7 @@ class Trial:
 
         def seeded(*args: Any) -> Any:
             # The strategy's own trial has to see the step as it is.
-            watcher = self._trainer.strategy._state.fitting.cutting.host.current() if divided else None
+            watcher = self._trainer.strategy._state.engine.current_watcher() if divided else None
             if watcher is None or watcher.laboratory is None:
                 fixed_rng.reseed()
             return original(*args)

@@ -1,4 +1,4 @@
-"""Frames: runs of host bytes that go from one rank to a neighbour, in order, without the sender waiting.
+"""Channels carry frames: runs of host bytes from one rank to a neighbour, in order. The sender never waits.
 
 A frame begins with its size as an unsigned 64-bit number.
 """

@@ -1,12 +1,10 @@
 """Keeping the replicas' backward passes paired up, for a sharding stage that communicates in each of them.
 
-A replica with fewer micro-batches or a shorter route makes the others' passes as well, with nothing in them. So all
-wait for each other in one order, that of the longest schedule, and cannot deadlock.
+A replica with fewer micro-batches or a shorter route runs empty backward passes, so that all replicas issue the same
+reduce-scatters. They then wait for each other in one order, that of the longest schedule, and cannot deadlock.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 from torch.distributed import ProcessGroup
 
@@ -23,5 +21,5 @@ class Lockstep:
     def most(self, *values: int) -> list[int]:
         return list(values) if self._group is None else [int(value) for value in all_reduce_max(values, self._group)]
 
-    def each(self, value: Any) -> list[Any]:
+    def each(self, value: list[int]) -> list[list[int]]:
         return [value] if self._group is None else all_gather_values(value, self._group)

@@ -1,7 +1,7 @@
-"""A thread on each rank that talks through the rendezvous store, whatever the main thread is blocked in.
+"""Ending all ranks when one fails.
 
-It carries two rare things: the news that a rank has failed, on which every rank closes its connections and so leaves
-any wait, and requests for a tensor that was held back at a cut.
+A thread on each rank polls the rendezvous store, whatever the main thread is blocked in. On the news that a rank has
+failed, every rank closes its connections and so leaves any wait. The thread also answers the `TensorFetcher`.
 """
 
 from __future__ import annotations
@@ -14,18 +14,16 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
 
 from lightning_pp.distributed import serialization
 from lightning_pp.distributed.collectives import all_gather_values
 from lightning_pp.distributed.rank_status import RankState, RankStatus
-from lightning_pp.errors import PeerError, PipelineError
+from lightning_pp.distributed.tensor_fetcher import FAST_POLL, TensorFetcher
 from lightning_pp.utils.torch_compat import default_store
 
-_SLOW_POLL, _FAST_POLL = 0.1, 0.005
+_SLOW_POLL = 0.1
 _STATUS_WAIT = 3.0  # For the other ranks to hear of a failure, before this one takes its connections away.
 _GRACE = 0.5  # For this rank to run into the same error by itself.
-_CHUNK = 1 << 22  # The store refuses larger values.
 _LONGEST_TEXT = 1 << 16
 
 
@@ -42,18 +40,17 @@ class Watchdog:
         self, group: dist.ProcessGroup, timeout: timedelta, status: Callable[[], RankStatus], close: Callable[[], None]
     ) -> None:
         self.rank, self._ranks = dist.get_rank(), dist.get_process_group_ranks(group)
-        self.serve: Callable[[Any], Tensor | None] = lambda _: None
         self.statuses: dict[int, RankStatus] = {}
-        self._timeout, self._status, self._close = timeout, status, close
+        self._status, self._close = status, close
         prefix = f"lightning_pp/{all_gather_values(uuid.uuid4().hex, group)[0]}"
         # torch's type stubs lack `clone`, and allow only text as values.
         store: Any = default_store()
-        self._requests: Any = dist.PrefixStore(prefix, store)
         self._store: Any = dist.PrefixStore(prefix, store.clone())  # A connection serves one call at a time.
         self._own: RankStatus | None = None
         self._stopping = False
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._listen, name="lightning_pp-sideline", daemon=True)
+        self._thread = threading.Thread(target=self._listen, name="lightning_pp-watchdog", daemon=True)
+        self.fetcher = TensorFetcher(dist.PrefixStore(prefix, store), self._store, timeout, self._thread.is_alive)
         self._thread.start()
 
     def stop(self) -> None:
@@ -69,61 +66,22 @@ class Watchdog:
         if self._thread.is_alive() and not self.statuses:
             self._close()
 
-    def fetch(self, rank: int, key: Any) -> Tensor | None:
-        """Ask `rank` for `serve(key)`, as a host tensor."""
-        if rank == self.rank:
-            return self.serve(key)
-        store = self._requests
-        name = f"{rank}/{store.add(f'requests/{rank}', 1)}"
-        store.set(f"request/{name}", serialization.dumps(key))
-        deadline = time.monotonic() + self._timeout.total_seconds()
-        while not store.check([f"reply/{name}"]):
-            if not self._thread.is_alive() or time.monotonic() > deadline:
-                raise PeerError(f"Rank {self.rank} gave up waiting for rank {rank} to send a tensor of the step.")
-            time.sleep(_FAST_POLL)
-        layout, count, problem = serialization.loads(self._take(store, f"reply/{name}"))
-        if problem is not None:
-            raise PipelineError(f"Rank {rank} could not send rank {self.rank} a tensor of the step: {problem}")
-        parts = [self._take(store, f"reply/{name}/{index}") for index in range(count)]
-        return None if layout is None else serialization.unpack_tensor(layout, parts)
-
-    @staticmethod
-    def _take(store: dist.Store, key: str) -> bytes:
-        value = store.get(key)
-        store.delete_key(key)
-        return value
-
     def _listen(self) -> None:
-        served, busy_until = 0, 0.0
+        busy_until = 0.0
         try:
             while True:
-                self._wake.wait(_FAST_POLL if time.monotonic() < busy_until else _SLOW_POLL)
+                self._wake.wait(FAST_POLL if time.monotonic() < busy_until else _SLOW_POLL)
                 if self._stopping:
                     return
                 if self._own is not None or self._store.check(["failure"]):
                     self._share_statuses()
                     break
-                while self._store.check([f"request/{self.rank}/{served + 1}"]):
-                    served += 1
-                    self._reply(f"{self.rank}/{served}")
+                if self.fetcher.answer():
                     busy_until = time.monotonic() + 1
         except RuntimeError:
             if self._stopping:
                 return
         self._close()
-
-    def _reply(self, name: str) -> None:
-        request = self._take(self._store, f"request/{name}")
-        try:
-            tensor = self.serve(serialization.loads(request))
-            layout, data = (None, b"") if tensor is None else serialization.pack_tensor(tensor)
-        except Exception as error:  # The rank that asked raises it: this thread must live to hear of failures.
-            self._store.set(f"reply/{name}", serialization.dumps((None, 0, f"{type(error).__name__}: {error}")))
-            return
-        starts = range(0, len(data), _CHUNK)
-        for index, start in enumerate(starts):
-            self._store.set(f"reply/{name}/{index}", data[start : start + _CHUNK])
-        self._store.set(f"reply/{name}", serialization.dumps((layout, len(starts), None)))
 
     def _share_statuses(self) -> None:
         store = self._store

@@ -17,7 +17,7 @@ from lightning_pp.microbatch.reports import Merger, Way
 from lightning_pp.microbatch.side_effects import Change, put
 from lightning_pp.microbatch.survey import Facts
 from lightning_pp.microbatch.tracer import Shared, Tracer
-from lightning_pp.pipeline.executor import loss_of
+from lightning_pp.utils.loss import loss_of
 from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.trees import Path
 

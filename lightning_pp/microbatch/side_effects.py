@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from lightning_pp.microbatch.journal import is_here
-from lightning_pp.replay.patches import Wrapper
+from lightning_pp.replay.wrappers import Wrapper
 from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.source import is_users_file
 from lightning_pp.utils.torch_compat import BUFFERS, PARAMETERS, own_buffers, own_modules, own_parameters, version_of

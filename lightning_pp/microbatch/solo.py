@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_pp.microbatch.watching import Watcher
 from lightning_pp.partition.blocks import ModelBlocks
-from lightning_pp.replay.patches import Wrapper
 from lightning_pp.replay.refs import QUERIES
 from lightning_pp.replay.session import SETTINGS
 from lightning_pp.replay.signature import name_of
+from lightning_pp.replay.wrappers import Wrapper
 from lightning_pp.utils.torch_compat import (
     call_attribute,
     function_mode_at,

@@ -30,9 +30,9 @@ from lightning_pp.microbatch.metrics import MetricCalls
 from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.microbatch.survey import Survey, drops_a_dimension, find_facts
 from lightning_pp.microbatch.watching import Address, Watcher
-from lightning_pp.pipeline.executor import loss_of
 from lightning_pp.utils import rng
 from lightning_pp.utils.grad_hooks import is_hooked
+from lightning_pp.utils.loss import loss_of
 from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.profiling import Phase, phase
 from lightning_pp.utils.torch_compat import grad_hooks_of, version_of

@@ -123,9 +123,10 @@ class Watcher:
         with self.laboratory:
             return step()
 
-    def fail(self, error: Exception) -> None:
-        line = (str(error).strip().splitlines() or [""])[0][:200]
-        self.failure = line if isinstance(error, Obstacle) else f"the step raises {type(error).__name__} ({line})"
+    def fail(self, error: Exception | None) -> None:
+        if error is not None:
+            line = (str(error).strip().splitlines() or [""])[0][:200]
+            self.failure = line if isinstance(error, Obstacle) else f"the step raises {type(error).__name__} ({line})"
         self.forfeits = True
 
     def call(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed) -> Any:

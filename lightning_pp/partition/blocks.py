@@ -65,6 +65,12 @@ class ModelBlocks:
         index = {id(block.module): position for position, block in enumerate(self.blocks)}
         return [index[id(child)] for child in module.modules() if id(child) in index]
 
+    def find_buffers_again(self) -> None:
+        """Converting a model to another dtype or device replaces its buffers' objects."""
+        for weight in self.weights:
+            if not weight.is_parameter:
+                weight.tensor = self.model.get_buffer(weight.name)
+
     def _walk(self) -> None:
         self.blocks: list[Part] = []
         self.shells: list[Part] = []

@@ -1,18 +1,22 @@
-"""Choosing the schedule, and with it the placement, by simulating the candidates."""
+"""Choosing the schedule, and with it the placement, by simulating the candidates; and the plan that results."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement, place
+from lightning_pp.pipeline.lowering import Program, lower
 from lightning_pp.pipeline.route import Route, find_route
 from lightning_pp.pipeline.schedules import build_schedule, splits_backward
-from lightning_pp.pipeline.simulator import Costs, simulate
+from lightning_pp.pipeline.simulator import Costs, plan_prefetch, simulate_schedule
 from lightning_pp.replay.profiler import StepProfile
+from lightning_pp.utils.profiling import logger
 
 # In operations: what a device computes in the time of one hand-over between stages, or of deferring one linear layer.
 _STAGE_OVERHEAD = {"cpu": 2e7, "cuda": 5e10}
@@ -24,6 +28,43 @@ _MARGIN = 0.98  # A later, more intricate candidate has to be this much faster.
 class Candidate(NamedTuple):
     schedule: str
     ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How training steps run.
+
+    Attributes:
+        serial: Why micro-batches cannot overlap, if they cannot. Each then goes round the ring alone.
+        overran: In the last batch, a micro-batch had not ended where the route does.
+    """
+
+    schedule: str
+    route: Route
+    profile: StepProfile
+    serial: str | None = None
+    overran: bool = False
+
+    @classmethod
+    def make(cls, schedule: str, profile: StepProfile, placement: Placement) -> Plan:
+        route = find_route(profile.usage.uses, placement)
+        reasons = [reason for first, last, reason in profile.conflicts if route.separates(first, last)]
+        if not is_schedulable(route, placement):
+            reasons.append(f"the step goes from rank to rank {len(route.ranks)} times")
+        logger.debug("Plan: %s through ranks %s. Opaque blocks: %s.", schedule, route.ranks, sorted(profile.opaque))
+        for reason in reasons:
+            logger.debug("Micro-batches run one after another, because %s.", reason)
+        return cls(schedule, route, profile, reasons[0] if reasons else None)
+
+
+@functools.lru_cache(maxsize=128)
+def build_program(
+    name: str, route: Route, rank: int, *, microbatches: int, most: int, split_backward: bool, prefetch: bool
+) -> Program:
+    """A rank's program for its `microbatches`, in step with a replica that has the `most`."""
+    schedule = build_schedule(name, route.ranks, most)
+    early = plan_prefetch(schedule, route.ranks)[rank] if prefetch else None
+    return lower(schedule[rank], route, split_backward=split_backward, microbatches=microbatches, prefetch=early)
 
 
 def choose(
@@ -51,7 +92,8 @@ def choose(
         time = 0.0
         if len(candidates) > 1 and is_schedulable(route, placement):
             costs = _costs(route, placement, profile, splits_backward(name), device)
-            time = simulate(build_schedule(name, route.ranks, simulated), route.ranks, costs).makespan
+            time = simulate_schedule(build_schedule(name, route.ranks, simulated), route.ranks, costs).makespan
+            logger.debug("Schedule %s on ranks %s: simulated time %.3g.", name, route.ranks, time)
         if best is None or 0 < time < best[0] * _MARGIN:
             best = time, name, placement
     assert best is not None

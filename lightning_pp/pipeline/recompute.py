@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.replay.patches import Wrapper
 from lightning_pp.replay.refs import RemoteTensor
+from lightning_pp.replay.wrappers import Wrapper
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils import trees
 from lightning_pp.utils.rng import host_state, set_host_state

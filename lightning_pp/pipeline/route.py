@@ -11,7 +11,7 @@ from lightning_pp.partition.placement import Placement, Use
 
 @dataclass(frozen=True)
 class Route:
-    """The rank and the chunk of each stage, and the marks at which the stages after the first begin.
+    """The rank and the chunk of each stage, and the positions in the step at which the stages after the first begin.
 
     It starts at rank 0, visits every rank, and only moves between neighbours. A stage that is there to make this so
     passes its inputs on and has no chunk.
@@ -20,6 +20,11 @@ class Route:
     ranks: tuple[int, ...]
     chunks: tuple[int | None, ...]
     cuts: tuple[int, ...] = ()
+
+    @classmethod
+    def through(cls, ranks: Sequence[int]) -> Route:
+        """The route of a step that calls each chunk once."""
+        return cls(tuple(ranks), tuple(range(len(ranks))))
 
     @cached_property
     def completes(self) -> tuple[tuple[int, ...], ...]:

@@ -1,11 +1,11 @@
-"""Schedules as plain data: for each rank, its actions in the order in which it runs them.
+"""Schedules as plain data: for each rank, its passes in the order in which it runs them.
 
 A *route* gives the rank of each stage. Every schedule, on every route, keeps these invariants:
 
-- Each action appears once, on its stage's rank. For each stage and kind, micro-batches run in increasing order.
-- The order on the ranks and the dependencies (see `prerequisite`) have no cycle. Sends never block and a receiver
-  stashes early messages, so that rules out a deadlock.
-- An activation is live from its forward to its backward, or to its weight action if there is one. Except under
+- Each pass appears once, on its stage's rank. For each stage and kind, micro-batches run in increasing order.
+- The order on the ranks and the dependencies (see `prerequisite`) have no cycle. `lowering.py` adds the messages. Sends
+  never block and a receiver puts early messages aside, so that rules out a deadlock.
+- An activation is live from its forward to its backward, or to its weight pass if there is one. Except under
   GPipe, a rank holds at most as many as the route has stages; on a looped route, fewer than twice as many.
 """
 
@@ -18,21 +18,21 @@ from typing import NamedTuple
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v")
 
 
-class Kind(enum.Enum):
+class PassKind(enum.Enum):
     """BACKWARD is the whole backward pass, unless the schedule splits the weight gradients off as WEIGHT."""
 
     FORWARD = "F"
     BACKWARD = "B"
     WEIGHT = "W"
 
-    # Actions are dictionary keys on the executor's hot path, and Enum's own hash is written in Python.
+    # Passes are dictionary keys while a schedule is built, and Enum's own hash is written in Python.
     __hash__ = object.__hash__
 
 
-class Action(NamedTuple):
+class Pass(NamedTuple):
     """One pass of one stage over one micro-batch. Prints as `F(stage,microbatch)`."""
 
-    kind: Kind
+    kind: PassKind
     stage: int
     microbatch: int
 
@@ -40,13 +40,13 @@ class Action(NamedTuple):
         return f"{self.kind.value}({self.stage},{self.microbatch})"
 
 
-Schedule = tuple[tuple[Action, ...], ...]
+Schedule = tuple[tuple[Pass, ...], ...]
 
-F, B, W = Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHT
+F, B, W = PassKind.FORWARD, PassKind.BACKWARD, PassKind.WEIGHT
 
 
 def splits_backward(name: str) -> bool:
-    """Whether the schedule computes weight gradients in actions of their own."""
+    """Whether the schedule computes weight gradients in passes of their own."""
     _check_name(name)
     return name in ("zero_bubble", "zero_bubble_v")
 
@@ -62,14 +62,14 @@ def stage_ranks(name: str, ranks: int, stages_per_rank: int) -> tuple[int, ...]:
     return down * stages_per_rank if name == "interleaved" else down
 
 
-def prerequisite(action: Action, stages: int) -> Action | None:
-    """The action whose result this one needs, or None for a forward of the first stage."""
-    kind, stage, microbatch = action
+def prerequisite(item: Pass, stages: int) -> Pass | None:
+    """The pass whose result this one needs, or None for a forward of the first stage."""
+    kind, stage, microbatch = item
     if kind is F:
-        return Action(F, stage - 1, microbatch) if stage else None
+        return Pass(F, stage - 1, microbatch) if stage else None
     if kind is W:
-        return Action(B, stage, microbatch)
-    return Action(F, stage, microbatch) if stage == stages - 1 else Action(B, stage + 1, microbatch)
+        return Pass(B, stage, microbatch)
+    return Pass(F, stage, microbatch) if stage == stages - 1 else Pass(B, stage + 1, microbatch)
 
 
 @functools.lru_cache(maxsize=128)
@@ -104,7 +104,7 @@ def _check_route(route: tuple[int, ...]) -> None:
         raise ValueError(f"A route must start at rank 0 and visit every rank up to its highest, got {route}.")
 
 
-def _one_forward_one_backward(forwards: Sequence[Action], backwards: Sequence[Action], warmup: int) -> list[Action]:
+def _one_forward_one_backward(forwards: Sequence[Pass], backwards: Sequence[Pass], warmup: int) -> list[Pass]:
     steady = max(len(forwards) - warmup, 0)
     order = list(forwards[:warmup])  # warm-up
     for forward, backward in zip(forwards[warmup:], backwards[:steady], strict=True):  # steady state
@@ -112,12 +112,12 @@ def _one_forward_one_backward(forwards: Sequence[Action], backwards: Sequence[Ac
     return order + list(backwards[steady:])  # drain
 
 
-def _looped(rank: int, ranks: int, stages: int, microbatches: int) -> list[Action]:
+def _looped(rank: int, ranks: int, stages: int, microbatches: int) -> list[Pass]:
     """1F1B for one stage on each rank, and its interleaved form (Narayanan et al., 2021) for several."""
     own = range(rank, stages, ranks)
     rounds = _rounds(ranks, microbatches)
-    forwards = [Action(F, stage, m) for group in rounds for stage in own for m in group]
-    backwards = [Action(B, stage, m) for group in rounds for stage in reversed(own) for m in group]
+    forwards = [Pass(F, stage, m) for group in rounds for stage in own for m in group]
+    backwards = [Pass(B, stage, m) for group in rounds for stage in reversed(own) for m in group]
     later_ranks = ranks - 1 - rank
     # Interleaved: a round passes all but the rank's last stage, and then its first micro-batch goes there and back.
     warmup = later_ranks if len(own) == 1 else (len(own) - 1) * len(rounds[0]) + 2 * later_ranks
@@ -132,30 +132,30 @@ def _rounds(ranks: int, microbatches: int) -> list[range]:
     return [range(starts[index], starts[index + 1]) for index in range(count)]
 
 
-def _with_weights(order: Sequence[Action], delay: int) -> list[Action]:
+def _with_weights(order: Sequence[Pass], delay: int) -> list[Pass]:
     """ZB-H1 (Qi et al., 2024): a later rank holds fewer activations, and spends the room on late weight gradients."""
-    result: list[Action] = []
-    pending: deque[Action] = deque()
-    for action in order:
-        result.append(action)
-        if action.kind is B:
-            pending.append(action._replace(kind=W))
+    result: list[Pass] = []
+    pending: deque[Pass] = deque()
+    for item in order:
+        result.append(item)
+        if item.kind is B:
+            pending.append(item._replace(kind=W))
             if len(pending) > delay:
                 result.append(pending.popleft())
     return result + list(pending)
 
 
-def _hops(action: Action, stages: int) -> int:
+def _hops(item: Pass, stages: int) -> int:
     """How far the micro-batch has come on its way through the stages and back."""
-    return action.stage if action.kind is F else 2 * stages - 1 - action.stage
+    return item.stage if item.kind is F else 2 * stages - 1 - item.stage
 
 
 def _gpipe(route: tuple[int, ...], microbatches: int) -> Schedule:
     """Forwards before backwards, with no limit on memory."""
 
     def plan(pace: int) -> tuple[int, Schedule]:
-        def urgency(action: Action, drained: int) -> tuple[int, ...]:
-            return action.kind is B, pace * action.microbatch + _hops(action, len(route))
+        def urgency(item: Pass, drained: int) -> tuple[int, ...]:
+            return item.kind is B, pace * item.microbatch + _hops(item, len(route))
 
         return _greedy(route, microbatches, False, len(route) * microbatches, urgency)
 
@@ -166,16 +166,16 @@ def _any_route(route: tuple[int, ...], microbatches: int, split: bool) -> Schedu
     """The fastest of a few greedy schedules within 1F1B's memory. On a V-shaped route, with `split`, this is ZB-V."""
 
     def plan(pace: int, grace: int) -> tuple[int, Schedule]:
-        def urgency(action: Action, drained: int) -> tuple[int, ...]:
-            # A weight action follows its backward and frees memory. Once no forward needs the room, work that no
+        def urgency(item: Pass, drained: int) -> tuple[int, ...]:
+            # A weight pass follows its backward and frees memory. Once no forward needs the room, work that no
             # other stage waits for yields to work that one does.
-            unawaited = action.kind is W or (action.kind is B and action.stage == 0)
-            due = pace * action.microbatch + _hops(action, len(route))
-            return unawaited and drained >= grace, due, action.kind is F
+            unawaited = item.kind is W or (item.kind is B and item.stage == 0)
+            due = pace * item.microbatch + _hops(item, len(route))
+            return unawaited and drained >= grace, due, item.kind is F
 
         return _greedy(route, microbatches, split, len(route), urgency)
 
-    # Keeping the rhythm for one more backward and its weight action leaves slack for latency, so that wins a tie.
+    # Keeping the rhythm for one more backward and its weight pass leaves slack for latency, so that wins a tie.
     return _fastest(plan(pace, grace) for pace in _paces(route) for grace in ((2, 0) if split else (0,)))
 
 
@@ -194,24 +194,24 @@ def _greedy(
     microbatches: int,
     split: bool,
     room: int,
-    urgency: Callable[[Action, int], tuple[int, ...]],
+    urgency: Callable[[Pass, int], tuple[int, ...]],
 ) -> tuple[int, Schedule]:
-    """Play a step in which F, B and W take one tick each, and a free rank runs its most urgent possible action.
+    """Play a step in which F, B and W take one tick each, and a free rank runs its most urgent possible pass.
 
     Returns the ticks taken and the schedule. No rank holds more than `room` activations, of which enough are reserved
     for its oldest micro-batch. That one can therefore always go on, and so the play ends.
-    `urgency` is also told how many actions the rank has run since its last forward (-1 before it). Lowest goes first.
+    `urgency` is also told how many passes the rank has run since its last forward (-1 before it). Lowest goes first.
     """
     stages, ranks = len(route), max(route) + 1
     kinds = (F, B, W) if split else (F, B)
     own = [[stage for stage in range(stages) if route[stage] == rank] for rank in range(ranks)]
     started = {kind: [0] * stages for kind in kinds}
     released = started[kinds[-1]]
-    ends: dict[Action | None, int] = {None: 0}
-    orders: list[list[Action]] = [[] for _ in range(ranks)]
-    # For each rank, the next action of each stage and kind, with its prerequisite.
+    ends: dict[Pass | None, int] = {None: 0}
+    orders: list[list[Pass]] = [[] for _ in range(ranks)]
+    # For each rank, the next pass of each stage and kind, with its prerequisite.
     upcoming = [
-        {Action(kind, stage, 0): prerequisite(Action(kind, stage, 0), stages) for stage in mine for kind in kinds}
+        {Pass(kind, stage, 0): prerequisite(Pass(kind, stage, 0), stages) for stage in mine for kind in kinds}
         for mine in own
     ]
     free = [0] * ranks
@@ -228,20 +228,20 @@ def _greedy(
             if free[rank] > now:
                 continue
             possible = [
-                action
-                for action, needed in upcoming[rank].items()
-                if ends.get(needed, now + 1) <= now and (action.kind is not F or fits(rank, action.microbatch))
+                item
+                for item, needed in upcoming[rank].items()
+                if ends.get(needed, now + 1) <= now and (item.kind is not F or fits(rank, item.microbatch))
             ]
             if not possible:
                 continue
-            action = min(possible, key=lambda action: urgency(action, drained[rank]))
-            orders[rank].append(action)
-            free[rank] = ends[action] = now + (2 if action.kind is B and not split else 1)
-            started[action.kind][action.stage] += 1
+            item = min(possible, key=lambda item: urgency(item, drained[rank]))
+            orders[rank].append(item)
+            free[rank] = ends[item] = now + (2 if item.kind is B and not split else 1)
+            started[item.kind][item.stage] += 1
             drained[rank] += started[F][own[rank][-1]] == microbatches
-            del upcoming[rank][action]
-            if action.microbatch + 1 < microbatches:
-                following = Action(action.kind, action.stage, action.microbatch + 1)
+            del upcoming[rank][item]
+            if item.microbatch + 1 < microbatches:
+                following = Pass(item.kind, item.stage, item.microbatch + 1)
                 upcoming[rank][following] = prerequisite(following, stages)
         now += 1
     return max(free), tuple(map(tuple, orders))

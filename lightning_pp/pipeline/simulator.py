@@ -1,10 +1,11 @@
-"""Play a schedule without processes.
+"""Play the ranks' programs without processes.
 
-An action starts as soon as its rank is free and its prerequisite's result has arrived. A send costs the sender
-nothing. So a schedule deadlocks here exactly when it would deadlock in the executor, whatever the costs.
+A receive waits for its send, and a send costs nothing. So programs deadlock here exactly when they would deadlock in
+the executor, whatever the costs.
 """
 
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -12,13 +13,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.pipeline.schedules import Action, Kind, Schedule, prerequisite
+from lightning_pp.pipeline.lowering import Action, ActionKind, Program, lower
+from lightning_pp.pipeline.route import Route
+from lightning_pp.pipeline.schedules import Pass, PassKind, Schedule, prerequisite
 
 _MOST_AHEAD = 2
+_F, _B, _I, _W = ActionKind.FORWARD, ActionKind.BACKWARD, ActionKind.BACKWARD_INPUT, ActionKind.BACKWARD_WEIGHT
+_SEND_OF = {
+    **dict.fromkeys((ActionKind.RECV_F, ActionKind.PREFETCH_F), ActionKind.SEND_F),
+    **dict.fromkeys((ActionKind.RECV_B, ActionKind.PREFETCH_B), ActionKind.SEND_B),
+}
 
 
 class ScheduleError(PipelineError):
-    """A schedule deadlocks, or does not run every action once on its stage's rank."""
+    """Programs deadlock, or do not run every pass once, after what it needs."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,7 @@ class TimedAction(NamedTuple):
 
 @dataclass(frozen=True)
 class Simulation:
-    """`spans` and `peak_live`, the most (stage, micro-batch) activations held at once, are indexed by rank."""
+    """For each rank: the `spans` of its passes, and the most (stage, micro-batch) activations that it holds at once."""
 
     spans: tuple[tuple[TimedAction, ...], ...]
     peak_live: tuple[int, ...]
@@ -63,70 +71,74 @@ class Simulation:
 _EQUAL_COSTS = Costs()
 
 
-def simulate(schedule: Schedule, route: tuple[int, ...], costs: Costs = _EQUAL_COSTS) -> Simulation:
-    """Time every action. Raises `ScheduleError` for a deadlock or a missing, repeated or misplaced action."""
-    split = any(action.kind is Kind.WEIGHT for order in schedule for action in order)
-    _check_actions(schedule, route, split)
-    durations = _durations(costs, len(route), split)
-    rows: list[list[TimedAction]] = [[] for _ in schedule]
-    ends: dict[Action, float] = {}
-    waiting: dict[Action, int] = {}  # only one action of another rank needs a given result
-    runnable = list(range(len(schedule)))
+def simulate(programs: Sequence[Program], costs: Costs = _EQUAL_COSTS) -> Simulation:
+    """Check and time each rank's program. Raises `ScheduleError` if they could not run."""
+    durations = _durations(costs, _check_passes(programs))
+    rows: list[list[TimedAction]] = [[] for _ in programs]
+    clocks, done = [0.0] * len(programs), [0] * len(programs)
+    sent: dict[tuple[ActionKind, int, int, int, int], float] = {}  # By kind, stage, micro-batch, sender and receiver.
+    runnable = list(range(len(programs)))
     while runnable:
         rank = runnable.pop()
-        row, order = rows[rank], schedule[rank]
-        while len(row) < len(order):
-            action = order[len(row)]
-            start = row[-1].end if row else 0.0
-            if needed := prerequisite(action, len(route)):
-                local = route[needed.stage] == rank
-                if needed not in ends:
-                    if not local:
-                        waiting[needed] = rank
+        for index in range(done[rank], len(programs[rank])):
+            kind, stage, microbatch, peer = (action := programs[rank][index])[:4]
+            if kind in _SEND_OF:
+                if (time := sent.get((_SEND_OF[kind], stage, microbatch, peer, rank))) is None:
                     break
-                start = max(start, ends[needed] + (0.0 if local else costs.latency))
-            ends[action] = start + durations[action.kind][action.stage]
-            row.append(TimedAction(action, start, ends[action]))
-            if action in waiting:
-                runnable.append(waiting.pop(action))
-    _check_finished(schedule, route, [len(row) for row in rows])
-    return Simulation(tuple(map(tuple, rows)), tuple(_peak_live(order, split) for order in schedule))
+                clocks[rank] = max(clocks[rank], time + (peer != rank) * costs.latency)
+            elif kind in durations:
+                rows[rank].append(TimedAction(action, clocks[rank], end := clocks[rank] + durations[kind][stage]))
+                clocks[rank] = end
+            elif peer >= 0:
+                sent[kind, stage, microbatch, rank, peer] = clocks[rank]
+                runnable.append(peer)
+            done[rank] += 1
+    stuck = [(rank, program[done[rank]]) for rank, program in enumerate(programs) if done[rank] < len(program)]
+    if waits := [f"rank {rank} at {action} waits for rank {action.peer}" for rank, action in stuck]:
+        raise ScheduleError(f"The schedule deadlocks: {'; '.join(waits)}.")
+    if len(sent) > sum(a.kind in (ActionKind.RECV_F, ActionKind.RECV_B) for program in programs for a in program):
+        raise ScheduleError("A message is sent that no rank receives.")
+    return Simulation(tuple(map(tuple, rows)), tuple(map(_peak_live, programs)))
+
+
+def simulate_schedule(schedule: Schedule, ranks: tuple[int, ...], costs: Costs = _EQUAL_COSTS) -> Simulation:
+    """Lower a schedule for a step whose stage `s` runs on `ranks[s]`, and simulate that."""
+    route, split = Route.through(ranks), any(item.kind is PassKind.WEIGHT for order in schedule for item in order)
+    return simulate([lower(order, route, split_backward=split) for order in schedule], costs)
 
 
 @functools.lru_cache(maxsize=128)
-def lookahead(schedule: Schedule, route: tuple[int, ...]) -> tuple[dict[int, tuple[Action, ...]], ...]:
-    """For each rank: the index of an action -> the later actions whose message may be received before it starts.
+def plan_prefetch(schedule: Schedule, ranks: tuple[int, ...]) -> tuple[dict[int, tuple[Pass, ...]], ...]:
+    """For each rank, by the index of a pass: the later passes whose message may be received before it starts.
 
-    Only the rank's next two actions that need a message from another rank are considered, and each is listed once,
-    at its first chance. The receive may block. In the simulated timeline the sender has ended by then, so that
-    timeline is still a valid order with these waits added, and there is no cycle. The result is shared: do not edit it.
+    Only the rank's next two passes that need a message from another rank are considered, and each is listed once, at
+    its first chance. The receive may block. In the simulated timeline the sender has ended by then, so that timeline
+    is still a valid order with these waits added, and there is no cycle. The result is shared: do not edit it.
     """
-    spans = simulate(schedule, route).spans
-    ends = {span.action: span.end for row in spans for span in row}
+    spans = simulate_schedule(schedule, ranks).spans
+    ends = {item: span.end for pair in zip(schedule, spans, strict=True) for item, span in zip(*pair, strict=True)}
     plans = []
-    for rank, row in enumerate(spans):
-        plan: dict[int, tuple[Action, ...]] = {}
+    for rank, (order, row) in enumerate(zip(schedule, spans, strict=True)):
+        plan: dict[int, tuple[Pass, ...]] = {}
         receivers: list[int] = []
-        for index, (action, _, _) in enumerate(row):
-            sender = prerequisite(action, len(route))
-            if sender is None or route[sender.stage] == rank:
+        for index, item in enumerate(order):
+            sender = prerequisite(item, len(ranks))
+            if sender is None or ranks[sender.stage] == rank:
                 continue
             first = receivers[-_MOST_AHEAD] if len(receivers) >= _MOST_AHEAD else 0
             receivers.append(index)
             chance = next((i for i in range(first, index) if ends[sender] <= row[i].start), None)
             if chance is not None:
-                plan[chance] = (*plan.get(chance, ()), action)
+                plan[chance] = (*plan.get(chance, ()), item)
         plans.append(plan)
     return tuple(plans)
 
 
-def _durations(costs: Costs, stages: int, split: bool) -> dict[Kind, list[float]]:
+def _durations(costs: Costs, stages: int) -> dict[ActionKind, list[float]]:
     forward, backward, weight = (_per_stage(costs, name, stages) for name in ("forward", "backward", "weight"))
     if not 0 <= costs.latency < math.inf:
         raise ValueError(f"Costs.latency must be finite and not negative, got {costs.latency}.")
-    if not split:
-        backward = [b + w for b, w in zip(backward, weight, strict=True)]
-    return {Kind.FORWARD: forward, Kind.BACKWARD: backward, Kind.WEIGHT: weight}
+    return {_F: forward, _I: backward, _W: weight, _B: [b + w for b, w in zip(backward, weight, strict=True)]}
 
 
 def _per_stage(costs: Costs, name: str, stages: int) -> list[float]:
@@ -139,37 +151,40 @@ def _per_stage(costs: Costs, name: str, stages: int) -> list[float]:
     return values
 
 
-def _check_actions(schedule: Schedule, route: tuple[int, ...], split: bool) -> None:
-    if len(schedule) != max(route) + 1:
-        raise ScheduleError(f"The schedule has {len(schedule)} ranks, but the route {route} has {max(route) + 1}.")
-    for rank, order in enumerate(schedule):
-        for action in order:
-            if not 0 <= action.stage < len(route) or route[action.stage] != rank or action.microbatch < 0:
-                raise ScheduleError(f"Rank {rank} runs {action}, which is not its work on the route {route}.")
-    counts = Counter(action for order in schedule for action in order)
-    microbatches = 1 + max((action.microbatch for action in counts), default=0)
-    for kind in Kind if split else (Kind.FORWARD, Kind.BACKWARD):
-        for stage, rank in enumerate(route):
-            for microbatch in range(microbatches):
-                action = Action(kind, stage, microbatch)
-                if counts[action] != 1:
-                    fault = f"is repeated: it runs {counts[action]} times" if counts[action] else "is missing"
-                    raise ScheduleError(f"On rank {rank}, {action} {fault}. Every action must run once.")
+def _check_passes(programs: Sequence[Program]) -> int:
+    """That no pass is missing or repeated, and each action follows what it needs on its rank. Returns the stages."""
+    counts = Counter((_B if a.kind is _I else a.kind, a.stage, a.microbatch) for program in programs for a in program)
+    last = {kind: max((stage for found, stage, _ in counts if found is kind), default=-1) for kind in (_F, _B)}
+    for microbatch in range(1 + max((microbatch for kind, _, microbatch in counts if kind is _F), default=0)):
+        for kind, stage in ((each, stage) for each in last for stage in range(last[each] + 1)):
+            if (count := counts[kind, stage, microbatch]) != 1:
+                fault = f"is repeated: it runs {count} times" if count else "is missing"
+                raise ScheduleError(f"{Action(kind, stage, microbatch)} {fault}. Every pass must run once.")
+    for rank, program in enumerate(programs):
+        seen: set[tuple[ActionKind, int, int]] = set()
+        for action in program:
+            if action.peer >= len(programs):
+                raise ScheduleError(f"{action} is addressed to rank {action.peer}, which has no program.")
+            for kind, stage in _needs(action, last[_B]):
+                if (kind, stage, action.microbatch) not in seen:
+                    raise ScheduleError(f"Rank {rank} runs {action} before {Action(kind, stage, action.microbatch)}.")
+            seen.update({action[:3], (_B, *action[1:3])} if action.kind is _I else {action[:3]})
+        for kind, stage, microbatch in seen:
+            if kind is _I and counts[_W, stage, microbatch] != 1:
+                raise ScheduleError(f"{Action(_W, stage, microbatch)} is missing or repeated. It must run once.")
+    return last[_F] + 1
 
 
-def _check_finished(schedule: Schedule, route: tuple[int, ...], done: list[int]) -> None:
-    waits = []
-    for rank, (order, count) in enumerate(zip(schedule, done, strict=True)):
-        if count < len(order) and (needed := prerequisite(order[count], len(route))):
-            waits.append(f"rank {rank} at {order[count]} waits for {needed} of rank {route[needed.stage]}")
-    if waits:
-        raise ScheduleError(f"The schedule deadlocks: {'; '.join(waits)}.")
+def _needs(action: Action, last: int) -> list[tuple[ActionKind, int]]:
+    kind, stage = action[:2]
+    if kind is _F:
+        return [(ActionKind.RECV_F, stage)] if stage else []
+    if kind is _B or kind is _I:
+        return [(_F, stage), (ActionKind.RECV_B, stage)] if stage < last else [(_F, stage)]
+    if kind is ActionKind.SEND_F:
+        return [(_F, stage - 1)]
+    return [(_B, stage + 1)] if kind is ActionKind.SEND_B else [(_I, stage)] if kind is _W else []
 
 
-def _peak_live(order: Sequence[Action], split: bool) -> int:
-    last_use = Kind.WEIGHT if split else Kind.BACKWARD
-    recording = peak = 0
-    for action in order:
-        recording += (action.kind is Kind.FORWARD) - (action.kind is last_use)
-        peak = max(peak, recording)
-    return peak
+def _peak_live(program: Program) -> int:
+    return max(itertools.accumulate((a.kind is _F) - (a.kind is _B or a.kind is _W) for a in program), default=0)

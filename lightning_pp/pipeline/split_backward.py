@@ -1,94 +1,157 @@
-"""Splitting the backward pass of linear layers: the input gradient now, the weight gradient when the rank is idle."""
+"""Splitting the backward pass of linear layers: autograd computes the input gradient, and we the weight gradient.
+
+Under a zero-bubble schedule that is deferred to when the rank would be idle. Without a pipeline, a large layer's is
+computed at once, straight into its bucket: autograd would allocate it and have it copied, which with small batches
+costs more than computing it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition.blocks import ModelBlocks, forward_of, is_compiled
-from lightning_pp.replay.patches import Wrapper
+from lightning_pp.replay.wrappers import Wrapper
 from lightning_pp.utils.grad_hooks import is_hooked
-from lightning_pp.utils.torch_compat import own_parameters
+from lightning_pp.utils.torch_compat import in_functorch_transform, own_parameters
 
-Product = tuple[Tensor, Tensor | None, Tensor, Tensor]
-"""A weight, its bias, the gradient of the layer's output, and the layer's input."""
+_LEAST_DIRECT = 1 << 20  # Elements of a weight whose gradient is worth writing straight into its bucket.
+
+
+class Product(NamedTuple):
+    """A weight gradient that is still to be computed: ``output_grad.T @ inputs``."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+    output_grad: Tensor
+    inputs: Tensor
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, layer: tuple[WeightGrads, Tensor, Tensor | None]) -> Tensor:
-        _, weight, bias = ctx.layer = layer
-        output = nn.functional.linear(inputs, weight, bias)
-        ctx.save_for_backward(inputs.to(output.dtype))
-        return output.detach()  # A view could not be changed in place.
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: _SplitLinear) -> Tensor:
+        ctx.layer, ctx.parameters = layer, (weight, bias)
+        ctx.save_for_backward(inputs, weight)
+        return nn.functional.linear(inputs, weight, bias).detach()  # A view could not be changed in place.
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        owner, weight, bias = ctx.layer
-        if owner.products is None:
-            raise UnsupportedError(
-                "A block differentiates its own linear layers inside the step, which a zero-bubble schedule cannot "
-                'follow. Use `schedule="1f1b"`.'
-            )
-        gradient = gradient.contiguous()
-        owner.products.append((weight, bias, gradient, ctx.saved_tensors[0].detach()))
-        return gradient.matmul(weight.to(gradient.dtype)), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (inputs, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        input_grad = gradient.matmul(weight.to(gradient.dtype)) if wanted[0] else None
+        rows, columns = gradient.reshape(-1, weight.shape[0]), inputs.reshape(-1, weight.shape[1]).to(gradient.dtype)
+        if ctx.layer.hand_over(Product(*ctx.parameters, rows, columns)):  # type: ignore[call-arg]
+            return input_grad, None, None, None
+        return input_grad, rows.t().mm(columns), rows.sum(0) if wanted[2] else None, None
 
 
-class _Deferring(Wrapper):
-    def __init__(self, module: nn.Linear, owner: WeightGrads) -> None:
+class _SplitLinear(Wrapper):
+    def __init__(self, module: nn.Linear, owner: LinearGrads) -> None:
         super().__init__(module)
-        self._owner = owner
-        self.enabled = False
+        self.layer, self._owner = module, owner
 
     def __call__(self, input: Tensor) -> Tensor:
-        if self.enabled and not torch.compiler.is_compiling() and torch.is_grad_enabled() and input.requires_grad:
-            layer: Any = self._module
-            weight, bias = layer.weight, layer.bias
-            # A gradient hook may have been added since `enable`, and only autograd calls it.
-            hooked = is_hooked(weight) or (bias is not None and is_hooked(bias))
-            if type(weight) is nn.Parameter and weight.requires_grad and not hooked:
-                return _Linear.apply(input, (self._owner, weight, bias))
-        return self.inner(input)
+        if torch.compiler.is_compiling() or self not in self._owner.enabled or not torch.is_grad_enabled():
+            return self.inner(input)
+        weight, bias = self.layer.weight, self.layer.bias
+        plain = type(input) is Tensor and input.layout is torch.strided and not input.is_nested
+        if not (plain and type(weight) is nn.Parameter and weight.requires_grad) or in_functorch_transform():
+            return self.inner(input)
+        if input.dtype is torch.float32 and torch.is_autocast_enabled(kind := input.device.type):
+            input = input.to(torch.get_autocast_dtype(kind))  # It is this smaller copy that is saved.
+        self._owner.count_call(self)
+        return _Linear.apply(input, weight, bias, self)
+
+    def hand_over(self, product: Product) -> bool:
+        """Whether the product was taken. Gradient hooks may have been added at any time, and need autograd."""
+        if self._owner.enabled.get(self) != (id(product.weight), id(product.bias)) or _has_hooks(product[:2]):
+            return False
+        return self._owner.take(self, product)
 
 
-class WeightGrads:
-    """While `products` is a list, backward passes add to it in place of computing weight gradients."""
+class LinearGrads:
+    """With `direct`, large layers are split from the start. Otherwise `defer` says which are.
 
-    def __init__(self, model_blocks: ModelBlocks) -> None:
-        self.products: list[Product] | None = None
-        self.wrappers: list[Wrapper] = []
-        self._blocks: dict[_Deferring, set[int]] = {}
-        for index, (_, block) in enumerate(model_blocks.blocks):
-            for layer in plain_linears(block):
-                if "forward" not in vars(layer):
-                    self.wrappers.append(_Deferring(layer, self))
-                if isinstance(wrapper := vars(layer).get("forward"), _Deferring):
+    Attributes:
+        enabled: The layers that are split, with the `id`s of their weight and bias.
+    """
+
+    def __init__(self, model_blocks: ModelBlocks, *, direct: bool) -> None:
+        self.enabled: dict[_SplitLinear, tuple[int, ...]] = {}
+        self._blocks: dict[_SplitLinear, set[int]] = {}
+        self._calls: Counter[_SplitLinear] | None = Counter() if direct else None
+        self._take: Callable[[Product], None] | None = None
+        model = model_blocks.model
+        owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+        for index, block in enumerate([model] if direct else [block for _, block in model_blocks.blocks]):
+            for layer in _plain_linears(block):
+                weight = _parameters(layer)[0]
+                large = weight is not None and weight.numel() >= _LEAST_DIRECT and owners[id(weight)] == 1
+                if "forward" not in vars(layer) and (large or not direct):
+                    _SplitLinear(layer, self)
+                if isinstance(wrapper := vars(layer).get("forward"), _SplitLinear):
                     self._blocks.setdefault(wrapper, set()).add(index)
+        if direct:
+            self.defer(frozenset({0}), list(model.parameters()))
 
-    def enable(self, blocks: frozenset[int], owned: Sequence[Tensor]) -> float:
-        """Defer in `blocks` only, and for `owned` parameters. Returns the share of the trained ones covered."""
-        ids, covered = {id(parameter) for parameter in owned}, {}
+    def remove(self) -> None:
+        for wrapper in self._blocks:
+            wrapper.remove()
+
+    def defer(self, blocks: frozenset[int], owned: Sequence[Tensor]) -> float:
+        """Split in `blocks` only, and for `owned` parameters. Returns the share of the trained ones covered."""
+        self.enabled, ids, covered = {}, {id(parameter) for parameter in owned}, {}
         for wrapper, places in self._blocks.items():
-            layer: Any = wrapper._module
-            parameters: list[Any] = [own_parameters(layer).get("weight"), *([] if layer.bias is None else [layer.bias])]
-            wrapper.enabled = places <= blocks and all(id(p) in ids and not is_hooked(p) for p in parameters)
-            covered.update({id(p): p for p in parameters if wrapper.enabled})
+            weight, bias = _parameters(wrapper.layer)
+            parameters = [weight] if wrapper.layer.bias is None else [weight, bias]
+            if places <= blocks and all(id(p) in ids for p in parameters) and not _has_hooks(parameters):
+                self.enabled[wrapper] = id(weight), id(bias)
+                covered.update({id(p): p for p in parameters if p is not None})
         return _trained(covered.values()) / max(_trained(owned), 1)
+
+    @contextlib.contextmanager
+    def handing_to(self, take: Callable[[Product], None] | None) -> Iterator[None]:
+        """Around a backward pass. At any other time, as when the step differentiates, autograd gets all gradients."""
+        self._take = take
+        try:
+            yield
+        finally:
+            self._take = None
+            if self._calls:
+                self._calls.clear()
+
+    def count_call(self, layer: _SplitLinear) -> None:
+        if self._calls is not None and self._take is None:
+            self._calls[layer] += 1
+
+    def take(self, layer: _SplitLinear, product: Product) -> bool:
+        # A direct gradient may be reduced as soon as it is written, so that of a second call must not come apart.
+        if self._take is None or (self._calls and self._calls[layer] > 1):
+            return False
+        self._take(product._replace(inputs=product.inputs.detach()))
+        return True
+
+
+def _parameters(layer: nn.Linear) -> tuple[Tensor | None, Tensor | None]:
+    return own_parameters(layer).get("weight"), own_parameters(layer).get("bias")
+
+
+def _has_hooks(parameters: Iterable[Tensor | None]) -> bool:
+    return any(parameter is not None and is_hooked(parameter) for parameter in parameters)
 
 
 def _trained(parameters: Iterable[Tensor]) -> int:
     return sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
 
 
-def plain_linears(module: nn.Module) -> Iterator[nn.Linear]:
+def _plain_linears(module: nn.Module) -> Iterator[nn.Linear]:
     """The layers whose class has `nn.Linear`'s own `forward`, outside compiled modules."""
     if not is_compiled(module):
         if isinstance(module, nn.Linear) and forward_of(module) is nn.Linear.forward:
             yield module
         for child in module.children():
-            yield from plain_linears(child)
+            yield from _plain_linears(child)

@@ -1,18 +1,20 @@
-"""Look at a step, measured or simulated: its idle share, a picture, and a trace that Perfetto opens.
+"""Look at a measured step: its idle share, a picture, and a trace that Perfetto opens.
 
 All ranks' times are seconds on one clock, with any origin. The step lasts from the first start to the last end.
 A rank is busy where some span other than a wait covers it and no wait does, so spans may overlap or nest.
 """
 
+import contextlib
 import json
 import math
 import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_pp.pipeline.simulator import Simulation
+import torch
 
 WAIT = "wait"
 
@@ -28,13 +30,40 @@ class Span(NamedTuple):
     end: float
 
 
-def simulated_spans(simulation: Simulation, seconds_per_unit: float = 1.0) -> list[Span]:
-    """A simulation's actions as spans."""
-    return [
-        Span(rank, action.kind.value, action.stage, action.microbatch, start * seconds_per_unit, end * seconds_per_unit)
-        for rank, row in enumerate(simulation.spans)
-        for action, start, end in row
-    ]
+class Timeline:
+    """Times one rank's work between `start` and `stop`."""
+
+    def __init__(self, rank: int, device: torch.device) -> None:
+        self.rank, self._device = rank, device
+        self.is_recording = False
+        self.spans: list[Span] = []
+
+    def start(self) -> None:
+        self.is_recording = True
+
+    def stop(self) -> list[Span]:
+        self.is_recording, spans, self.spans = False, self.spans, []
+        return spans
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_recording, self.is_recording = self.is_recording, False
+        try:
+            yield
+        finally:
+            self.is_recording = was_recording
+
+    @contextlib.contextmanager
+    def span(self, name: str, stage: int | None = None, microbatch: int | None = None) -> Iterator[None]:
+        start = self._now() if self.is_recording else None
+        yield
+        if start is not None:
+            self.spans.append(Span(self.rank, name, stage, microbatch, start, self._now()))
+
+    def _now(self) -> float:
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+        return time.time()
 
 
 def idle_share(spans: Iterable[Span]) -> float:

@@ -1,1 +1,1 @@
-"""Running one step on several ranks by record and replay. See docs/design.md."""
+"""Running one step on several ranks by record and replay. Start reading at `recorder.py`."""

@@ -1,4 +1,4 @@
-"""The tensors of one micro-batch on one rank: which are here, which cross a cut, and how gradients go back."""
+"""The tensors of one micro-batch on one rank: which are here, which go to the next stage, and how gradients go back."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.replay.refs import EVERYWHERE, NOWHERE, RefTable, RemoteTensor, TensorRef, is_held, swap_activation
+from lightning_pp.replay.signature import Call
 from lightning_pp.replay.tape import Segment
-from lightning_pp.utils.torch_compat import base_of, run_backward
+from lightning_pp.utils.torch_compat import base_of, is_alias, run_backward
 
 _WORTH_FREEING = 1 << 16
 
@@ -20,21 +21,26 @@ WEIGHT = -1
 """In a group of aliases, stands for a weight of the model."""
 
 ActivationGrads = dict[tuple[int, int], Tensor]
-"""By the stage that the tensor came from, and its slot number."""
+"""By the stage that the tensor came from, and its number."""
 
 
 class StageOutput(NamedTuple):
-    """The tensors that go to the next stage, and the groups of them that shared memory."""
+    """The tensors that go to the next stage.
 
-    numbers: list[tuple[int, bool]]
+    Attributes:
+        requires_grad: By their numbers, in the order of `tensors`.
+        aliases: The groups of numbers that shared memory.
+    """
+
+    requires_grad: dict[int, bool]
     aliases: list[list[int]]
     tensors: list[Tensor]
 
 
 class ActivationStore:
-    """`fetch(stage, number)` asks the rank that ran a stage for a tensor that it kept, detached, in `kept`."""
+    """`fetch(stage, serial, number)` asks the rank that ran a stage for a tensor that it kept, detached, in `kept`."""
 
-    def __init__(self, table: RefTable, serial: int, fetch: Callable[[int, int], Tensor | None]) -> None:
+    def __init__(self, table: RefTable, serial: int, fetch: Callable[[int, int, int], Tensor | None]) -> None:
         self.table, self.serial, self._fetch = table, serial, fetch
         self.stage = 0
         self.refs: dict[int, TensorRef] = {}
@@ -48,24 +54,28 @@ class ActivationStore:
         self._leaves: dict[int, ActivationGrads] = {}
         self._edges: dict[int, dict[int, GradientEdge]] = {}
 
-    def add(self, tensor: Tensor, number: int, stage: int) -> TensorRef:
-        ref = self.refs[number] = self.table.add(tensor, self.serial, number, stage)
+    def add(self, tensor: Tensor, number: int, stage: int, root: Tensor | None = None) -> TensorRef:
+        ref = self.refs[number] = self.table.add(tensor, self.serial, number, stage, root)
         return ref
 
     def own(self, tensor: Tensor) -> TensorRef | None:
         ref = self.table.get(id(tensor))
         return ref if ref is not None and ref.serial == self.serial else None
 
+    def forget(self, ref: TensorRef) -> None:
+        del self.refs[ref.number], self.table[ref.key]
+
     def rename(self, ref: TensorRef, number: int) -> None:
         if ref.number in self.weight_views:
             self.weight_views[number] = self.weight_views.pop(ref.number)
         del self.refs[ref.number]
-        ref.number, self.refs[number] = number, ref
+        ref.renumber(number)
+        self.refs[number] = ref
         if number in self._inbox:
             self._put(number, self._inbox.pop(number))
 
     def recall(self, number: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """The object for a recorded result: the one that exists, the value that was sent, or a new stand-in."""
+        """The object for a recorded result: the one that exists, the value that was sent, or a `RemoteTensor`."""
         ref = self.refs.get(number)
         if ref is not None and (tensor := ref()) is not None:
             if ref.stage not in (self.stage, EVERYWHERE) and (tensor.shape != shape or tensor.dtype != dtype):
@@ -79,22 +89,22 @@ class ActivationStore:
 
     def learn(self, segment: Segment, stage: int) -> None:
         """Take note of another rank's segment, or of this rank's own."""
-        for number, requires_grad in segment.withheld:
+        for number, requires_grad in segment.withheld.items():
             self._holders[number] = stage, requires_grad
         self.spoiled.update(segment.spoiled)
         if segment.pending is None:
             self._last_stage = stage
 
     def deliver(self, segment: Segment) -> None:
-        for number, index in segment.delivered:
-            self._put(number, segment.tensors[index].detach())
+        for number, value in segment.delivered.items():
+            self._put(number, value.detach())
 
-    def enter(self, stage: int, cut: StageOutput | None) -> None:
+    def enter(self, stage: int, output: StageOutput | None) -> None:
         self.stage = stage
         self._inbox.clear()
-        if cut is not None:
-            self.aliases = cut.aliases
-            for (number, requires_grad), tensor in zip(cut.numbers, cut.tensors, strict=True):
+        if output is not None:
+            self.aliases = output.aliases
+            for (number, requires_grad), tensor in zip(output.requires_grad.items(), output.tensors, strict=True):
                 self._put(number, self._attach(tensor, stage - 1, number) if requires_grad else tensor.detach())
 
     def _attach(self, tensor: Tensor, source: int, number: int) -> Tensor:
@@ -111,7 +121,7 @@ class ActivationStore:
             self._inbox[number] = value
         else:
             swap_activation(tensor, value)
-            ref.stage = self.stage
+            ref.move_to(self.stage)
 
     def resolve(self, ref: TensorRef, *, required: bool = True) -> bool:
         """Bring a tensor that was not sent, because no step has needed it here before."""
@@ -122,7 +132,7 @@ class ActivationStore:
                 "and the other is used afterwards. Use the out-of-place operation, or `.clone()` one of them."
             )
         source, requires_grad = self._holders.get(number, (self._last_stage, False))
-        value = None if source is None else self._fetch(source, number)
+        value = None if source is None else self._fetch(source, self.serial, number)
         if value is None or source is None:
             if not required:
                 return False
@@ -151,16 +161,28 @@ class ActivationStore:
             for number in group:
                 if number != ref.number and number in self.refs:
                     self.spoiled.add(number)
-                    self.refs[number].stage = NOWHERE
+                    self.refs[number].move_to(NOWHERE)
+
+    def follow_weight_views(self, call: Call, weight_indices: dict[int, int], made: list[Tensor]) -> dict[int, int]:
+        """Note which tensors that a call `made` are views of a weight. Returns the weight behind each argument."""
+        found = {}
+        for argument, tensor in enumerate(call.tensors):
+            ref = self.own(tensor)
+            if (weight := self.weight_views.get(ref.number) if ref else weight_indices.get(id(tensor))) is not None:
+                found[argument] = weight
+                self.weight_views.update(
+                    {self.table[id(view)].number: weight for view in made if is_alias(view, tensor)}
+                )
+        return found
 
     def alive(self) -> list[TensorRef]:
-        """The slots that the step can still reach. The others are forgotten."""
+        """The tensors that the step can still reach. The others are forgotten."""
         self.refs = {number: ref for number, ref in self.refs.items() if ref() is not None}
         return [s for s in self.refs.values() if s.stage != EVERYWHERE and self.table.get(s.key) is s and is_held(s)]
 
-    def cut(self, wanted: Callable[[int], bool]) -> tuple[StageOutput, list[tuple[int, bool]]]:
+    def leave(self, wanted: Callable[[int], bool]) -> tuple[StageOutput, dict[int, bool]]:
         """End the stage: what to send on, and what is withheld."""
-        cut, withheld = StageOutput([], [], []), []
+        output, withheld = StageOutput({}, [], []), {}
         edges = self._edges[self.stage] = {}
         for ref in self.alive():
             if ref.stage != self.stage or (tensor := ref()) is None:
@@ -171,18 +193,18 @@ class ActivationStore:
             if requires_grad:
                 edges[number] = get_gradient_edge(tensor)
             if wanted(number):
-                cut.numbers.append((number, requires_grad))
-                cut.tensors.append(tensor.detach())
+                output.requires_grad[number] = requires_grad
+                output.tensors.append(tensor.detach())
             else:
-                withheld.append((number, requires_grad))
+                withheld[number] = requires_grad
                 self.kept[number] = tensor.detach()
-            ref.stage = NOWHERE
-        numbers = [number for number, _ in cut.numbers]
+            ref.move_to(NOWHERE)
+        numbers = list(output.requires_grad)
         if len(numbers) > 1:
-            cut.aliases.extend(_sharing(numbers, cut.tensors))
-        cut.aliases.extend([number, WEIGHT] for number in numbers if number in self.weight_views)
-        cut.aliases.extend(group for group in self.aliases if any(number in group for number in numbers))
-        return cut, withheld
+            output.aliases.extend(_sharing(numbers, output.tensors))
+        output.aliases.extend([number, WEIGHT] for number in numbers if number in self.weight_views)
+        output.aliases.extend(group for group in self.aliases if any(number in group for number in numbers))
+        return output, withheld
 
     def backward(
         self, stage: int, gradients: ActivationGrads, seeds: Iterable[tuple[Tensor, Tensor]]

@@ -1,4 +1,4 @@
-"""Brings every `autograd.Function.apply` to the relay. A call that passed it by would give wrong gradients.
+"""Brings every `autograd.Function.apply` to the step's recorder. One that passed it by would give wrong gradients.
 
 The hook sits on `Function`'s base class. Up to torch 2.13 `Function.apply` calls that, also under an alias such as
 `swish = Swish.apply`. From 2.14 on it is native, so it and its aliases are replaced by a method that does.
@@ -30,28 +30,28 @@ from lightning_pp.utils.torch_compat import (
 )
 
 
-def function_patches(relay: ReplaySession) -> Iterator[tuple[Any, str, Any]]:
-    """The attributes to set while the relay is open, as (owner, name, value)."""
+def function_patches(session: ReplaySession) -> Iterator[tuple[Any, str, Any]]:
+    """The attributes to set while the session is open, as (owner, name, value)."""
 
     def hook(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         plain = functools.partial(_apply_natively, cls)
-        run = relay.current
-        if run is not None and cls is CheckpointInputSaver:  # Every rank needs a node of its own.
+        step = session.current
+        if step is not None and cls is CheckpointInputSaver:  # Every rank needs a node of its own.
             with DisableTorchFunction():
                 return plain(torch.empty(0, requires_grad=True), *args[1:], **kwargs)
-        if run is None or run.paused:
-            for ghost in (value for value in args if type(value) is RemoteTensor):  # Or it would get no gradient.
-                relay.resolve(ghost)
+        if step is None or step.paused:
+            for remote in (value for value in args if type(value) is RemoteTensor):  # Or it would get no gradient.
+                session.resolve(remote)
             return plain(*args, **kwargs)
-        return relay.enter(run, call_function, f"{cls.__name__}.apply", plain, args, kwargs)
+        return step.enter(call_function, f"{cls.__name__}.apply", plain, args, kwargs)
 
     def check_caller(context: Any) -> None:
         """The native `apply` makes a context however it was reached."""
-        run = None if torch.compiler.is_compiling() else relay.current
-        if run is None or sys._getframe(1).f_globals is globals():
+        step = None if torch.compiler.is_compiling() else session.current
+        if step is None or sys._getframe(1).f_globals is globals():
             return
         cls = function_of(context)
-        if run.paused and cls.__module__.startswith("torch."):  # A block that was compiled earlier keeps an alias.
+        if step.paused and cls.__module__.startswith("torch."):  # A block that was compiled earlier keeps an alias.
             return
         raise UnsupportedError(
             f"`{cls.__name__}.apply` is called through an alias that the pipeline cannot follow, such as one in a "
@@ -66,7 +66,7 @@ def function_patches(relay: ReplaySession) -> Iterator[tuple[Any, str, Any]]:
     if not _is_native(Function.apply) and getattr(Function.apply, "__func__", None) is not apply:
         return
     yield Function, "apply", classmethod(apply)
-    for owner in _namespaces(relay):
+    for owner in _namespaces(session):
         for name, value in list(fields_of(owner).items()):
             alias: Any = value.__func__ if type(value) is staticmethod else value
             if _is_native(alias):
@@ -74,7 +74,7 @@ def function_patches(relay: ReplaySession) -> Iterator[tuple[Any, str, Any]]:
 
 
 def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Has no state, since an alias that is made while the relay is open outlives it."""
+    """Has no state, since an alias that is made while the session is open outlives it."""
     return super(Function, cls).apply(*args, **kwargs)  # type: ignore[misc]
 
 
@@ -89,6 +89,10 @@ def _is_native(value: Any) -> bool:
     return value.__name__ == "apply" and isinstance(value.__self__, FunctionMeta)
 
 
-def _namespaces(relay: ReplaySession) -> list[Any]:
+def _namespaces(session: ReplaySession) -> list[Any]:
     imported = [module for module in list(sys.modules.values()) if issubclass(type(module), types.ModuleType)]
-    return [*imported, *relay.modules, *{base for module in relay.modules for base in type(module).__mro__}]
+    return [
+        *imported,
+        *session.local.modules,
+        *{base for module in session.local.modules for base in type(module).__mro__},
+    ]

@@ -1,4 +1,7 @@
-"""The calls of a step that are more than one torch operation: blocks, autograd functions and logging."""
+"""The kinds of call that a step makes: torch operations, blocks, autograd functions and logging.
+
+Each goes to the step's watcher first, if it has one. Then it is replayed from the tape, or computed and recorded.
+"""
 
 from __future__ import annotations
 
@@ -7,164 +10,190 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from lightning_pp.errors import UnsupportedError
-from lightning_pp.replay.borrowing import copies_of_weights
+from lightning_pp.errors import PipelineError, UnsupportedError
+from lightning_pp.replay.recorder import StepPhase, StepRecorder
 from lightning_pp.replay.refs import POSITION_SHIFT
-from lightning_pp.replay.results import VALUE, versions_of
-from lightning_pp.replay.run import MicrobatchRun
-from lightning_pp.replay.tape import PENDING
-from lightning_pp.utils.trees import tensors_in
+from lightning_pp.replay.results import TRACED, VALUE, VIEWS, versions_of, views_of
+from lightning_pp.replay.signature import Call
+from lightning_pp.replay.tape import PENDING, Entry
+from lightning_pp.utils.trees import map_leaves, tensors_in
 
-_OPENED = (VALUE, "taped inside")
-Arguments = tuple[Any, ...]
-
-
-def call_block(
-    run: MicrobatchRun, block: int, forward: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]
-) -> Any:
-    """Make one entry of a block's call, with the attributes that it set, or tape inside it if it leaks."""
-    if run.watcher is None or run.watcher.hidden:
-        return _call_block(run, block, forward, args, kwargs)
-    if not run.watcher.computes:
-        return run.watcher.block(block, args, kwargs, partial(run.relay.taped, run, forward, args, kwargs))
-    return run.watcher.block(block, args, kwargs, partial(_call_block, run, block, forward, args, kwargs))
+Function = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
-def _call_block(
-    run: MicrobatchRun, block: int, forward: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]
-) -> Any:
-    relay = run.relay
-    call = run.describe(block, args, kwargs)
-    if call.weights and relay.placement.ranks[relay.placement.chunk_of[block]] not in relay.placement.holding(
-        call.weights
-    ):
-        args, kwargs = copies_of_weights(run, (args, kwargs))
-        call = run.describe(block, args, kwargs)
-    entry = run.reach(call, block)
+def call_operation(step: StepRecorder, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    if step.watcher is None:
+        return _call_operation(step, name, function, args, kwargs)
+    return step.watcher.call(name, function, args, kwargs, partial(_call_operation, step))
+
+
+def _call_operation(step: StepRecorder, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    call = step.describe(name, args, kwargs)
+    if len(call.weights) > 1 and not step.local.placement.holding(call.weights):
+        return _call_across_ranks(step, name, function, args, kwargs)
+    entry = step.reach(call)
     if entry is None:
-        raise run.mismatch(call.key)
-    run.side_effects += 1
-    position = run.position
-    # Without gradients, an object argument is probably a decoding cache, whose Python state all ranks must follow.
-    if block not in run.profile.opaque or (call.objects and not torch.is_grad_enabled()):
-        if entry is PENDING:
-            run.entries.append((call.key, _OPENED, None))
-        if run.profiler:
-            run.profiler.enter(run, block, call, (args, kwargs))
-        run.set_position(position + 1)
-        run.block = block
-        try:
-            output = relay.taped(run, forward, args, kwargs)
-        finally:
-            run.block, writes, run.block_writes = None, run.block_writes, []
-        run.set_position(position + 2)
-        sendable = run.results.rename((output, writes) if writes else output, call, (position + 1) << POSITION_SHIFT)
-        if relay.keeps_last_results and run.recording:
-            run.keep_for_rank_zero(leaf for leaf in tensors_in(output) if type(leaf) is torch.Tensor)
-        if run.profiler:
-            run.profiler.leave(run, block, sendable, (args, kwargs))
-        return output
+        return _call_off_tape(step, call, function, args, kwargs)
+    if entry is PENDING:
+        versions = versions_of(call.tensors)
+        result = step.saving_plainly(function)(*args, **kwargs)
+        if call.refs or call.weights or call.foreign or not call.older or not views_of(result, call.tensors[0]):
+            return step.record(call, result, versions)
+        step.entries.append(Entry(call.key, VIEWS, step.cursor.next_number))
+        step.cursor.continue_from(step.results.share_views(result, call, step.cursor.next_number))
+    elif entry.kind is VIEWS:
+        step.results.share_views(result := function(*args, **kwargs), call, entry.payload)
+    else:
+        return step.replay(entry, call)
+    if step.profiler:
+        step.profiler.call(call)
+    return result
 
-    if entry is not PENDING:
-        run.set_position(position + 2)
-        result = run.replay(entry, call)
-        if len(entry[1]) == 2:
-            return result
-        output, writes = result
-        for module, name, value in writes:
-            relay.set_attribute(run, module, name, value)
-        return output
 
-    versions = versions_of(call.tensors)
-    run.block = block
+def _call_off_tape(step: StepRecorder, call: Call, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """A call that only this rank makes. If its result reaches a block or the loss, the keys there will differ."""
     try:
-        output = relay.untaped(run.saving_plainly(forward), args, kwargs)
-    finally:
-        run.block, writes, run.block_writes = None, run.block_writes, []
-    run.set_position(position + 2)
-    if not writes:
-        return run.record(call, output, versions)
-    output, _ = run.record(call, (output, writes), versions)
-    key, encoded, effects = run.entries.pop()
-    run.entries.append((key, (*encoded, "and attributes"), effects))
+        step.bring(call)
+    except PipelineError as error:
+        raise PipelineError(f"{error}\nIf all ranks should run that code: {step.mismatch(call.key)}") from None
+    step.profile.request(ref.number for ref in call.refs)
+    versions = versions_of(call.tensors)
+    result = function(*args, **kwargs)
+    if any(argument not in call.older for argument in step.results.changed(call, versions)):
+        raise step.mismatch(call.key)
+    return result
+
+
+def _call_across_ranks(step: StepRecorder, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """A call on weights that no one rank has. A weight that it changes stays where it is, and the others come."""
+    if not name.endswith("_") or name.endswith("__") or not args:
+        return _call_operation(step, name, function, *_copy_weights(step, (args, kwargs)))
+    if name.startswith("_foreach_") and (count := len(args[0])) > 1:
+        for half in (slice(count // 2), slice(count // 2, None)):
+            halves = tuple(arg[half] if isinstance(arg, (list, tuple)) else arg for arg in args)
+            _call_operation(step, name, function, halves, kwargs)
+        return args[0]
+    others, kwargs = _copy_weights(step, (args[1:], kwargs))
+    return _call_operation(step, name, function, (args[0], *others), kwargs)
+
+
+def _copy_weights(step: StepRecorder, arguments: tuple[Args, Kwargs]) -> tuple[Args, Kwargs]:
+    """Turn each weight into a tensor of the step, which can travel."""
+
+    def read(tensor: Tensor) -> Tensor:
+        is_weight = id(tensor) in step.local.weight_indices
+        return _call_operation(step, "view_as", Tensor.view_as, (tensor, tensor), {}) if is_weight else tensor
+
+    return map_leaves(arguments, Tensor, read)
+
+
+def call_block(step: StepRecorder, block: int, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+    """An opaque block is one entry, with the attributes that it set. A traced one has an entry for each inner call."""
+    if step.watcher is None or step.watcher.hidden:
+        return _call_block(step, block, forward, args, kwargs)
+    if not step.watcher.computes:
+        return step.watcher.block(block, args, kwargs, partial(step.trace, forward, args, kwargs))
+    return step.watcher.block(block, args, kwargs, partial(_call_block, step, block, forward, args, kwargs))
+
+
+def _call_block(step: StepRecorder, block: int, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+    call, placement = step.describe(block, args, kwargs), step.local.placement
+    if call.weights and placement.ranks[placement.chunk_of[block]] not in placement.holding(call.weights):
+        args, kwargs = _copy_weights(step, (args, kwargs))
+        call = step.describe(block, args, kwargs)
+    entry = step.require(call, block)
+    # Without gradients, an object argument is probably a decoding cache, whose Python state all ranks must follow.
+    if block not in step.profile.opaque or (call.objects and not torch.is_grad_enabled()):
+        if entry is PENDING:
+            step.entries.append(Entry(call.key, TRACED))
+        return _trace_block(step, block, call, forward, args, kwargs)
+    if entry is PENDING:
+        versions = versions_of(call.tensors)
+        output, writes = step.run_block(block, forward, args, kwargs)
+        return step.record(call, (output, writes), versions, True)[0] if writes else step.record(call, output, versions)
+    step.run_block(block, None)
+    if not entry.sets_attributes:
+        return step.replay(entry, call)
+    output, writes = step.replay(entry, call)
+    for write in writes:
+        step.set_attribute(*write)
     return output
 
 
-def call_function(
-    run: MicrobatchRun, name: str, apply: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]
-) -> Any:
+def _trace_block(step: StepRecorder, block: int, call: Call, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+    if step.profiler:
+        step.profiler.enter(block, call, (args, kwargs))
+    first = (step.cursor.position + 1) << POSITION_SHIFT
+    output, writes = step.run_block(block, forward, args, kwargs, traced=True)
+    sendable = step.results.rename((output, writes) if writes else output, call, first)
+    if step.local.serves_rank_zero and step.phase is StepPhase.RECORDING:
+        step.keep_for_rank_zero(leaf for leaf in tensors_in(output) if type(leaf) is Tensor)
+    if step.profiler:
+        step.profiler.leave(block, sendable, (args, kwargs))
+    return output
+
+
+def call_function(step: StepRecorder, name: str, apply: Function, args: Args, kwargs: Kwargs) -> Any:
     """`autograd.Function.apply`, which a function mode does not see.
 
-    It is one entry, so that its kernels never meet a stand-in. But if it calls a block, as a reentrant checkpoint
-    does, every rank enters it and a second entry gives its result.
+    It is one entry, so that its kernels never meet a `RemoteTensor`. But if it calls a block, as a reentrant
+    checkpoint does, every rank enters it and a second entry gives its result.
     """
-    if run.watcher is None:
-        return _call_function(run, name, apply, args, kwargs)
-    return run.watcher.function(name, args, kwargs, partial(_call_function, run, name, apply, args, kwargs))
+    if step.watcher is None:
+        return _call_function(step, name, apply, args, kwargs)
+    return step.watcher.function(name, args, kwargs, partial(_call_function, step, name, apply, args, kwargs))
 
 
-def _call_function(
-    run: MicrobatchRun, name: str, apply: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]
-) -> Any:
-    call = run.describe(name, args, kwargs)
-    if len(call.weights) > 1 and not run.relay.placement.holding(call.weights):
-        return _call_function(run, name, apply, *copies_of_weights(run, (args, kwargs)))
-    entry = run.reach(call, around=run.profile.blocks.get(run.position + 1))
+def _call_function(step: StepRecorder, name: str, apply: Function, args: Args, kwargs: Kwargs) -> Any:
+    call = step.describe(name, args, kwargs)
+    if len(call.weights) > 1 and not step.local.placement.holding(call.weights):
+        return _call_function(step, name, apply, *_copy_weights(step, (args, kwargs)))
+    entry = step.reach(call, around=step.profile.blocks.get(step.cursor.position + 1))
     if entry is None:
-        run.bring(call)
+        step.bring(call)
         return apply(*args, **kwargs)
-    if entry is not PENDING and entry[1] != _OPENED:
-        return run.replay(entry, call)
-
-    ending = (f"the end of {name}", *call.key[1:])
     if entry is PENDING:
-        run.entries.append((call.key, _OPENED, None))
-    versions, start = [], len(run.entries) - 1
-    if not run.tape.has(ending):
-        run.bring(call)  # This rank may compute inside, and its backward pass will then need the arguments.
+        step.entries.append(Entry(call.key, TRACED))
+    elif entry.kind is not TRACED:
+        return step.replay(entry, call)
+    ending, versions, start = (f"the end of {name}", *call.key[1:]), [], len(step.entries) - 1
+    if not step.tape.has(ending):
+        step.bring(call)  # This rank may compute inside, and its backward pass will then need the arguments.
         versions = versions_of(call.tensors)
-    side_effects, outer = run.side_effects, run.scope
-    if torch.is_grad_enabled() and outer is None:
-        run.scope = run.values.stage, run.position
-    try:
-        result = run.relay.taped(run, run.saving_plainly(apply), args, kwargs)
-    finally:
-        run.scope = outer
-
-    if entry is PENDING and run.side_effects == side_effects:
-        del run.entries[start:]
+    side_effects = step.side_effects
+    result = step.trace_function(apply, args, kwargs)
+    if entry is PENDING and step.side_effects == side_effects:
+        del step.entries[start:]
     else:
-        call.key = ending
-        if run.profiler:  # The arguments are needed until here.
-            run.profiler.read(call, run.position)
-        call.refs = []
-        if (entry := run.reach(call)) is None:
-            raise run.mismatch(ending)
-        if entry is not PENDING:
-            return run.replay(entry, call)
+        if step.profiler:  # The arguments are needed until here.
+            step.profiler.read(call, step.cursor.position)
+        call.sign_as(ending, needs_arguments=False)
+        if (entry := step.require(call)) is not PENDING:
+            return step.replay(entry, call)
     # The results have a new history, so they get new numbers.
     for tensor in result if isinstance(result, (tuple, list)) else [result]:
-        ref = run.values.own(tensor) if isinstance(tensor, torch.Tensor) else None
+        ref = step.activations.own(tensor) if isinstance(tensor, Tensor) else None
         if ref is not None and not any(tensor is argument for argument in call.tensors):
-            del run.values.refs[ref.number], run.values.table[ref.key]
-    return run.record(call, result, versions)
+            step.activations.forget(ref)
+    return step.record(call, result, versions)
 
 
-def agree_on_log(run: MicrobatchRun, name: str, value: Any) -> None:
-    """Check that the ranks which log a tensor under `name` log the same one."""
-    if run.block is not None:
-        if run.profiler:
-            run.profiler.traced_blocks.add(run.block)
-        elif run.block in run.profile.opaque and run.paused:
-            raise UnsupportedError(
-                f"`{name}` is logged inside block `{run.relay.model_blocks.blocks[run.block].name}`, which did not "
-                "log in the first step. Keep the value in an attribute of the block, and log it from the step."
-            )
-    call = run.describe(f"self.log({name!r})", (value,), None)
-    numbers = [ref.number for ref in call.refs]
-    call.key = (call.key[0],)
-    if run.recording:
-        run.entries.append((call.key, (VALUE, numbers), None))
-    elif (entry := run.tape.match(call.key, run.values.refs)) is not None and entry[1][1] != numbers:
-        raise run.mismatch(call.key)
+def call_log(step: StepRecorder, name: str, value: Any, paused: bool) -> None:
+    """Check that the ranks which log a tensor under `name` log the same one. `paused` is as the caller found it."""
+    if step.profiler:
+        step.profiler.must_trace()
+    elif paused and (block := step.cursor.block) in step.profile.opaque:
+        raise UnsupportedError(
+            f"`{name}` is logged inside {step.local.name_call((block,))}, which did not log in the first step. "
+            "Keep the value in an attribute of the block, and log it from the step."
+        )
+    key = (f"self.log({name!r})",)
+    numbers = [ref.number for ref in step.describe(key[0], (value,), None).refs]
+    if step.phase is StepPhase.RECORDING:
+        step.entries.append(Entry(key, VALUE, numbers))
+    elif isinstance(entry := step.tape.match(key, step.activations.refs), Entry) and entry.payload != numbers:
+        raise step.mismatch(key)

@@ -5,11 +5,15 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import threading
+import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 
 from lightning_pp.distributed.rank_status import STEP_THREAD
+from lightning_pp.utils.torch_compat import EAGER_STANCE, export_profiler_state, is_profiling, swap_stance
 
 
 class Cancelled(BaseException):
@@ -55,6 +59,8 @@ class Worker:
     def __init__(self) -> None:
         self.busy = False
         self._job: Callable[[], None] | None = None
+        self._adopt_profiler: Callable[[], None] | None = None
+        self._profiled = False
         self._error: BaseException | None = None
         self._cancelled = False
         self._turn, self._done = threading.Lock(), threading.Lock()
@@ -66,7 +72,7 @@ class Worker:
     def _serve(self) -> None:
         torch.init_num_threads()  # OpenMP's and MKL's thread counts are per thread, and start at all cores.
         while True:
-            self._turn.acquire()
+            self._wait_for_turn()
             if self._cancelled or self._job is None:
                 return
             try:
@@ -76,22 +82,53 @@ class Worker:
             self._job, self.busy = None, False
             self._done.release()
 
-    def assign(self, job: Callable[[], None]) -> None:
-        self._job, self.busy = job, True
+    def _wait_for_turn(self) -> None:
+        self._turn.acquire()
+        if self._adopt_profiler is not None:
+            adopt, self._adopt_profiler = self._adopt_profiler, None
+            adopt()
+
+    def assign(self, job: Callable[[Worker], None], environment: Environment) -> None:
+        self._job, self._dtype, self.busy = (
+            partial(environment.run, partial(job, self)),
+            environment.default_dtype,
+            True,
+        )
 
     def resume(self) -> None:
-        """Let the job run until it suspends or ends, and raise what it raised."""
-        self._turn.release()
-        self._done.acquire()
+        """Let the job run until it suspends or ends, and raise what it raised.
+
+        What is global to the process is set here, since steps do not end in the order of a stack.
+        """
+        if (profiled := is_profiling()) or self._profiled:
+            self._profiled, self._adopt_profiler = profiled, _export_profiler()
+        if (dtype := torch.get_default_dtype()) is not self._dtype:
+            torch.set_default_dtype(self._dtype)
+        self._stance = swap_stance(EAGER_STANCE)
+        try:
+            self._turn.release()
+            self._done.acquire()
+        finally:
+            swap_stance(self._stance)
+            if dtype is not self._dtype:
+                torch.set_default_dtype(dtype)
         if self._error is not None:
             error, self._error = self._error, None
             raise error
+
+    def call_compiled(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Called by the job, for an opaque block. Elsewhere nothing is compiled, so that every call is seen."""
+        swap_stance(self._stance)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            swap_stance(EAGER_STANCE)
 
     def suspend(self) -> None:
         """Called by the job."""
         if not self._cancelled:
             self._done.release()
-            self._turn.acquire()
+            self._wait_for_turn()
         if self._cancelled:
             raise Cancelled
 
@@ -106,17 +143,33 @@ class Worker:
             self._thread.join(0.02)
 
 
+def _export_profiler() -> Callable[[], None] | None:
+    """torch's profiler belongs to the thread that started it, and would not see a step."""
+    try:
+        return export_profiler_state()
+    except (AttributeError, OSError):
+        warnings.warn(
+            "On this build of torch the profiler cannot follow a step onto its thread, so it misses the forward pass. "
+            "Give it `experimental_config=torch.profiler._ExperimentalConfig(profile_all_threads=True)`.",
+            stacklevel=1,
+        )
+        return None
+
+
 class Pool:
     def __init__(self) -> None:
         self._workers: list[Worker] = []
 
-    def assign(self, job: Callable[[], None]) -> Worker:
+    def use(self, environment: Environment) -> None:
+        self._environment = environment
+
+    def assign(self, job: Callable[[Worker], None]) -> Worker:
         for worker in self._workers:
             if not worker.busy:
                 break
         else:
             self._workers.append(worker := Worker())
-        worker.assign(job)
+        worker.assign(job, self._environment)
         return worker
 
     def close(self) -> None:

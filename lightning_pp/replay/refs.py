@@ -1,4 +1,4 @@
-"""The tensors of a step: their numbers, their stand-ins on other ranks, and whether Python still holds them."""
+"""The tensors of a step: their numbers, what stands for them on other ranks, and whether Python still holds them."""
 
 from __future__ import annotations
 
@@ -16,20 +16,42 @@ from lightning_pp.utils.torch_compat import swap_tensor_impl, tensor_use_count
 from lightning_pp.utils.trees import map_leaves
 
 POSITION_SHIFT = 24
-"""A slot's number is ``mark << MARK_SHIFT | ordinal``. The mark goes up by one as each block is entered and left, so
-it is odd inside a block, and a number means the same in every step that calls the same blocks."""
-
 NOWHERE, EVERYWHERE = -1, -2
 
 
 QUERIES = metadata_queries()
-"""What a stand-in can answer itself."""
+"""What a `RemoteTensor` can answer itself."""
+
+
+class Cursor:
+    """Where a step is, and the numbers that it gives to its tensors.
+
+    Attributes:
+        position: Goes up by one as each block is entered and left, so it is odd inside a block.
+        next_number: ``position << POSITION_SHIFT | ordinal``. So a number means the same in every step that calls the
+            same blocks.
+    """
+
+    def __init__(self) -> None:
+        self.position = self.next_number = 0
+        self.block: int | None = None
+
+    def move(self, steps: int, block: int | None = None) -> None:
+        self.position += steps
+        self.next_number, self.block = self.position << POSITION_SHIFT, block
+
+    def take_number(self) -> int:
+        self.next_number += 1
+        return self.next_number - 1
+
+    def continue_from(self, number: int) -> None:
+        self.next_number = number
 
 
 class TensorRef(weakref.ref):  # type: ignore[type-arg]
     """A weak reference to a tensor that a step made.
 
-    `stage` is the stage for which this rank's object has the current value, `NOWHERE` for a stand-in, or `EVERYWHERE`
+    `stage` is the stage for which this rank's object has the current value, `NOWHERE` if it has none, or `EVERYWHERE`
     for a view that every rank made for itself of a tensor older than the step (`root`).
     """
 
@@ -40,13 +62,19 @@ class TensorRef(weakref.ref):  # type: ignore[type-arg]
     stage: int
     root: Tensor | None
 
+    def renumber(self, number: int) -> None:
+        self.number = number
+
+    def move_to(self, stage: int) -> None:
+        self.stage = stage
+
 
 class RefTable(dict[int, TensorRef]):
-    """The slots of the tensors that are alive, by `id`."""
+    """The references to the tensors that are alive, by `id`."""
 
-    def add(self, tensor: Tensor, serial: int, number: int, stage: int) -> TensorRef:
+    def add(self, tensor: Tensor, serial: int, number: int, stage: int, root: Tensor | None = None) -> TensorRef:
         ref = TensorRef(tensor, self._forget)
-        ref.key, ref.serial, ref.number, ref.stage, ref.root = id(tensor), serial, number, stage, None
+        ref.key, ref.serial, ref.number, ref.stage, ref.root = id(tensor), serial, number, stage, root
         self[ref.key] = ref
         return ref
 
@@ -60,6 +88,11 @@ class RemoteTensor(StoragelessTensor):
 
     resolve: ClassVar[Callable[[Tensor], None] | None] = None
     successor: Tensor | None = None
+
+    @classmethod
+    def resolve_with(cls, resolve: Callable[[Tensor], None] | None) -> None:
+        """Set what fetches values while a step runs."""
+        cls.resolve = resolve
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -76,18 +109,18 @@ class RemoteTensor(StoragelessTensor):
         return f"<tensor of shape {tuple(self.shape)} on another pipeline rank>"
 
 
-def _value(ghost: RemoteTensor) -> Tensor:
-    if ghost.successor is not None:
-        return ghost.successor
+def _value(remote: RemoteTensor) -> Tensor:
+    if remote.successor is not None:
+        return remote.successor
     if RemoteTensor.resolve is not None:
-        RemoteTensor.resolve(ghost)
-    if type(ghost) is RemoteTensor:
+        RemoteTensor.resolve(remote)
+    if type(remote) is RemoteTensor:
         raise PipelineError(
-            f"A tensor of shape {tuple(ghost.shape)} was computed on another pipeline rank, for another micro-batch "
+            f"A tensor of shape {tuple(remote.shape)} was computed on another pipeline rank, for another micro-batch "
             "or an earlier step, and its value is not here. Pass it on as a local variable or a return value, keep "
             "it on every rank alike, or set `num_microbatches=1`."
         )
-    return ghost
+    return remote
 
 
 def swap_activation(tensor: Tensor, value: Tensor) -> None:
@@ -98,14 +131,14 @@ def swap_activation(tensor: Tensor, value: Tensor) -> None:
     swap_tensor_impl(tensor, value)
     if RemoteTensor in (type(tensor), type(value)):
         tensor.__class__, value.__class__ = type(value), type(tensor)
-    if type(value) is RemoteTensor:  # Activation checkpointing may have saved the stand-in.
+    if type(value) is RemoteTensor:  # Activation checkpointing may have saved the `RemoteTensor`.
         value.successor = (
             tensor.detach().requires_grad_(tensor.requires_grad) if type(tensor) is not RemoteTensor else None
         )
 
 
 def _references(ref: Any) -> int:
-    """References to a slot's tensor, less the one that torch keeps while a graph or a view uses it."""
+    """References to a tensor, less the one that torch keeps while a graph or a view uses it."""
     tensor = ref()
     return sys.getrefcount(tensor) - (tensor_use_count(tensor) > 1)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -11,17 +12,20 @@ from torch import Tensor
 
 from lightning_pp.distributed.serialization import DTYPE_CODES, DTYPES
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.partition.blocks import Weight
 from lightning_pp.replay import codec
 from lightning_pp.replay.activations import ActivationStore
-from lightning_pp.replay.refs import EVERYWHERE, NOWHERE
+from lightning_pp.replay.local_model import LocalModel
+from lightning_pp.replay.refs import EVERYWHERE, NOWHERE, Cursor
 from lightning_pp.replay.signature import Call
-from lightning_pp.replay.tape import Effects
-from lightning_pp.tensors.placeholder import is_placeholder
+from lightning_pp.replay.tape import Effects, ResultKind, Write
+from lightning_pp.tensors.placeholder import Placeholder
 from lightning_pp.utils.torch_compat import is_alias, version_of
 
-VALUE, TENSOR, TENSORS, PICKLED, UNAVAILABLE, REPEAT = range(6)
-"""How a result is encoded. `REPEAT` has every rank make the call, which gives views of a tensor that they all have."""
+VALUE, TENSOR, TENSORS, PICKLED, UNAVAILABLE, VIEWS, TRACED = ResultKind
+
+_Form = tuple[tuple[int, ...], int, bool]  # Shape, dtype code, and whether it is on the accelerator.
+TensorSpec = tuple[int, _Form] | int
+"""A tensor's number and form; or the index of an argument; or, counting down from -1, that of a weight."""
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RecursionError, ValueError)
@@ -31,94 +35,80 @@ _QUIET_WRITERS = frozenset({"batch_norm", "instance_norm", "native_batch_norm", 
 
 
 class Results:
-    """A tensor is encoded as a slot (number, shape, dtype, whether on the accelerator), as the position of an argument,
-    or as the negative index of a weight."""
-
-    def __init__(
-        self, values: ActivationStore, weights: Sequence[Weight], indices: dict[int, int], device: torch.device
-    ):
-        self._values, self._weights, self._indices, self._device = values, weights, indices, device
-        self.counter = 0
-        self.made: list[Tensor] = []
-        self.tensors: list[Tensor] = []
+    def __init__(self, activations: ActivationStore, cursor: Cursor, local: LocalModel) -> None:
+        self._activations, self._cursor, self._local = activations, cursor, local
+        self._made: list[Tensor] = []
         self._replaced = False
-        self._forms: dict[Any, Any] = {}  # One object for each, which is then sent once.
+        self._forms: dict[_Form, _Form] = {}  # One object for each, which is then sent once.
 
-    def number(self) -> int:
-        self.counter += 1
-        return self.counter - 1
-
-    def _spec(self, tensor: Tensor, call: Call) -> Any:
-        values = self._values
-        ref = values.table.get(id(tensor))
-        if ref is None or ref.serial != values.serial or ref.stage == EVERYWHERE:
+    def _spec(self, tensor: Tensor, call: Call) -> TensorSpec:
+        activations = self._activations
+        ref = activations.table.get(id(tensor))
+        if ref is None or ref.serial != activations.serial or ref.stage == EVERYWHERE:
             for argument in call.older:
                 if call.tensors[argument] is tensor:
                     return argument
-            if (weight := self._indices.get(id(tensor))) is not None:
+            if (weight := self._local.weight_indices.get(id(tensor))) is not None:
                 return -1 - weight
-            if is_placeholder(tensor):
+            if isinstance(tensor, Placeholder):
                 raise UnsupportedError(
-                    f"A block computes with `{tensor.label}`, which lives on another pipeline rank and which it did "  # type: ignore[attr-defined]
+                    f"A block computes with `{tensor.label}`, which lives on another pipeline rank and which it did "
                     "not use in the first step. Pass the weight to the block as an argument, or register it there too."
                 )
             if ref is not None:  # It has a number from another step, which may still need it.
                 tensor, self._replaced = tensor.view_as(tensor), True
-            ref = values.add(tensor, self.number(), values.stage)
-            self.made.append(tensor)
+            ref = activations.add(tensor, self._cursor.take_number(), activations.stage)
+            self._made.append(tensor)
         form = tuple(tensor.shape), DTYPE_CODES[tensor.dtype], not tensor.is_cpu
         return ref.number, self._forms.setdefault(form, form)
 
-    def _tensor(self, spec: Any, call: Call) -> Tensor:
-        if type(spec) is int:
-            return call.tensors[spec] if spec >= 0 else self._weights[-1 - spec].tensor
+    def _tensor(self, spec: TensorSpec, call: Call) -> Tensor:
+        if isinstance(spec, int):
+            return call.tensors[spec] if spec >= 0 else self._local.model_blocks.weights[-1 - spec].tensor
         number, (shape, code, on_device) = spec
-        return self._values.recall(number, shape, DTYPES[code], self._device if on_device else _HOST)
+        return self._activations.recall(number, shape, DTYPES[code], self._local.device if on_device else _HOST)
 
-    def encode(self, result: Any, call: Call) -> tuple[Any, Any]:
-        """The encoding, and the result to hand to the step. The new tensors are left in `made`."""
-        kind = type(result)
-        self.made, self._replaced = [], False
-        encoded: tuple[Any, ...]
-        if kind in _PLAIN:
-            return (VALUE, result), result
+    def encode(self, result: Any, call: Call) -> tuple[ResultKind, Any, Any, list[Tensor]]:
+        """The kind and the payload, the result to hand to the step, and the tensors in it that are new."""
+        if type(result) in _PLAIN:
+            return VALUE, result, result, []
+        self._made, self._replaced = [], False
+        payload: Any
         if isinstance(result, Tensor):
-            encoded = TENSOR, self._spec(result, call)
-        elif kind is tuple and all(item is None or isinstance(item, Tensor) for item in result):
-            encoded = TENSORS, [None if item is None else self._spec(item, call) for item in result]
+            kind, payload = TENSOR, self._spec(result, call)
+        elif type(result) is tuple and all(item is None or isinstance(item, Tensor) for item in result):
+            kind, payload = TENSORS, [None if item is None else self._spec(item, call) for item in result]
         else:
             try:
-                encoded = PICKLED, codec.encode(result, lambda tensor: self._spec(tensor, call), call.objects)
+                kind, payload = PICKLED, codec.encode(result, lambda tensor: self._spec(tensor, call), call.objects)
             except _UNPICKLABLE:
-                return (UNAVAILABLE,), result
-        return encoded, self.decode(encoded, call) if self._replaced else result
+                kind, payload, self._replaced = UNAVAILABLE, None, False
+        made, self._made = self._made, []
+        return kind, payload, self.decode(kind, payload, call) if self._replaced else result, made
 
-    def decode(self, encoded: Any, call: Call) -> Any:
-        kind = encoded[0]
-        if kind == TENSOR:
-            return self._tensor(encoded[1], call)
-        if kind == VALUE:
-            return encoded[1]
-        if kind == TENSORS:
-            return tuple([None if spec is None else self._tensor(spec, call) for spec in encoded[1]])
-        if kind == PICKLED:
-            try:
-                return codec.decode(encoded[1], lambda spec: self._tensor(spec, call), self._device, call.objects)
-            except codec.UnknownTypeError:
-                pass
-        return codec.Unavailable(str(call.key[0]))
+    def decode(self, kind: ResultKind, payload: Any, call: Call) -> Any:
+        if kind is TENSOR:
+            return self._tensor(payload, call)
+        if kind is VALUE:
+            return payload
+        if kind is TENSORS:
+            return tuple([None if spec is None else self._tensor(spec, call) for spec in payload])
+        if kind is PICKLED:
+            with contextlib.suppress(codec.UnknownTypeError):
+                return codec.decode(payload, lambda spec: self._tensor(spec, call), self._local.device, call.objects)
+        return codec.Unavailable(str(call.name))
 
     def rename(self, result: Any, call: Call, first: int) -> bool:
-        """Number what a block made from slot `first` on and returned, as `encode` would have if it had not been taped.
+        """Number what a block made (from number `first` on) and returned, as `encode` would for an opaque block.
 
         Returns whether the result could have been encoded.
         """
-        values, last = self._values, self.counter
+        activations, last = self._activations, self._cursor.next_number
 
         def visit(tensor: Tensor) -> None:
-            ref = values.own(tensor)
+            ref = activations.own(tensor)
             if ref is not None and first <= ref.number < last and ref.stage != EVERYWHERE:
-                values.rename(ref, self.number())
+                activations.rename(ref, self._cursor.take_number())
 
         try:
             codec.encode(result, visit, call.objects)
@@ -126,15 +116,16 @@ class Results:
             return False
         return True
 
-    def share(self, result: Any, call: Call, first: int) -> None:
-        """Number the views that every rank has made of the call's first tensor."""
-        base = self._values.own(call.tensors[0])
-        for offset, view in enumerate(result if isinstance(result, (tuple, list)) else [result]):
-            self._values.add(view, first + offset, EVERYWHERE).root = call.tensors[0] if base is None else base.root
+    def share_views(self, result: Any, call: Call, first: int) -> int:
+        """Number the views that every rank has made of the call's first tensor. Returns the next number."""
+        base, views = self._activations.own(call.tensors[0]), result if isinstance(result, (tuple, list)) else [result]
+        for number, view in enumerate(views, first):
+            self._activations.add(view, number, EVERYWHERE, call.tensors[0] if base is None else base.root)
+        return first + len(views)
 
     def changed(self, call: Call, versions: list[int]) -> list[int]:
-        """The positions of the tensors that a call changed in place."""
-        name = call.key[0]
+        """The indices of the arguments that a call changed in place."""
+        name = call.name
         if versions == (after := versions_of(call.tensors)) and (not call.older or type(name) is int):
             return []
         changed = [argument for argument, version in enumerate(versions) if version != after[argument]]
@@ -145,31 +136,28 @@ class Results:
                 return [0]
         return changed
 
-    def effects(self, call: Call, changed: list[int], exclusive: Sequence[bool]) -> Effects:
-        """Record changes. A weight that only this rank holds (`exclusive`) is nobody else's business."""
-        values = self._values
-        refs, older = [], []
+    def effects(self, call: Call, changed: list[int]) -> Effects:
+        """Record changes. Other ranks need not hear of those to a weight that only this rank holds."""
+        activations, local, effects = self._activations, self._local, Effects([], [])
         for argument in changed:
             tensor = call.tensors[argument]
-            ref = values.own(tensor)
+            ref = activations.own(tensor)
             if ref is not None and argument not in call.older:
-                refs.append(ref.number)
-                values.changed(ref)
-            elif (weight := self._indices.get(id(tensor))) is None or not exclusive[weight]:
-                numbers = [] if tensor.grad_fn is None else [self.number(), self.number()]
-                older.append((argument, len(self.tensors), *numbers))
-                self.tensors.append(tensor.detach().clone())
-                self._promote(tensor, numbers, values.stage)
+                effects.changed.append(ref.number)
+                activations.changed(ref)
+            elif (weight := local.weight_indices.get(id(tensor))) is None or local.is_shared(weight):
+                numbers = () if tensor.grad_fn is None else (self._cursor.take_number(), self._cursor.take_number())
+                effects.writes.append(Write(argument, tensor.detach().clone(), numbers))
+                self._promote(tensor, numbers, activations.stage)
         for argument, value in enumerate(call.objects):
             if isinstance(value, torch.Generator):
-                older.append((-1 - argument, len(self.tensors)))
-                self.tensors.append(value.get_state())
-        return refs, older
+                effects.writes.append(Write(argument, value.get_state(), is_generator=True))
+        return effects
 
     def apply(self, effects: Effects, call: Call) -> None:
-        for argument, value, *numbers in effects[1]:
-            if argument < 0:
-                call.objects[-1 - argument].set_state(value)
+        for argument, value, numbers, is_generator in effects.writes:
+            if is_generator:
+                call.objects[argument].set_state(value)
                 continue
             tensor = call.tensors[argument]
             if (tensor.shape, tensor.dtype) == (value.shape, value.dtype):
@@ -181,13 +169,13 @@ class Results:
     def _promote(self, tensor: Tensor, numbers: Sequence[int], stage: int) -> None:
         """An older tensor that now has a gradient exists for autograd on one rank only, like any that the step made."""
         if numbers:
-            ref = self._values.own(tensor)
+            ref = self._activations.own(tensor)
             if ref is not None and ref.root is not None:
                 self._promoted(ref.root, numbers[1], stage)
             self._promoted(tensor, numbers[0], stage)
 
     def _promoted(self, tensor: Tensor, number: int, stage: int) -> None:
-        self._values.rename(self._values.add(tensor, -1, stage), number)
+        self._activations.rename(self._activations.add(tensor, -1, stage), number)
 
 
 def versions_of(tensors: list[Tensor]) -> list[int]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_pp.replay.refs import EVERYWHERE, RefTable, RemoteTensor, TensorRef
-from lightning_pp.replay.tape import Key
+from lightning_pp.replay.tape import Key, Name
 
 _ATOMS = frozenset({type(None), bool, int, bytes})
 _names: dict[Any, str] = {}
@@ -37,7 +37,7 @@ class Call:
         tensors: The tensor arguments, in order.
         refs: Those that this step made, and that may be on another rank.
         weights: The indices of the model's weights among them.
-        older: The positions of those that are older than the step, or views of such, weights included.
+        older: The indices of those that are older than the step, or views of such, weights included.
         objects: The arguments that the key gives only by type.
         foreign: Whether one was made by another micro-batch of this batch.
     """
@@ -49,12 +49,14 @@ class Call:
         "_table",
         "foreign",
         "key",
+        "name",
         "objects",
         "older",
         "refs",
         "tensors",
         "weights",
     )
+    name: Name
     key: Key
 
     def __init__(self, table: RefTable, weights: dict[int, int], serial: int, first_serial: int) -> None:
@@ -65,6 +67,21 @@ class Call:
         self.older: list[int] = []
         self.objects: list[Any] = []
         self.foreign = False
+
+    def sign(self, name: Name, args: tuple[Any, ...], kwargs: dict[str, Any] | None, earlier: object) -> object:
+        """Make the key. Returns its part for the keyword arguments, to be passed as `earlier` to the next call.
+
+        Layer after layer gets the same masks and positions. One object for them all is sent and read once.
+        """
+        positional, named = self.describe(args), None
+        if kwargs:
+            described = tuple(kwargs), self.describe(tuple(kwargs.values()))
+            named = earlier = earlier if described == earlier else described
+        self.name, self.key = name, (name, positional, named)
+        return earlier
+
+    def sign_as(self, key: Key, *, needs_arguments: bool = True) -> None:
+        self.name, self.key, self.refs = key[0], key, self.refs if needs_arguments else []
 
     def describe(self, value: Any) -> Any:
         kind = type(value)

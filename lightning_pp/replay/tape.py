@@ -1,26 +1,68 @@
-"""The record of a step, and finding a call in it."""
+"""The record of a step, and finding a call in it.
+
+tape     | segment of stage 0 (rank 0)     | segment of stage 1 (rank 1) | ...
+segment  | entry | entry | entry | pending |
+entry    the call's key, its encoded result, and what it changed in place
+"""
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Container
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from torch import Tensor
 
+Name = str | int
+"""A torch function's name, or a block's index."""
 Key = tuple[Any, ...]
-"""A call's name, then its arguments with each tensor replaced by its slot number. A block's name is its index."""
+"""A call's `Name`, then its arguments with each tensor replaced by its number. A plain tuple, to be quick."""
 
-Entry = tuple[Key, Any, Any]
-"""A call's key, its encoded result, and None or its `Effects`."""
-
-Effects = tuple[list[int], list[tuple[Any, ...]]]
-"""The slots that a call changed in place, and the older tensors and generators that it changed. Each of the latter is
-its position among the arguments, the position of its new value in the segment's tensors, and any slot numbers that it
-and its base get because they now have a gradient."""
-
-PENDING: Any = object()
 RETURN = "the step's end"
 ABANDONED = "the step's failure"
+
+
+class ResultKind(enum.IntEnum):
+    """What an entry's payload is."""
+
+    VALUE = 0  # The result itself: None, a number or a string.
+    TENSOR = 1  # A `TensorSpec`.
+    TENSORS = 2  # A `TensorSpec` or None for each item of a tuple.
+    PICKLED = 3  # The bytes of `codec.encode`.
+    UNAVAILABLE = 4  # Nothing, since the result cannot be sent.
+    VIEWS = 5  # The number of the first of some views of a tensor that all ranks have. Each rank makes them itself.
+    TRACED = 6  # Nothing. Each rank makes the call, and the entries that follow are those inside it.
+
+
+class Write(NamedTuple):
+    """A change to a tensor that is older than the step, or to a generator. Every rank repeats it.
+
+    Attributes:
+        argument: The index in the call's `tensors` or, for a generator, in its `objects`.
+        numbers: If the tensor now has a gradient function: the numbers that it and its base get.
+    """
+
+    argument: int
+    value: Tensor
+    numbers: tuple[int, ...] = ()
+    is_generator: bool = False
+
+
+class Effects(NamedTuple):
+    """`changed` are the numbers of the step's own tensors that a call changed in place."""
+
+    changed: list[int]
+    writes: list[Write]
+
+
+class Entry(NamedTuple):
+    """One call. With `sets_attributes`, its result is a block's output and the list of attributes that it set."""
+
+    key: Key
+    kind: ResultKind
+    payload: Any = None
+    effects: Effects | None = None
+    sets_attributes: bool = False
 
 
 class Segment(NamedTuple):
@@ -28,92 +70,78 @@ class Segment(NamedTuple):
 
     Attributes:
         rank: The pipeline rank that ran the stage.
-        entries: Its calls.
         pending: The call at which it stopped, or None if the step ended.
-        counter: The next slot number.
-        withheld: The slots that were alive at the cut but not sent, and whether each requires a gradient.
-        spoiled: The slots whose copy missed an in-place change made through an alias.
-        delivered: For the last segment, each slot that outlives the step and the position of its value in `tensors`.
-        tensors: The values that `entries` and `delivered` refer to.
+        next_number: That of the next tensor to be made.
+        withheld: The tensors that were alive at its end but not sent, and whether each requires a gradient.
+        spoiled: The tensors whose copy missed an in-place change made through an alias.
+        delivered: In the last segment, the values of the tensors that outlive the step.
     """
 
     rank: int
     entries: list[Entry]
     pending: Key | None
-    counter: int
-    withheld: list[tuple[int, bool]]
+    next_number: int
+    withheld: dict[int, bool]
     spoiled: list[int]
-    delivered: list[tuple[int, int]]
-    tensors: list[Tensor]
+    delivered: dict[int, Tensor]
+
+
+class Pending(enum.Enum):
+    PENDING = enum.auto()
+
+
+PENDING: Final = Pending.PENDING
+"""In place of an entry: the tape stops at this call, so it is this rank's turn to make it."""
 
 
 class Tape:
-    """The segments known to this rank, and how far it has replayed them."""
+    """The segments known to this rank, and how far it has replayed them.
+
+    Attributes:
+        last_rank: Once the step has ended, the rank on which it did.
+    """
 
     def __init__(self) -> None:
         self.segments: list[Segment] = []
-        self.pending: Key | None = None
-        self._entries: list[Entry] = []
+        self.last_rank: int | None = None
+        self._entries: list[Entry] = []  # Those of other ranks.
         self._cursor = 0
 
     @property
-    def complete(self) -> bool:
-        return bool(self.segments) and self.segments[-1].pending is None
-
-    @property
     def abandoned(self) -> bool:
-        return self.complete and [entry[0] for entry in self.segments[-1].entries[-1:]] == [(ABANDONED,)]
+        return self.last_rank is not None and [e.key for e in self.segments[-1].entries[-1:]] == [(ABANDONED,)]
 
     def extend(self, segment: Segment, *, replay: bool) -> None:
         self.segments.append(segment)
-        self.pending = segment.pending
-        if not replay:
-            return
-        if not segment.tensors:
+        self.last_rank = segment.rank if segment.pending is None else None
+        if replay:
             self._entries += segment.entries
-            return
-        for key, result, effects in segment.entries:
-            if effects is not None:
-                effects = effects[0], [(at, segment.tensors[index], *rest) for at, index, *rest in effects[1]]
-            self._entries.append((key, result, effects))
 
-    def match(self, key: Key, known: Container[int]) -> Any:
-        """The entry of a call, `PENDING` if the tape stops at it, or None if the recording rank did not make it.
+    def match(self, key: Key, known: Container[int]) -> Entry | Pending | None:
+        """The entry of a call, or None if the recording rank did not make it.
 
         Calls that only the recording rank made, such as a logger's, are passed over, unless they changed an older
-        tensor or one of the `known` slots. That is safe because keys name their inputs: if the blocks and the step's
+        tensor or one of the `known` numbers. That is safe because keys name their inputs: if the blocks and the step's
         result match, so did all their causes.
         """
         entries = self._entries
         for index in range(self._cursor, len(entries)):
             entry = entries[index]
-            if entry[0] == key:
+            if entry.key == key:
                 self._cursor = index + 1
                 return entry
-            effects = entry[2]
-            if type(entry[0][0]) is int or (effects and (effects[1] or any(ref in known for ref in effects[0]))):
+            is_block, effects = type(entry.key[0]) is int, entry.effects
+            if is_block or (effects and (effects.writes or any(number in known for number in effects.changed))):
                 return None
-        if key != self.pending:
+        if not self.segments or key != self.segments[-1].pending:
             return None
         self._cursor = len(entries)
         return PENDING
 
     def has(self, key: Key) -> bool:
-        return any(entry[0] == key for entry in self._entries[self._cursor :])
+        return any(entry.key == key for entry in self._entries[self._cursor :])
 
     def expected(self) -> Key | None:
-        return self._entries[self._cursor][0] if self._cursor < len(self._entries) else self.pending
-
-
-def pack_segments(segments: list[Segment], tensors: list[Tensor]) -> list[tuple[Any, ...]]:
-    """Make plain values of segments, appending their tensors to `tensors`."""
-    packed = []
-    for segment in segments:
-        packed.append((*segment[:-1], len(tensors), len(segment.tensors)))
-        tensors += segment.tensors
-    return packed
-
-
-def unpack_segment(packed: tuple[Any, ...], tensors: list[Tensor]) -> Segment:
-    *fields, start, count = packed
-    return Segment._make([*fields, tensors[start : start + count]])
+        if self._cursor < len(self._entries):
+            return self._entries[self._cursor].key
+        return self.segments[-1].pending if self.segments else None

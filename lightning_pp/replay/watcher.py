@@ -1,4 +1,4 @@
-"""Whoever follows a step from outside the relay."""
+"""Whoever follows a step from outside this package."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 
 class Watcher(Protocol):
-    """Sees each call of a step before the relay does, and may give it another function of the same arguments."""
+    """Sees each call of a step before its recorder does, and may give it another function of the same arguments."""
 
     computes: bool
     hidden: int
@@ -16,4 +16,5 @@ class Watcher(Protocol):
     def call(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Any) -> Any: ...
     def function(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Any) -> Any: ...
     def block(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Any) -> Any: ...
-    def fail(self, error: Exception) -> None: ...
+    def fail(self, error: Exception | None) -> None:
+        """The step has raised `error`, or with None has failed on another rank."""

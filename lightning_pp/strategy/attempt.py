@@ -11,8 +11,8 @@ from typing import Any, Protocol
 
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
-from torchmetrics import Metric
 
+from lightning_pp.engine.engine import BatchSettings, GradientPhase, Microbatch, SavePoint
 from lightning_pp.microbatch.batch import CutBatch, Rules
 from lightning_pp.microbatch.cutter import Cutter, UncuttableError, tensors
 from lightning_pp.microbatch.metrics import MetricCalls
@@ -20,11 +20,9 @@ from lightning_pp.microbatch.rewriting import is_additive
 from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.microbatch.tracer import Tracer
 from lightning_pp.microbatch.watching import Address, Watcher
-from lightning_pp.pipeline.executor import loss_of
-from lightning_pp.pipeline.runner import Microbatch
 from lightning_pp.strategy.host import StepHost
 from lightning_pp.strategy.logs import LogCall, logged_values, merge_logs
-from lightning_pp.strategy.steps import Bookmark, Passes
+from lightning_pp.utils.loss import loss_of
 
 
 @dataclass
@@ -38,18 +36,15 @@ class Batch:
     logs: list[LogCall] = field(default_factory=list)
 
 
-def _step(passes: Passes, calls: list[LogCall], arguments: tuple[Any, ...], batch: Any) -> Any:
-    model: Any = passes.steps.split.model
-    return passes.steps.logs.into(calls, model.training_step, batch, *arguments)
-
-
-def train_whole(work: Sequence[Batch], passes: Passes, watchers: Sequence[Watcher] = ()) -> None:
-    jobs = []
+def train_whole(
+    work: Sequence[Batch], host: StepHost, settings: BatchSettings, watchers: Sequence[Watcher] = ()
+) -> None:
+    microbatches = []
     for batch, watcher in itertools.zip_longest(work, watchers):
         batch.parts, batch.logs = 1, []
-        step = partial(_step, passes, batch.logs, batch.arguments, batch.value)
-        jobs.append(Microbatch(step, tensors(batch.value), 1.0, watcher))
-    for batch, output in zip(work, passes.run(jobs), strict=True):
+        step = partial(host.logged_step, batch.logs, batch.arguments, batch.value)
+        microbatches.append(Microbatch(step, tensors(batch.value), 1.0, watcher))
+    for batch, output in zip(work, host.train(microbatches, settings), strict=True):
         batch.output = output
 
 
@@ -61,20 +56,20 @@ class Undoable(Protocol):
 
 
 def take_back(
-    done: Undoable, again: Callable[[], Undoable] | None, passes: Passes, host: StepHost, before: Bookmark, reason: str
+    done: Undoable, again: Callable[[], Undoable] | None, host: StepHost, before: SavePoint, reason: str
 ) -> None:
     """On all ranks together. `again` repeats what was `done`, and is None if no rank has made a backward pass."""
     lost = done.undo()
-    passes.steps.rewind(before)
-    if passes.fresh:
-        passes.discard()
+    host.engine.rewind(before)
+    if before.phase is GradientPhase.EMPTY:
+        host.engine.discard_gradients()
     elif again is not None:  # The gradients of earlier batches are in the same sums, so these are subtracted.
         with contextlib.closing(again()) as negative:
             negative.run(-1.0)
             lost = lost if negative.losses() == done.losses() else "the gradient"
             negative.undo()
         host.used_logger = False
-        passes.steps.rewind(before)
+        host.engine.rewind(before)
     if lost := next(filter(None, host.gather(lost)), None):
         rank_zero_warn(
             f"One batch was cut, or ran beside others, although {reason}, and what that did to {lost} could not be "
@@ -102,13 +97,13 @@ class Attempt:
         cutter: Cutter,
         host: StepHost,
         snapshot: Snapshot | None,
-        passes: Passes,
+        settings: BatchSettings,
         *,
         guarded: bool,
     ) -> None:
         self._work, self._rules, self._host, self._snapshot, self._guarded = work, rules, host, snapshot, guarded
-        self._passes, self._traced = passes, rules.facts is not None
-        options = passes.steps.split.options
+        self._settings, self._traced = settings, rules.facts is not None
+        options = host.engine.model.options
         self.cuts: list[CutBatch] = []
         try:
             for batch in work:
@@ -126,18 +121,18 @@ class Attempt:
         self._metrics = MetricCalls(snapshot.metrics if snapshot and self._traced else [], host.current)
 
     def run(self, sign: float = 1.0) -> None:
-        passes, jobs = self._passes.times(sign), []
+        host, settings, microbatches = self._host, self._settings._replace(factor=self._settings.factor * sign), []
         for batch, cut, logs in zip(self._work, self.cuts, self._logs, strict=False):
             for index, part in enumerate(cut.parts):
-                step = partial(cut.run, index, partial(_step, passes, logs[index], batch.arguments))
+                step = partial(cut.run, index, partial(host.logged_step, logs[index], batch.arguments))
                 tracer = cut.tracers[index] if self._traced else None
-                jobs.append(Microbatch(step, tensors(part), cut.weights[index], tracer))
+                microbatches.append(Microbatch(step, tensors(part), cut.weights[index], tracer))
         with self._metrics.intercepted():
-            if not jobs:
+            if not microbatches:
                 self._metrics.save_all()
-                return train_whole(self._work, passes)
+                return train_whole(self._work, host, settings)
             with contextlib.nullcontext() if self._rules.lenient else self._host.watching_trainer(mute=True):
-                self._outputs = passes.run(jobs, metric_states=not self._traced)
+                self._outputs = host.train(microbatches, settings, metric_states=not self._traced)
 
     def finish(self) -> str | None:
         """Give the batches their outputs and logs. Returns why they are not the whole batches', if they may not be."""
@@ -150,10 +145,10 @@ class Attempt:
         problems, outputs = [problem], iter(self._outputs)
         for batch, cut, logs in zip(self._work, self.cuts, self._logs, strict=True):
             if self._traced:
-                with self._passes.context() if cut.tracers[0].metric_calls else contextlib.nullcontext():
+                with self._settings.context() if cut.tracers[0].metric_calls else contextlib.nullcontext():
                     problems += [cut.repeat_metric_calls(), cut.merger.wrong_branch()]
-                for call in (call for calls in logs for call in calls if isinstance(call.value, Metric)):
-                    call.batch_value = call.value._forward_cache
+                for call in itertools.chain(*logs):
+                    call.read_batch_value()
             batch.parts, parts = len(cut.parts), [next(outputs) for _ in cut.parts]
             batch.output, merged = cut.merge_reports(parts, [logged_values(calls) for calls in logs])
             batch.logs = merge_logs(logs, cut.weights, cut.sizes, merged)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
+from lightning_pp.engine.engine import BatchSettings
 from lightning_pp.microbatch.batch import Rules, report_name
 from lightning_pp.microbatch.cutter import Cutter, UncuttableError
 from lightning_pp.microbatch.reports import Way
@@ -24,9 +25,9 @@ from lightning_pp.partition.blocks import ModelBlocks, is_compiled
 from lightning_pp.strategy import summary
 from lightning_pp.strategy.attempt import Attempt, Batch, take_back
 from lightning_pp.strategy.host import StepHost
-from lightning_pp.strategy.steps import Passes, Steps
 from lightning_pp.utils import rng
 from lightning_pp.utils.grad_hooks import is_hooked
+from lightning_pp.utils.profiling import logger
 from lightning_pp.utils.torch_compat import DisableTorchFunctionSubclass
 
 # A batch that is taken back costs a few steps. That may happen this often, and once more in every so many batches.
@@ -50,17 +51,17 @@ class Cutting:
         most_parts: That a batch has had.
     """
 
-    def __init__(self, trainer: Any, steps: Steps) -> None:
+    def __init__(self, host: StepHost) -> None:
         self.verdict: Verdict | None = None
         self.whole: str | None = None
         self.inexact: str | None = None
         self.most_parts = 1
-        self.host = StepHost(trainer, steps)
-        self._steps, self._split, self._options = steps, steps.split, steps.split.options
+        self.host = host
+        self._engine, self._model, self._options = host.engine, host.engine.model, host.engine.model.options
         self.asked_for = self._options.num_microbatches != "auto" or self._options.microbatch_weight is not None
         self._cutter = Cutter()
         self._snapshot: Snapshot | None = None
-        self._settings = _settings_of_blocks(self._split.model_blocks)
+        self._block_settings = _settings_of_blocks(self._model.model_blocks)
         self._batches = self._setbacks = self._misses = 0
         self._nudged: set[Address] = set()
         self._warned: set[Any] = set()
@@ -79,7 +80,7 @@ class Cutting:
     def exact(self) -> bool:
         return self.inexact is None
 
-    def train(self, work: Sequence[Batch], count: int, passes: Passes) -> bool:
+    def train(self, work: Sequence[Batch], count: int, settings: BatchSettings) -> bool:
         """Run `work`, with each batch in up to `count` parts. Returns False, with nothing done, if it stays whole."""
         if count == 1 or self.whole:
             return False
@@ -90,7 +91,7 @@ class Cutting:
         for last_chance in (False, True):
             if self.whole or self.verdict is None or (self.verdict.used_logger and not self.asked_for):
                 break
-            if (setback := self._train_cut(work, count, passes, last_chance)) is None:
+            if (setback := self._train_cut(work, count, settings, last_chance)) is None:
                 self._misses, self.most_parts = 0, max(self.most_parts, *(batch.parts for batch in work))
                 return True
             self._setbacks += not last_chance
@@ -109,8 +110,9 @@ class Cutting:
 
     def _stay_whole(self, reason: str) -> None:
         self.whole, self._snapshot = reason, None
-        if self._steps.watched:
-            self._steps.watched, self._steps.plan = frozenset(), None
+        logger.debug("Batches stay whole, because %s.", reason)
+        if self._engine.watched_blocks:
+            self._engine.watch_blocks(frozenset())
 
     def _try(self, batch: Batch, count: int, first_rows: Sequence[int] = ()) -> bool:
         """Hold a trial on all ranks. Returns False if no replica's batch has two rows."""
@@ -130,7 +132,7 @@ class Cutting:
             return False
 
         self.host.arguments, options = batch.arguments, self._options
-        compiled = self._split.runner is None and any(is_compiled(m) for _, m in self._split.model_blocks.shells)
+        compiled = not self.host.relayed and any(is_compiled(m) for _, m in self._model.model_blocks.shells)
         earlier = self.verdict.rules if self.verdict else None
         traced = options.microbatch_weight is None and not compiled
         trial = Trial(
@@ -155,7 +157,7 @@ class Cutting:
             return True
         if verdict.reason:
             self._note_difference(verdict.reason, verdict.difference)
-        self._steps.watched, self._steps.plan = frozenset(verdict.rules.watched if verdict.rules else ()), None
+        self._engine.watch_blocks(frozenset(verdict.rules.watched if verdict.rules else ()))
         return True
 
     def _note_difference(self, reason: str, difference: float | None) -> None:
@@ -167,15 +169,17 @@ class Cutting:
             self._warned.add(key)
             rank_zero_warn(message)
 
-    def _train_cut(self, work: Sequence[Batch], count: int, passes: Passes, last_chance: bool) -> _Setback | None:
+    def _train_cut(
+        self, work: Sequence[Batch], count: int, settings: BatchSettings, last_chance: bool
+    ) -> _Setback | None:
         """If this returns a setback, nothing of the batches is left."""
         assert self.verdict is not None
         rules = self.verdict.rules or Rules(None, lenient=True)
         traced = rules.facts is not None
         guarded = traced and self.exact and not (self.asked_for and (last_chance or not self._can_afford_setbacks()))
         switched = self._refresh(guarded) if traced else None
-        before = self._steps.bookmark()
-        start = partial(Attempt, work, count, rules, self._cutter, self.host, self._snapshot, passes, guarded=guarded)
+        before = self._engine.save_point()
+        start = partial(Attempt, work, count, rules, self._cutter, self.host, self._snapshot, settings, guarded=guarded)
         with contextlib.closing(start()) as attempt:
             attempt.run()
             problem = attempt.finish() or switched
@@ -187,15 +191,15 @@ class Cutting:
             surprised = bool(surprises) and guarded and not last_chance and self._can_afford_setbacks()
             problem = problem or (f"{report_name(surprises[0])} was not seen in the trial" if surprised else None)
 
-            if traced and self._steps.any_rank(problem is not None):
+            if traced and self.host.any_rank(problem is not None):
                 # What the user has asked to cut is only run again to weigh it properly.
                 unweighed = attempt.is_novel() or attempt.has_forfeited() or surprised or bool(switched)
                 found = self.host.gather((problem, attempt.odd_rows(), attempt.had_backward(), used_logger, unweighed))
                 reason = next(each[0] for each in found if each[0])
-                rows: list[int] = next((found[r][1] for r in self._split.mesh.pipeline_ranks if found[r][1]), [])
+                rows: list[int] = next((found[r][1] for r in self._model.mesh.pipeline_ranks if found[r][1]), [])
                 backward, used_logger, unweighed = (any(each[at] for each in found) for at in (2, 3, 4))
                 if guarded and (unweighed or not self.asked_for):
-                    take_back(attempt, start if backward else None, passes, self.host, before, reason)
+                    take_back(attempt, start if backward else None, self.host, before, reason)
                     self._nudged |= attempt.totals_read()
                     return _Setback(reason, rows, not used_logger)
                 if self.exact:
@@ -219,7 +223,7 @@ class Cutting:
         assert self.verdict is not None and self.verdict.rules is not None
         watched, switched = self.verdict.rules.watched, None
         for change in self._snapshot.refresh():
-            blocks = self._settings.get(id(change.place.container), (None, set()))[1] - watched
+            blocks = self._block_settings.get(id(change.place.container), (None, set()))[1] - watched
             replaced = isinstance(change.new, Tensor) and isinstance(change.old, Tensor)
             if replaced or change.identity in self.verdict.rules.assigned:  # The step itself sets those.
                 continue

@@ -5,34 +5,37 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_pp.distributed.collectives import all_gather_values
+from lightning_pp.engine.batch_sharing import DataPosition
+from lightning_pp.engine.engine import BatchSettings
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.microbatch.cutter import Cutter, UncuttableError, tensors
 from lightning_pp.pipeline import timeline
 from lightning_pp.strategy import lightning_compat, prefetch, summary, validation
 from lightning_pp.strategy.attempt import Batch
 from lightning_pp.strategy.cutting import Cutting
+from lightning_pp.strategy.host import StepHost
 from lightning_pp.strategy.overlap import Overlap
-from lightning_pp.strategy.precision import Updates
-from lightning_pp.strategy.steps import Passes, Steps
+from lightning_pp.strategy.precision import PrecisionSteps
 
 
 class Fitting:
-    def __init__(self, trainer: Any, steps: Steps, updates: Updates, to_device: Callable[[Any], Any]) -> None:
-        self.updates = updates
-        self._trainer, self._steps, self._split, self._to_device = trainer, steps, steps.split, to_device
+    def __init__(
+        self, trainer: Any, host: StepHost, precision: PrecisionSteps, to_device: Callable[[Any], Any]
+    ) -> None:
+        self.precision = precision
+        self._trainer, self._engine, self._model, self._to_device = trainer, host.engine, host.engine.model, to_device
         self._ahead: deque[tuple[Any, Batch]] = deque()  # Batches that have run before Lightning came to them.
         self._arrived: Batch | None = None
         self._position: tuple[int, int] | None = None
         self._reported = self._told_whole = False
-        self.cutting = Cutting(trainer, steps)
-        self.overlap = Overlap(trainer, steps, self.cutting.host)
+        self.cutting = Cutting(host)
+        self.overlap = Overlap(trainer, host)
         self._groups = 0
 
     def take_batch(self) -> tuple[Any] | None:
@@ -51,18 +54,18 @@ class Fitting:
         batch, self._arrived = self._arrived or self._run(args), None
         for call in batch.logs:
             call.issue()
-        self.updates.note(batch.output)
+        self.precision.note(batch.output)
         return batch.output
 
     def _run(self, args: tuple[Any, ...]) -> Batch:
-        trainer, steps = self._trainer, self._steps
+        trainer, engine = self._trainer, self._engine
         accumulation, index = trainer.accumulate_grad_batches, lightning_compat.batch_index(trainer)
         optimizer = trainer.optimizers[0]
         if self._groups != (groups := len(optimizer.param_groups)):
             self._groups = groups
-            validation.check_parameters(self._split.model, optimizer)
-        scale = self.updates.begin(window_start=index % accumulation == 0)
-        cutting, dims, options = self.cutting, self._split.dims, self._split.options
+            validation.check_parameters(self._model.module, optimizer)
+        scale = self.precision.begin(window_start=index % accumulation == 0)
+        cutting, dims, options = self.cutting, self._model.dims, self._model.options
         count = dims.microbatches(options, accumulation if self.overlap.on else 1)
         # Batches that are cut only as far as that is exact fill the pipeline by themselves.
         overlap = self.overlap.on and (count == 1 or cutting.asked_for or cutting.whole is not None)
@@ -71,22 +74,24 @@ class Fitting:
         work = [Batch(args[0], args[1:])]
         for offset, batch in enumerate(later, 1):
             batch = self._to_device(lightning_compat.prepare_batch(trainer, batch))
-            batch = steps.share(batch, ("a window of training", index + offset, offset == len(later)))
+            batch = engine.share_batch(
+                batch, DataPosition("a window of training", index + offset, offset == len(later))
+            )
             work.append(Batch(batch, tuple(index + offset for _ in args[1:])))
             self._ahead.append((batch, work[-1]))
         self._position = trainer.current_epoch, index + 1
         context = trainer.precision_plugin.train_step_context
-        passes = Passes(steps, optimizer, context, scale / accumulation, last, self.updates.fresh)
-        relayed = count > 1 or self._split.runner is not None
-        if relayed and any(tensor.grad_fn is not None for batch in work for tensor in tensors(batch.value)):
+        settings = BatchSettings(optimizer, context, scale / accumulation, last)
+        divided = count > 1 or engine.mesh.pipeline_size > 1
+        if divided and any(tensor.grad_fn is not None for batch in work for tensor in tensors(batch.value)):
             raise UnsupportedError(
                 "The batch was computed from trainable weights before the step, so its gradient would be lost. "
                 "Move that computation into `training_step`."
             )
-        steps.synchronize(ties=False)
-        if not cutting.train(work, count, passes) and not self.overlap.train(work, passes):
+        engine.broadcast_buffers()
+        if not cutting.train(work, count, settings) and not self.overlap.train(work, settings):
             self._ahead.clear()
-            self.overlap.train(work[:1], replace(passes, last=not lightning_compat.accumulating(trainer)))
+            self.overlap.train(work[:1], settings._replace(last=not lightning_compat.accumulating(trainer)))
         if not cutting.undecided:
             self._report(work[0])
         return work[0]
@@ -98,7 +103,7 @@ class Fitting:
         if not first and (told or whole is None):
             return
         self._told_whole = whole is not None
-        trainer, rows = self._trainer, None
+        trainer, rows, plan = self._trainer, None, self._engine.plan if self._model.mesh.pipeline_size > 1 else None
         with contextlib.suppress(UncuttableError):
             rows = Cutter().rows(batch.value)
         run = summary.Batching(
@@ -113,23 +118,18 @@ class Fitting:
             shuffled=lightning_compat.sampler_shuffles(trainer),
         )
         if first:
-            rank_zero_info("\n" + summary.describe_plan(self._split, self._steps.plan, run))
-        for warning in summary.plan_warnings(self._split, self._steps.plan, run) if first else ():
+            rank_zero_info("\n" + summary.describe_plan(self._model, plan, run))
+        for warning in summary.plan_warnings(self._model, plan, run) if first else ():
             rank_zero_warn(warning)
         if whole is not None:
             rank_zero_warn(summary.whole_warning(run, first))
 
     def save_timeline(self, path: Path) -> None:
-        recorder, mesh = self._split.recorder, self._split.mesh
-        own, recorder.spans = recorder.spans or [], None
-        spans = [
-            timeline.Span._make(span)
-            for found in all_gather_values([tuple(s) for s in own], mesh.world_host)
-            for span in found
-        ]
+        mesh, own = self._model.mesh, list(map(tuple, self._model.timeline.stop()))
+        spans = [timeline.Span._make(span) for found in all_gather_values(own, mesh.world_host) for span in found]
         if mesh.rank == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
-            title = self._steps.plan.schedule if self._steps.plan else "no pipeline"
+            title = self._engine.plan.schedule if self._engine.plan and mesh.pipeline_size > 1 else "no pipeline"
             picture, trace = path.with_name(f"{path.name}.svg"), path.with_name(f"{path.name}.json")
             timeline.write_picture(spans, picture, title=title)
             timeline.write_trace(spans, trace)

@@ -1,4 +1,7 @@
-"""Every use of Lightning's private names. The Trainer may come from `lightning.pytorch` or `pytorch_lightning`."""
+"""Every use of Lightning's and torchmetrics' private names. Each has a test.
+
+The Trainer may come from `lightning.pytorch` or `pytorch_lightning`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,9 @@ from lightning.fabric.utilities.distributed import _sync_ddp_if_available as all
 from lightning.fabric.utilities.rank_zero import rank_zero_module
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DistributedSampler
+from torchmetrics import Metric
 
+from lightning_pp.replay.profiler import INERT_HOOKS
 from lightning_pp.utils.patching import Patch, Patches
 
 __all__ = ["all_reduce"]
@@ -24,6 +29,14 @@ _logger = rank_zero_module.log
 with contextlib.suppress(ImportError):
     PACKAGES.append(importlib.import_module("pytorch_lightning"))
 rank_zero_module.log = _logger  # That import points the messages of both packages at its own logger.
+
+# These put a range around each module's call, for `PyTorchProfiler`.
+MODULE_RANGES = tuple(
+    importlib.import_module(f"{p.__name__}.profilers.pytorch").RegisterRecordFunction for p in PACKAGES
+)
+INERT_HOOKS.update(
+    hook for kind in MODULE_RANGES for hook in (kind._start_recording_forward, kind._stop_recording_forward)
+)
 
 _AROUND_BATCHES = (
     *("on_train_batch_end", "on_train_batch_start"),
@@ -129,6 +142,13 @@ def fetcher(trainer: Any) -> Any:
     return trainer._active_loop._data_fetcher
 
 
+def wrap_iterator(trainer: Any, kind: type) -> Any:
+    """The active fetcher's iterator, wrapped once in `kind(iterator, loader)`."""
+    if not isinstance((source := fetcher(trainer)).iterator, kind):
+        source.iterator = kind(source.iterator, source.combined_loader)
+    return source.iterator
+
+
 def sampler_shuffles(trainer: Any) -> bool:
     """Whether Lightning may have put its distributed sampler, which shuffles, into a training loader."""
     samplers = [getattr(loader, "sampler", None) for loader in trainer.fit_loop._combined_loader.flattened]
@@ -145,7 +165,7 @@ def has_timed_validation(trainer: Any) -> bool:
 
 
 def avoid_inference_mode(trainer: Any) -> None:
-    """Inference tensors have no version counter, by which the relay sees in-place changes."""
+    """Inference tensors have no version counter, by which replay sees in-place changes."""
     for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
         loop.inference_mode = False
 
@@ -231,3 +251,32 @@ class CheckpointIOView:
     def is_stock(self, method: str) -> bool:
         stock = {f"{name}.{method}" for name in ["TorchCheckpointIO", "AsyncCheckpointIO", "_WrappingCheckpointIO"]}
         return all(getattr(getattr(layer, method), "__qualname__", None) in stock for layer in self._layers)
+
+
+def batch_value(metric: Metric) -> Any:
+    """What its last `forward` gave, which `self.log` takes for the step's value."""
+    return metric._forward_cache
+
+
+def set_batch_value(metric: Metric, value: Any) -> None:
+    metric._forward_cache = value
+
+
+def batch_state(metric: Metric) -> dict[str, Any] | None:
+    """From `compute`: the state of one batch alone, if `forward` is computing its value."""
+    states = {} if metric._should_unsync else {name: getattr(metric, name) for name in metric._defaults}
+    return {name: list(state) if isinstance(state, list) else state for name, state in states.items()} or None
+
+
+def compute_from(metric: Metric, states: list[dict[str, Any]]) -> Any:
+    """The metric's value for the rows of all these `batch_state`s together."""
+    saved, count = {name: getattr(metric, name) for name in metric._defaults}, metric._update_count
+    try:
+        for index, state in enumerate(states):
+            earlier = {name: getattr(metric, name) for name in saved}
+            vars(metric).update(state, _update_count=index + 1)
+            if index:
+                metric._reduce_states(earlier)
+        return type(metric).compute(metric)
+    finally:
+        vars(metric).update(saved, _update_count=count)

@@ -1,4 +1,4 @@
-"""`self.log` and torchmetrics under micro-batches and pipelines: a batch logs once, and replicas are what is synced."""
+"""`self.log` under micro-batches and pipelines: a batch logs once."""
 
 from __future__ import annotations
 
@@ -12,15 +12,14 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
-import torchmetrics.metric
-from torch import Tensor, nn
+from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_pp.engine.engine import Engine
 from lightning_pp.microbatch.merging import mean
-from lightning_pp.replay.calls import agree_on_log
-from lightning_pp.replay.session import ReplaySession
+from lightning_pp.replay.calls import call_log
+from lightning_pp.strategy import lightning_compat
+from lightning_pp.utils.patching import Patch, Patches
 
 
 @dataclass
@@ -36,31 +35,45 @@ class LogCall:
 
     def issue(self) -> None:
         if isinstance(self.value, Metric):
-            self.value._forward_cache = self.batch_value
+            lightning_compat.set_batch_value(self.value, self.batch_value)
         self.module.log(self.name, self.value, **self.options)
+
+    def read_batch_value(self) -> None:
+        if isinstance(self.value, Metric):
+            self.batch_value = lightning_compat.batch_value(self.value)
+
+
+class _StepLog(threading.local):
+    """Each suspended step has a thread of its own. `states` are the metrics' `batch_state`s, by `id`."""
+
+    calls: list[LogCall] | None = None
+
+    def begin(self, calls: list[LogCall] | None) -> None:
+        self.calls = calls
+        self.states: dict[int, dict[str, Any]] = {}
 
 
 class LogCollector:
     """Keeps the `self.log` calls of each micro-batch, in place of making them."""
 
-    def __init__(self, model: nn.Module, relay: ReplaySession | None, watcher: Callable[[], Any]) -> None:
-        self._relay, self._watcher = relay, watcher
-        self.modules = [module for module in model.modules() if hasattr(module, "_current_fx_name")]
+    def __init__(self, engine: Engine) -> None:
+        model, self._session, self._watcher = engine.model.module, engine.runtime.session, engine.current_watcher
+        self.modules = [module for module in model.modules() if lightning_compat.is_lightning_module(module)]
         self._metrics = [module for module in model.modules() if isinstance(module, Metric)]
         self._positional = list(inspect.signature(type(model).log).parameters)[3:]  # type: ignore[attr-defined]
-        self._local = threading.local()
+        self._local = _StepLog()
         self._at_once = False
 
     def into(self, calls: list[LogCall], step: Callable[..., Any], *args: Any) -> Any:
-        self._local.calls, self._local.states = calls, {}
+        self._local.begin(calls)
         try:
             return step(*args)
         finally:
-            self._local.calls = self._local.states = None
+            self._local.begin(None)
 
     def pending(self) -> list[LogCall] | None:
         """The calls so far of the step that this thread is running. None if it is running none."""
-        return getattr(self._local, "calls", None)
+        return self._local.calls
 
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:
@@ -77,39 +90,28 @@ class LogCollector:
             call = calls.pop(0)
             type(call.module).log(call.module, call.name, call.value, **call.options)
 
-    @contextlib.contextmanager
-    def collecting(self, *, states: bool) -> Iterator[None]:
-        replaced = [(vars(module), "log", partial(self._log, module)) for module in self.modules if not self._at_once]
-        if states:
-            replaced += [(vars(m), "compute", partial(self._compute, m, m.compute)) for m in self._metrics]
-        originals = [fields.get(name) for fields, name, _ in replaced]
-        for fields, name, value in replaced:
-            fields[name] = value
-        try:
-            yield
-        finally:
-            for (fields, name, _), original in zip(replaced, originals, strict=True):
-                fields[name] = original
-                if original is None:
-                    del fields[name]
+    def collecting(self, *, states: bool) -> Patches:
+        patches = Patches()
+        for module in () if self._at_once else self.modules:
+            patches.set(Patch.LOG_CALLS, module, "log", partial(self._log, module))
+        for metric in self._metrics if states else ():
+            patches.set(Patch.METRIC_CALLS, metric, "compute", partial(self._compute, metric, metric.compute))
+        return patches
 
     def _log(self, module: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
-        if self._relay is not None and (run := self._relay.current) is not None:
-            if run.paused:
-                agree_on_log(run, name, value)
-            else:
-                self._relay.enter(run, agree_on_log, name, value)
+        if self._session is not None and (step := self._session.current) is not None:
+            step.enter(call_log, name, value, step.paused)
         if isinstance(value, Tensor):  # The step may go on to change it in place.
             value = value.clone() if (watcher := self._watcher()) is None else watcher.copy(value)
         call = LogCall(module, name, value, {**dict(zip(self._positional, args, strict=False)), **options})
-        if isinstance(value, Metric):
-            call.batch_value, call.batch_state = value._forward_cache, self._local.states.get(id(value))
+        call.read_batch_value()
+        call.batch_state = self._local.states.get(id(value))
+        assert self._local.calls is not None
         self._local.calls.append(call)
 
     def _compute(self, metric: Metric, compute: Callable[[], Any]) -> Any:
-        if not metric._should_unsync:  # `forward` is computing the value of this micro-batch alone.
-            states = {name: getattr(metric, name) for name in metric._defaults}
-            self._local.states[id(metric)] = {k: list(v) if isinstance(v, list) else v for k, v in states.items()}
+        if state := lightning_compat.batch_state(metric):
+            self._local.states[id(metric)] = state
         return compute()
 
 
@@ -179,45 +181,6 @@ def _batch_value(metric: Metric, calls: Sequence[LogCall], sizes: Sequence[int])
     values, states = [call.batch_value for call in calls], [call.batch_state for call in calls]
     if not all(isinstance(value, Tensor) for value in values):
         return values[-1]
-    if not metric._defaults or metric.full_state_update is not False or any(state is None for state in states):
+    if metric.full_state_update is not False or not all(states):
         return mean(values, sizes)
-    saved, count = {name: getattr(metric, name) for name in metric._defaults}, metric._update_count
-    try:
-        for index, state in enumerate(states):
-            earlier = {name: getattr(metric, name) for name in saved}
-            vars(metric).update(state or {}, _update_count=index + 1)
-            if index:
-                metric._reduce_states(earlier)
-        return type(metric).compute(metric).detach().squeeze()
-    finally:
-        vars(metric).update(saved, _update_count=count)
-
-
-class ReplicaGather:
-    """torchmetrics' gather, with the replicas as its default group. A copy of a metric shares it."""
-
-    def __init__(self, replicas: dist.ProcessGroup) -> None:
-        self._replicas, self._world = replicas, dist.group.WORLD
-
-    def __call__(self, result: Tensor, group: Any = None) -> list[Tensor]:
-        default = group in (None, self._world) and self._world is dist.group.WORLD
-        return gather_all_tensors(result, self._replicas if default else group)
-
-    def __deepcopy__(self, memo: Any) -> ReplicaGather:
-        return self
-
-    def __reduce__(self) -> Any:
-        return type(None), ()
-
-
-def sync_metrics_over(model: nn.Module, replicas: dist.ProcessGroup | None) -> None:
-    """Make `replicas` the group of the model's metrics for good, and of any others until `restore_metrics`."""
-    gather = None if replicas is None else ReplicaGather(replicas)
-    torchmetrics.metric.gather_all_tensors = gather or gather_all_tensors
-    for module in model.modules():
-        if isinstance(module, Metric) and (module.dist_sync_fn is None or type(module.dist_sync_fn) is ReplicaGather):
-            module.dist_sync_fn = gather
-
-
-def restore_metrics() -> None:
-    torchmetrics.metric.gather_all_tensors = gather_all_tensors
+    return lightning_compat.compute_from(metric, list(filter(None, states))).detach().squeeze()

@@ -10,13 +10,13 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
+from lightning_pp.engine.engine import BatchSettings
 from lightning_pp.microbatch.bystander import Bystander
 from lightning_pp.microbatch.metrics import MetricCalls
 from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.attempt import Batch, losses_of, take_back, train_whole
 from lightning_pp.strategy.host import RESULTS, StepHost
-from lightning_pp.strategy.steps import Passes, Steps
 from lightning_pp.utils import rng
 
 # These move on from one batch of a window to the next.
@@ -32,36 +32,36 @@ class Overlap:
         obstacle: Who could tell.
     """
 
-    def __init__(self, trainer: Any, steps: Steps, host: StepHost) -> None:
-        option = steps.split.runner is not None and steps.split.options.overlap_accumulation
+    def __init__(self, trainer: Any, host: StepHost) -> None:
+        option = host.relayed and host.engine.model.options.overlap_accumulation
         self.on = option is True
         self.obstacle: str | None = None
-        self._trainer, self._steps, self._host = trainer, steps, host
+        self._trainer, self._engine, self._host = trainer, host.engine, host
         self._observations = _OBSERVATIONS if option == "auto" else 0
         self._snapshot: Snapshot | None = None
         self._written: set[str] = set()  # In place, by the batch that was observed.
 
-    def train(self, work: Sequence[Batch], passes: Passes) -> bool:
+    def train(self, work: Sequence[Batch], settings: BatchSettings) -> bool:
         """Run whole batches. Returns False, with nothing done, if they cannot run together after all."""
         if len(work) > 1 and self._snapshot is not None:
-            return self._train_guarded(work, passes, self._snapshot)
+            return self._train_guarded(work, settings, self._snapshot)
         if self._observations and self._trainer.accumulate_grad_batches > 1:
-            self._observe(work, passes)
-        elif self._steps.split.runner is None:
-            with self._steps.logs.at_once():
-                train_whole(work, passes)
+            self._observe(work, settings)
+        elif not self._host.relayed:
+            with self._host.logs.at_once():
+                train_whole(work, self._host, settings)
         else:
             with self._host.watching_trainer(mute=False, logs_at_once=len(work) == 1):
-                train_whole(work, passes)
+                train_whole(work, self._host, settings)
         return True
 
-    def _observe(self, work: Sequence[Batch], passes: Passes) -> None:
+    def _observe(self, work: Sequence[Batch], settings: BatchSettings) -> None:
         host = self._host
-        self._steps.prepare()
+        host.prepare()
         snapshot = host.snapshot(thorough=False)
-        window = _Window(work, passes, host, snapshot, None)
+        window = _Window(work, settings, host, snapshot, None)
         window.run()
-        plan = self._steps.plan
+        plan = self._engine.plan
         assert plan is not None
         found = [f"`{hook}` runs between them" for hook in lightning_compat.hooks_between_batches(self._trainer)]
         found += [plan.serial] if plan.serial else []
@@ -74,16 +74,16 @@ class Overlap:
         self.on = self.obstacle is None
         self._observations, self._snapshot = (0, snapshot) if self.on else (self._observations - 1, None)
 
-    def _train_guarded(self, work: Sequence[Batch], passes: Passes, snapshot: Snapshot) -> bool:
+    def _train_guarded(self, work: Sequence[Batch], settings: BatchSettings, snapshot: Snapshot) -> bool:
         snapshot.refresh()
-        before, start = self._steps.bookmark(), partial(_Window, work, passes, self._host, snapshot, self._written)
+        before, start = self._engine.save_point(), partial(_Window, work, settings, self._host, snapshot, self._written)
         (window := start()).run()
         found = window.obstacles(self._written)
-        if not self._steps.any_rank(bool(found)):
+        if not self._host.any_rank(bool(found)):
             return True
         self.obstacle = next(reason for each in self._host.gather(found) for reason in each)
         self.on, self._snapshot = False, None
-        take_back(window, start, passes, self._host, before, self.obstacle)
+        take_back(window, start, self._host, before, self.obstacle)
         rank_zero_warn(
             "From here on the batches of an `accumulate_grad_batches` window go through the pipeline one at a time, "
             f"because {self.obstacle}. If that does not matter, `overlap_accumulation=True` fills it with them."
@@ -95,11 +95,16 @@ class _Window:
     """One run of whole batches. With `allowed`, it can be taken back."""
 
     def __init__(
-        self, work: Sequence[Batch], passes: Passes, host: StepHost, snapshot: Snapshot, allowed: set[str] | None
+        self,
+        work: Sequence[Batch],
+        settings: BatchSettings,
+        host: StepHost,
+        snapshot: Snapshot,
+        allowed: set[str] | None,
     ) -> None:
-        replicas = passes.steps.split.mesh.replica_count
+        replicas = host.engine.mesh.replica_count
         self.watchers = [Bystander(snapshot.tensors, allowed, replicas) for _ in work]
-        self._work, self._passes, self._host, self._snapshot = work, passes, host, snapshot
+        self._work, self._settings, self._host, self._snapshot = work, settings, host, snapshot
         self._guarded, self._drew = allowed is not None, False
         self._metrics = MetricCalls(snapshot.metrics, host.current)
         self._outputs: list[Any] = []
@@ -111,7 +116,8 @@ class _Window:
             self._metrics.intercepted() if guarded else contextlib.nullcontext(),
             self._host.watching_trainer(mute=False, logs_at_once=not guarded),
         ):
-            train_whole(self._work, self._passes.times(sign), self.watchers)
+            settings = self._settings._replace(factor=self._settings.factor * sign)
+            train_whole(self._work, self._host, settings, self.watchers)
         self._drew, self._outputs = rng.host_state() != state, [batch.output for batch in self._work]
 
     def obstacles(self, written: set[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""From the last backward pass to the new weights: loss scale, Lightning's hooks, clipping and the update."""
+"""What the precision plugin does around the engine's optimizer step: loss scale, Lightning's hooks and clipping."""
 
 from __future__ import annotations
 
@@ -9,45 +9,45 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.distributed.collectives import all_gather_values
-from lightning_pp.engine.model import PartitionedModel
+from lightning_pp.engine.engine import Engine, GradientPhase
 from lightning_pp.errors import PipelineError
-from lightning_pp.pipeline.executor import loss_of
 from lightning_pp.sharding.loss_scaler import LossScaler
 from lightning_pp.strategy import lightning_compat
+from lightning_pp.utils.loss import loss_of
+from lightning_pp.utils.patching import Patch, Patches
+from lightning_pp.utils.profiling import logger
 from lightning_pp.utils.torch_compat import DisableTorchFunction
 from lightning_pp.utils.trees import tensors_in
 
 _SUSPICIOUS_STREAK = 4
 
 
-class Updates:
+class PrecisionSteps:
     """The precision plugin stays Lightning's own. For one fit, its clipping is redirected and its scaler is steered."""
 
-    def __init__(self, split: PartitionedModel, trainer: Any, scale: LossScaler | None) -> None:
-        self._split, self._trainer, self.scale = split, trainer, scale
+    def __init__(self, engine: Engine, trainer: Any, scale: LossScaler | None) -> None:
+        self._engine, self._model, self._trainer, self.scale = engine, engine.model, trainer, scale
         self._plugin = trainer.precision_plugin
         self._scaler = getattr(self._plugin, "scaler", None)
-        self._overflow: bool | None = None  # None until the gradients are reduced.
-        self._accumulated = False
-        self.fresh = True  # No batch before the current one has left gradients.
         self._loss: Any = None
         self._origin: tuple[int, str] | None = None  # A block's place in the order of use, and a description.
-        self._probes: list[Any] = []
-        vars(self._plugin)["clip_gradients"] = self._clip
+        self._probes: list[RemovableHandle] = []
+        self._patches = Patches().set(Patch.GRADIENT_CLIPPING, self._plugin, "clip_gradients", self._clip)
 
     def close(self) -> None:
-        vars(self._plugin).pop("clip_gradients", None)
+        self._patches.undo()
         self._remove_probes()
-        if self._split.optimizer is not None:
-            self._split.optimizer.rest()
+        if self._model.optimizer is not None:
+            self._model.optimizer.rest()
 
     def begin(self, *, window_start: bool) -> float:
         """Before a batch's passes. Returns the loss scale."""
-        if self._overflow is not None or (window_start and self._accumulated):  # The user skipped the update.
-            self._reset(zero=True)
-        self.fresh, self._accumulated = not self._accumulated, True
+        phase = self._engine.phase
+        if phase is GradientPhase.REDUCED or (window_start and phase is not GradientPhase.EMPTY):
+            self._engine.discard_gradients()  # The user skipped the update.
         if self.scale is None:
             return 1.0
         if self._scaler is not None and window_start:
@@ -61,77 +61,63 @@ class Updates:
 
     def after_backward(self, loss: Tensor, *, last: bool) -> Tensor:
         """Lightning's backward hooks. The passes themselves were part of the step."""
-        model = self._split.model
+        model = self._model.module
         loss = self._plugin.pre_backward(loss, model)
         if last:
-            self._finish()
+            self._reduce()
         with self._showing("on_after_backward", ready=last):
             return self._plugin.post_backward(loss, model)
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         result = closure()
-        split = self._split
-        if not self._accumulated:
+        engine = self._engine
+        if engine.phase is GradientPhase.EMPTY:
             return result
-        self._finish()
+        self._reduce()
         with self._showing("on_before_optimizer_step", "configure_gradient_clipping", ready=True):
-            lightning_compat.before_optimizer_step(self._plugin, split.model, optimizer)
-        overflow = bool(self._overflow)
-        if not overflow:
-            split.recorder.call("update", None, None, partial(self._update, **kwargs))
+            lightning_compat.before_optimizer_step(self._plugin, self._model.module, optimizer)
+        if not (overflow := engine.overflow):
+            overlap = engine.mesh.shard_count > 1 and not lightning_compat.hooks_follow_update(self._trainer)
+            engine.optimizer_step(overlap, **kwargs)
         if self.scale is not None:
             self.scale.update(overflow)
             if self._scaler is not None:
                 self._scaler.load_state_dict(self.scale.state_dict())
             self._watch_overflows(self.scale)
-        self._reset(zero=overflow)
+        if overflow:
+            logger.debug("The gradients are not finite, so the update is skipped.")
+            engine.discard_gradients()
         return result
 
-    def _update(self, **kwargs: Any) -> None:
-        assert self._split.optimizer is not None
-        overlap = self._split.mesh.shard_count > 1 and not lightning_compat.hooks_follow_update(self._trainer)
-        self._split.optimizer.step(overlap, **kwargs)
-        self._split.ties.refresh()
-
-    def _finish(self) -> None:
-        if self._overflow is None:
-            assert self._split.optimizer is not None
-            scale = self.scale.value if self.scale else 1.0
-            finish = partial(self._split.optimizer.finish, scale, check=self.scale is not None)
-            self._overflow = self._split.recorder.call("reduce", None, None, finish)
-
-    def _reset(self, *, zero: bool) -> None:
-        if zero and self._split.optimizer is not None:
-            self._split.optimizer.zero()
-            self._split.ties.discard()
-        self._overflow, self._accumulated = None, False
+    def _reduce(self) -> None:
+        self._engine.reduce_gradients(self.scale.value if self.scale else None)
 
     @contextlib.contextmanager
     def _showing(self, *hooks: str, ready: bool) -> Iterator[None]:
-        engine = self._split.optimizer
-        if engine is None or not any(lightning_compat.anyone_overrides(self._trainer, hook) for hook in hooks):
+        sharded = self._model.optimizer
+        if sharded is None or not any(lightning_compat.anyone_overrides(self._trainer, hook) for hook in hooks):
             yield
             return
-        with engine.show_gradients(dict(self._split.model.named_parameters()), ready=ready):
+        with sharded.show_gradients(dict(self._model.module.named_parameters()), ready=ready):
             yield
 
     def _clip(self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm") -> None:
-        engine = self._split.optimizer
-        if clip_val > 0 and engine is not None and not self._overflow:
+        sharded = self._model.optimizer
+        if clip_val > 0 and sharded is not None and not self._engine.overflow:
             if gradient_clip_algorithm == "value":
-                engine.clip_by_value(clip_val)
+                sharded.clip_by_value(clip_val)
             else:
-                engine.clip_by_norm(clip_val)
+                sharded.clip_by_norm(clip_val)
 
     def _watch_overflows(self, scale: LossScaler) -> None:
         if scale.overflows_in_a_row == 0:
             self._remove_probes()
         elif scale.overflows_in_a_row >= _SUSPICIOUS_STREAK and not self._probes:
-            split = self._split
+            model = self._model
             self._probes = [
-                block.register_forward_hook(partial(self._probe, name, split.placement.order.index(index)))
-                for index, (name, block) in enumerate(split.model_blocks.blocks)
-                if split.placement.chunk_of[index] in split.chunks()
+                block.register_forward_hook(partial(self._probe, name, model.placement.order.index(index)))
+                for index, (name, block) in enumerate(model.model_blocks.blocks)
+                if model.placement.chunk_of[index] in model.chunks()
             ]
         if scale.exhausted:
             raise PipelineError(self._diagnosis(scale))
@@ -147,10 +133,10 @@ class Updates:
             self._probes.pop().remove()
 
     def _diagnosis(self, scale: LossScaler) -> str:
-        split = self._split
-        assert split.optimizer is not None
-        names = split.optimizer.non_finite_names()
-        found = all_gather_values((self._origin, _finite(self._loss)), split.mesh.world_host)
+        model = self._model
+        assert model.optimizer is not None
+        names = model.optimizer.non_finite_names()
+        found = all_gather_values((self._origin, _finite(self._loss)), model.mesh.world_host)
         # A rank with several stages may see only what an earlier stage on a higher rank has passed on.
         origins = [(origin[0], rank, origin[1]) for rank, (origin, _) in enumerate(found) if origin]
         bad_losses = [rank for rank, (_, finite) in enumerate(found) if not finite]

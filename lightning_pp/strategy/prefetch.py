@@ -55,9 +55,8 @@ def rest_of_window(trainer: Any) -> tuple[list[Any], bool]:
     to_update = int(min(-done % trainer.accumulate_grad_batches, trainer.num_training_batches - done))
     count = int(min(to_update, lightning_compat.batches_before_validation(trainer)))
     fetcher = lightning_compat.fetcher(trainer)
-    if not isinstance(fetcher.iterator, _Peekable):
-        fetcher.iterator = _Peekable(fetcher.iterator, fetcher.combined_loader)
+    iterator = lightning_compat.wrap_iterator(trainer, _Peekable)
     # A loader without a length ends unannounced, so look one further, as Lightning does.
     wanted = count + (fetcher.length is None)
-    items = [*fetcher.batches, *fetcher.iterator.peek(wanted - len(fetcher.batches))]
+    items = [*fetcher.batches, *iterator.peek(wanted - len(fetcher.batches))]
     return [batch for batch, _, _ in items[:count]], count == to_update or len(items) < wanted

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,31 +15,41 @@ from lightning_pp.deferred_init.context import DeferredInit
 from lightning_pp.distributed.collectives import all_gather_values, all_reduce_max
 from lightning_pp.distributed.context import DistributedContext
 from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.engine.batch_sharing import DataPosition
 from lightning_pp.engine.config import Options
+from lightning_pp.engine.engine import Context, Engine, Microbatch
 from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.engine.parallel_dims import ParallelDims, needs_model, resolve_dims
 from lightning_pp.errors import PipelineError, UnsupportedError
+from lightning_pp.microbatch.cutter import tensors
+from lightning_pp.replay.calls import call_operation
 from lightning_pp.sharding.config import check_optimizer
 from lightning_pp.sharding.loss_scaler import LossScaler
 from lightning_pp.sharding.optimizer import ShardedOptimizer
-from lightning_pp.strategy import lightning_compat, logs, validation
+from lightning_pp.strategy import lightning_compat, validation
 from lightning_pp.strategy.fitting import Fitting
-from lightning_pp.strategy.precision import Updates
-from lightning_pp.strategy.steps import Steps
-from lightning_pp.tensors.placeholder import is_placeholder
-from lightning_pp.utils.dtypes import HALF
+from lightning_pp.strategy.host import StepHost
+from lightning_pp.strategy.logs import LogCall, LogCollector
+from lightning_pp.strategy.precision import PrecisionSteps
+from lightning_pp.strategy.replica_collectives import sync_metrics_over
+from lightning_pp.utils.profiling import logger
 
 
 class Session:
-    """The layout, the mesh and the split come into being when they are first needed."""
+    """The dimensions, the mesh and the partitioned model come into being when they are first needed."""
 
-    steps: Steps
+    engine: Engine
     fitting: Fitting
 
     def __init__(
-        self, options: Options, model: Any, node_size: int, world_size: int, cluster: DistributedContext | None = None
+        self,
+        options: Options,
+        model: Any,
+        node_size: int,
+        world_size: int,
+        distributed: DistributedContext | None = None,
     ) -> None:
-        self.cluster = cluster
+        self.distributed = distributed
         self.requeue_signals: list[int] = []
         self._options, self._model, self._sizes = options, model, (node_size, world_size)
         self._deferred: DeferredInit | None = None
@@ -58,9 +68,9 @@ class Session:
         return self._connected().world_host
 
     def _connected(self) -> DistributedContext:
-        if self.cluster is None:
+        if self.distributed is None:
             raise PipelineError("The ranks are not connected yet. Call this during or after `fit`, `test` or the like.")
-        return self.cluster
+        return self.distributed
 
     @cached_property
     def dims(self) -> ParallelDims:
@@ -69,7 +79,9 @@ class Session:
                 'With `pipeline_parallel_size="auto"`, the number of replicas is not known until the model is built. '
                 "Give `pipeline_parallel_size`, or ask after `configure_model`, such as in `configure_optimizers`."
             )
-        return resolve_dims(self._options, self._model, *self._sizes)
+        dims = resolve_dims(self._options, self._model, *self._sizes)
+        logger.debug("%s", dims)
+        return dims
 
     @cached_property
     def mesh(self) -> Mesh:
@@ -84,14 +96,14 @@ class Session:
             _ = self.mesh
 
     @cached_property
-    def split(self) -> PartitionedModel:
-        cluster, self._built = self._connected(), True
-        split, deferred, self._deferred = PartitionedModel.of(self._model), self._deferred, None
-        if split is None or not split.suits(self.dims, self._options, cluster):
-            return PartitionedModel(self._model, self.dims, self._options, cluster, deferred)
+    def partitioned(self) -> PartitionedModel:
+        distributed, self._built = self._connected(), True
+        partitioned, deferred, self._deferred = PartitionedModel.of(self._model), self._deferred, None
+        if partitioned is None or not partitioned.suits(self.dims, self._options, distributed):
+            return PartitionedModel(self._model, self.dims, self._options, distributed, deferred)
         if deferred is not None:
             deferred.materialize(self._model.buffers())
-        return split
+        return partitioned
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -102,28 +114,11 @@ class Session:
             yield
         self._built = True
 
-    @contextlib.contextmanager
-    def loading(self, state_dict: Mapping[str, Any]) -> Iterator[PartitionedModel]:
-        """Around loading weights. Before a fit they are loaded at full precision, to become the master weights."""
-        split = self.split
-        if self.trainer.state.fn == "fit":
-            split.stop_optimizer(widen=False)
-            split.masters.clear()
-            for parameter in self._model.parameters() if self.trainer.precision.endswith("16-true") else ():
-                if parameter.requires_grad and parameter.dtype in HALF and not is_placeholder(parameter):
-                    parameter.data = parameter.data.float()
-        yield split
-        split.empty = [name for name in split.empty if name not in state_dict]
-
     def start(self, trainer: Any, convert: Callable[[nn.Module], Any]) -> None:
-        split = self.split
-        split.settle(convert, keep_masters=trainer.state.fn == "fit")
-        split.connect_fetcher()
-        self.steps = Steps(split)
-        self._undo.callback(self.steps.close)
+        self.engine = Engine(self.partitioned, self.partitioned.settle(convert, keep_masters=trainer.state.fn == "fit"))
+        self._logs = LogCollector(self.engine)
         replicas = self.mesh.replicas if self.mesh.pipeline_size > 1 else None
-        logs.sync_metrics_over(self._model, replicas)
-        self._undo.callback(logs.restore_metrics)
+        self._undo.enter_context(sync_metrics_over(self._model, replicas))
         if replicas is not None:
             lightning_compat.avoid_inference_mode(trainer)
             for module in self._model.modules():
@@ -131,33 +126,50 @@ class Session:
                     module.process_group = replicas
 
     def start_fitting(self, trainer: Any, scale: LossScaler | None, to_device: Callable[[Any], Any]) -> None:
-        split, optimizer = self.split, trainer.optimizers[0]
+        partitioned, optimizer = self.partitioned, trainer.optimizers[0]
         if lightning_compat.is_mock(self._model, optimizer):
             raise UnsupportedError("`configure_optimizers` returned None. Return an optimizer, or call `validate`.")
         check_optimizer(optimizer, self._options)
         validation.check_parameters(self._model, optimizer)
-        if split.optimizer is not None and split.optimizer.optimizer is not optimizer:
-            split.stop_optimizer(widen=False)
-        elif split.optimizer is not None:
-            split.optimizer.zero()
-        self.fitting = Fitting(trainer, self.steps, Updates(split, trainer, scale), to_device)
-        self._undo.callback(self.fitting.updates.close)
+        if partitioned.optimizer is not None and partitioned.optimizer.optimizer is not optimizer:
+            partitioned.stop_optimizer(widen=False)
+        elif partitioned.optimizer is not None:
+            partitioned.optimizer.zero()
+        self.fitting = Fitting(
+            trainer, StepHost(trainer, self.engine, self._logs), PrecisionSteps(self.engine, trainer, scale), to_device
+        )
+        self._undo.callback(self.fitting.precision.close)
         self._undo.enter_context(lightning_compat.finetuning_by_identity(self._model))
 
     def optimizer_for_saving(self) -> ShardedOptimizer | None:
-        """Master weights are saved through the engine, so a save before the first step starts it early."""
-        split = self.split
+        """Master weights are saved through the sharded optimizer, so a save before the first step starts it early."""
+        partitioned = self.partitioned
         if (
-            split.optimizer is None
+            partitioned.optimizer is None
             and self.trainer.optimizers
-            and any(all_gather_values(bool(split.masters), self.world_host))
+            and any(all_gather_values(bool(partitioned.masters), self.world_host))
         ):
-            split.start_optimizer(self.trainer.optimizers[0])
-        return split.optimizer
+            partitioned.start_optimizer(self.trainer.optimizers[0])
+        return partitioned.optimizer
 
     def start_loop(self) -> None:
         validation.check_same_loaders(self.trainer, lightning_compat.batch_counts(self.trainer), self.mesh)
-        self.steps.synchronize(ties=True)
+        self.engine.broadcast_buffers()
+        self.partitioned.tied_weights.refresh(frozen=True)  # A hook may have changed only some copies.
+
+    def evaluate(self, name: str, args: tuple[Any, ...], context: Context) -> Any:
+        """A validation, test or prediction step. Under a pipeline, it logs once it has ended on every rank."""
+        step, kind = partial(getattr(self._model, name), *args), (name, *args[2:])
+        if self.engine.runtime.session is None or self.engine.runtime.has_full_weights:
+            return self.engine.eval_batch(Microbatch(step), kind, context)
+        calls: list[LogCall] = []
+        with self._logs.collecting(states=False):
+            output = self.engine.eval_batch(
+                Microbatch(partial(self._logs.into, calls, step), tensors(args[0])), kind, context
+            )
+        for call in calls:
+            call.issue()
+        return output
 
     def next_batch(self, batch: Any, move: Callable[[Any], Any], loader: int) -> Any:
         self._connected().raise_if_failed()
@@ -170,7 +182,7 @@ class Session:
         # A limit may end the loop before the loader, and only its end has to agree.
         done = fetcher.done and fetcher.length is None
         loop = f"loader {loader} of {trainer.state.stage.value}"
-        return self.steps.share(move(batch), (loop, fetcher.fetched - len(fetcher.batches), done))
+        return self.engine.share_batch(move(batch), DataPosition(loop, fetcher.fetched - len(fetcher.batches), done))
 
     def requeue_if_signalled(self) -> None:
         """SLURM's signal saves a checkpoint, which all ranks must do together, between two optimizer steps."""
@@ -198,31 +210,31 @@ class Session:
         """A collective over the replicas. In a step it is one call, which only the rank that computes makes."""
         group = self.mesh.replicas if group in (None, dist.group.WORLD) else group
         call = partial(function, group=group, **options)
-        runner = self.split.runner if "split" in vars(self) else None
-        run = runner.relay.current if runner else None
-        if runner is None or run is None or run.paused:
+        runtime = self.partitioned.runtime if "partitioned" in vars(self) else None
+        step = runtime.session.current if runtime and runtime.session else None
+        if step is None or step.paused:
             return call(tensor)
-        return runner.relay.enter(run, type(run).call, f"distributed.{function.__name__}", call, (tensor,), {})
+        return step.enter(call_operation, f"distributed.{function.__name__}", call, (tensor,), {})
 
     def fail(self, error: BaseException) -> None:
-        if "split" in vars(self) and self.split.optimizer is not None:
-            self.split.optimizer.give_up()
-        if self.cluster is not None:
-            self.cluster.fail(error)
+        if "partitioned" in vars(self) and self.partitioned.optimizer is not None:
+            self.partitioned.optimizer.give_up()
+        if self.distributed is not None:
+            self.distributed.fail(error)
 
     def finish(self, checkpoints: CheckpointManager) -> None:
         self._undo.close()
-        cluster = self.cluster
-        if cluster is None:
+        distributed = self.distributed
+        if distributed is None:
             return
         try:
-            if cluster.usable and not self.trainer.interrupted:
-                checkpoints.teardown(cluster.world_host)
-                dist.barrier(cluster.world_host)  # Until here, a rank may still ask another for a tensor.
+            if distributed.usable and not self.trainer.interrupted:
+                checkpoints.teardown(distributed.world_host)
+                dist.barrier(distributed.world_host)  # Until here, a rank may still ask another for a tensor.
         except BaseException as error:
-            cluster.fail(error)
+            distributed.fail(error)
             raise
         finally:
-            if "split" in vars(self) and self.split.runner is not None:
-                self.split.runner.close()
-            cluster.unwatch()
+            if "partitioned" in vars(self) and self.partitioned.runtime is not None:
+                self.partitioned.runtime.rest()
+            distributed.unwatch()

@@ -27,7 +27,7 @@ from lightning_pp.engine.config import PARSERS, check_devices, parse_options, pa
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.sharding.loss_scaler import LossScaler
 from lightning_pp.strategy import lightning_compat, validation
-from lightning_pp.strategy.gather import all_gather
+from lightning_pp.strategy.replica_collectives import all_gather
 from lightning_pp.strategy.session import Session
 
 ALIAS = "pp_sharding"
@@ -141,9 +141,9 @@ class PipelineShardingStrategy(DDPStrategy):
 
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:
         """The whole model's gradient norm, unscaled. For `on_before_optimizer_step`."""
-        if (engine := self._state.split.optimizer) is None:
+        if (optimizer := self._state.partitioned.optimizer) is None:
             raise PipelineError("There are no gradients yet. Read their norm in `on_before_optimizer_step`.")
-        return engine.grad_norm(norm_type)
+        return optimizer.grad_norm(norm_type)
 
     def full_weights(self, device: torch.device | str | None = None) -> contextlib.AbstractContextManager[None]:
         """A context, to be entered on all ranks, in which each has the whole model: to save, export or inspect it.
@@ -151,7 +151,8 @@ class PipelineShardingStrategy(DDPStrategy):
         Args:
             device: Where the other ranks' weights are put. None: this rank's device.
         """
-        return self._state.split.full_weights(torch.device(device or self.root_device))
+        runtime = self._state.partitioned.runtime
+        return runtime.full_weights(torch.device(device or self.root_device)) if runtime else contextlib.nullcontext()
 
     def record_timeline(self, path: str | os.PathLike[str], step: int | None = None) -> None:
         """Time one optimizer step, and write a picture to `path`.svg and a Perfetto trace to `path`.json.
@@ -199,10 +200,10 @@ class PipelineShardingStrategy(DDPStrategy):
         assert self.lightning_module is not None and self._timeout is not None
         trainer = self.lightning_module.trainer
         super().setup_environment()
-        cluster = DistributedContext.join(self.root_device, self._timeout)
-        self._current = Session(self._options, self.lightning_module, self.num_processes, self.world_size, cluster)
-        cluster.watch(cluster.world_host)
-        validation.check_same_options(self._options, trainer, cluster.world_host)
+        distributed = DistributedContext.join(self.root_device, self._timeout)
+        self._current = Session(self._options, self.lightning_module, self.num_processes, self.world_size, distributed)
+        distributed.watch(distributed.world_host)
+        validation.check_same_options(self._options, trainer, distributed.world_host)
         validation.check_trainer(trainer, self.world_size)
         self._current.make_mesh_early()
         lightning_compat.keep_signals_local(trainer, self._current.requeue_signals.append)
@@ -276,9 +277,8 @@ class PipelineShardingStrategy(DDPStrategy):
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        recorder = self._state.split.recorder
-        if recorder.spans is None and (self._state.trainer.global_step in self._timelines or None in self._timelines):
-            recorder.spans = []
+        if self._state.trainer.global_step in self._timelines or None in self._timelines:
+            self._state.partitioned.timeline.start()
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -287,30 +287,30 @@ class PipelineShardingStrategy(DDPStrategy):
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         last = not lightning_compat.accumulating(self._state.trainer)
-        return self._state.fitting.updates.after_backward(closure_loss, last=last)
+        return self._state.fitting.precision.after_backward(closure_loss, last=last)
 
     @override
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: nn.Module | None = None, **kwargs: Any
     ) -> Any:
         state = self._state
-        result = state.fitting.updates.step(optimizer, closure, **kwargs)
-        if state.split.recorder.spans is not None:
+        result = state.fitting.precision.step(optimizer, closure, **kwargs)
+        if state.partitioned.timeline.is_recording:
             step = state.trainer.global_step
             state.fitting.save_timeline(self._timelines.pop(step if step in self._timelines else None))
         return result
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._state.steps.evaluate("validation_step", args, self.precision_plugin.val_step_context)
+        return self._state.evaluate("validation_step", args, self.precision_plugin.val_step_context)
 
     @override
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._state.steps.evaluate("test_step", args, self.precision_plugin.test_step_context)
+        return self._state.evaluate("test_step", args, self.precision_plugin.test_step_context)
 
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._state.steps.evaluate("predict_step", args, self.precision_plugin.predict_step_context)
+        return self._state.evaluate("predict_step", args, self.precision_plugin.predict_step_context)
 
     @override
     def on_train_start(self) -> None:
@@ -349,13 +349,13 @@ class PipelineShardingStrategy(DDPStrategy):
             self.on_exception(error)
             self.teardown()  # Lightning does not get that far.
             raise error
-        return self._checkpoints.model_state(state.split.model, state.optimizer_for_saving(), self._mesh)
+        return self._checkpoints.model_state(state.partitioned.module, state.optimizer_for_saving(), self._mesh)
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        split = self._state.split
+        partitioned = self._state.partitioned
         return self._checkpoints.optimizer_state(
-            split.model, getattr(optimizer, "optimizer", optimizer), split.optimizer, self._mesh
+            partitioned.module, getattr(optimizer, "optimizer", optimizer), partitioned.optimizer, self._mesh
         )
 
     @override
@@ -373,13 +373,16 @@ class PipelineShardingStrategy(DDPStrategy):
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        with self._state.loading(checkpoint["state_dict"]) as split:
-            self._checkpoints.load_model(checkpoint, split.model, split.mesh, strict)  # type: ignore[arg-type]
+        partitioned, trainer = self._state.partitioned, self._state.trainer
+        if trainer.state.fn == "fit":
+            partitioned.prepare_loading(widen=trainer.precision.endswith("16-true"))
+        self._checkpoints.load_model(dict(checkpoint), partitioned.module, partitioned.mesh, strict)
+        partitioned.note_loaded(checkpoint["state_dict"])
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        split, saved = self._state.split, dict(checkpoint)
-        split.saved_state = self._checkpoints.load_optimizer(saved, split.model, self.optimizers[0])
+        partitioned, saved = self._state.partitioned, dict(checkpoint)
+        partitioned.resume_from(self._checkpoints.load_optimizer(saved, partitioned.module, self.optimizers[0]))
         if self._scale is not None:
             self._scale.load_state_dict(
                 self._checkpoints.extra(saved).get("loss_scale") or saved.get("MixedPrecision", {})

@@ -8,7 +8,7 @@ from lightning_pp.engine.config import Options
 from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
-from lightning_pp.pipeline.runner import Plan
+from lightning_pp.pipeline.planner import Plan
 
 
 def count(number: float) -> str:
@@ -45,13 +45,13 @@ class Batching(NamedTuple):
     shuffled: bool
 
 
-def describe_plan(split: PartitionedModel, plan: Plan | None, run: Batching) -> str:
-    mesh, options = split.mesh, split.options
+def describe_plan(model: PartitionedModel, plan: Plan | None, run: Batching) -> str:
+    mesh, options = model.mesh, model.options
     schedule = f"schedule {plan.schedule}, " if plan else ""
     lines = [
         f"lightning_pp: {mesh.pipeline_size} pipeline rank(s) x {mesh.replica_count} replica(s), {schedule}"
         f"sharding stage {options.sharding_stage}",
-        *stage_lines(split.model_blocks, split.placement),
+        *stage_lines(model.model_blocks, model.placement),
         f"  {run.parts} micro-batch(es) per batch",
         f"  {decision(run.parts, run.exact)}",
     ]
@@ -75,9 +75,9 @@ def decision(parts: int, exact: bool) -> str:
     return "Batches are cut, " + ("and the result is that of whole batches." if exact else "as the options ask.")
 
 
-def plan_warnings(split: PartitionedModel, plan: Plan | None, run: Batching) -> list[str]:
+def plan_warnings(model: PartitionedModel, plan: Plan | None, run: Batching) -> list[str]:
     warnings = []
-    if 1 < (size := split.mesh.pipeline_size) > (blocks := len(split.model_blocks.blocks)):
+    if 1 < (size := model.mesh.pipeline_size) > (blocks := len(model.model_blocks.blocks)):
         warnings.append(f"{blocks} block(s) leave some of {size} pipeline ranks idle. Lower `pipeline_parallel_size`.")
     if plan is None or run.whole is not None:
         return warnings

@@ -29,7 +29,7 @@ def set_host_state(state: HostRngState) -> None:
 
 
 class PrivateDraws:
-    """Generators of one micro-batch's own, for a step that draws in several stages and so out of turn."""
+    """A context with one micro-batch's own generators, for a step that draws in several stages and so out of turn."""
 
     def __init__(self) -> None:
         seed = random.getrandbits(32)
@@ -37,12 +37,14 @@ class PrivateDraws:
         random.seed(seed)
         np.random.seed(seed)
         self._other = outside
-        self.swap()
+        self._swap()
 
-    def swap(self) -> None:
+    def _swap(self, *_: object) -> None:
         current = host_state()
         set_host_state(self._other)
         self._other = current
+
+    __enter__ = __exit__ = _swap
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:

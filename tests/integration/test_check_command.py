@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_pp import PipelineError, UnsupportedError, check
-from lightning_pp.strategy.steps import Steps
+from lightning_pp.engine.engine import Engine
 from tests.utils import models
 from tests.utils.projects import YAML, valid_targets, write
 
@@ -80,15 +80,15 @@ def test_a_cut_that_is_asked_for_is_compared_with_its_automatic_weights():
 
 
 def test_a_small_fault_in_one_parameter_of_the_strategy_is_found(monkeypatch):
-    train = Steps.train
+    train = Engine.train_batch
 
     def faulty(self, *args, **kwargs):
         outputs = train(self, *args, **kwargs)
-        if self.split.mesh.rank == 1:
-            self.split.optimizer.add(self.split.model.head.bias, torch.full((2,), 1e-3))
+        if self.model.mesh.rank == 1:
+            self.model.optimizer.add(self.model.module.head.bias, torch.full((2,), 1e-3))
         return outputs
 
-    monkeypatch.setattr(Steps, "train", faulty)
+    monkeypatch.setattr(Engine, "train_batch", faulty)
     result = check(models.Stack(), models.regression(), **LIMITS)
     assert not result.agrees and result.worst_parameter == "head.bias" and "DIFFER" in str(result)
 

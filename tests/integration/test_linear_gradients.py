@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from lightning_pp.pipeline import direct_grads
+from lightning_pp.pipeline import split_backward
 from tests.utils.harness import launch
 from tests.utils.models import Stack, regression
 from tests.utils.training import check_parity
@@ -32,9 +32,9 @@ class Hooked(Stack):
 
 
 def train(stage):
-    direct_grads._LEAST_ELEMENTS, made = 0, []
-    apply = direct_grads._Linear.apply
-    direct_grads._Linear.apply = lambda *args: made.append(1) or apply(*args)
+    split_backward._LEAST_DIRECT, made = 0, []
+    apply = split_backward._Linear.apply
+    split_backward._Linear.apply = lambda *args: made.append(1) or apply(*args)
     for make in (Stack, Awkward, Hooked):
         trainer = check_parity(
             make, regression(8), {"pipeline_parallel_size": 1, "sharding_stage": stage}, accumulate=2

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from lightning_pp.pipeline.simulator import lookahead
+from lightning_pp.pipeline.planner import build_program
+from lightning_pp.pipeline.simulator import plan_prefetch
 from tests.utils import nccl_rules
 from tests.utils.harness import launch
 from tests.utils.models import Stack, regression
@@ -45,8 +46,9 @@ def train(make, schedules):
                     "schedule": schedule,
                     "sync_recv": sync_recv,
                 }
+                build_program.cache_clear()
                 issued = len(device.issued)
-                with mock.patch("lightning_pp.pipeline.executor.lookahead", wraps=lookahead) as planned:
+                with mock.patch("lightning_pp.pipeline.planner.plan_prefetch", wraps=plan_prefetch) as planned:
                     trainer = check_parity(make, batches, {**options, "num_microbatches": 6})
                 assert len(device.issued) - issued > 30, "the tensors did not take the device channel"
                 assert planned.called == (not sync_recv)

@@ -4,7 +4,7 @@ from lightning_pp.engine.model import PartitionedModel
 
 
 def pipeline_plan(trainer):
-    return trainer.strategy._state.steps.plan
+    return trainer.strategy._state.engine.plan
 
 
 def why_batches_stay_whole(trainer):
@@ -20,8 +20,8 @@ def held_bytes(model):
 
 
 def transport(model):
-    return PartitionedModel.of(model).runner.transport
+    return PartitionedModel.of(model).runtime.transport
 
 
 def recorded_spans(model):
-    return PartitionedModel.of(model).recorder.spans or []
+    return PartitionedModel.of(model).timeline.spans

@@ -92,13 +92,13 @@ def snapshots(transport, peer):
     assert [tensor.unique().tolist() for tensor in received] == [[number // 2] for number in range(20)]
 
 
-def all_gather_values(case, direct, shared):
+def exchange(case, direct, shared):
     if not shared:
         channels._meet_locally = lambda group: None
     mesh, device = Mesh(2, CPU), nccl_rules.Device()
     transport = nccl_rules.connect(mesh, device) if direct else module.connect(mesh)
     assert transport.direct == direct
-    assert isinstance(transport._links[1 - mesh.rank].frames, channels.SharedMemoryChannel) == shared
+    assert isinstance(transport._connections[1 - mesh.rank].channel, channels.SharedMemoryChannel) == shared
     for ahead in (False, True, False):
         transport.receive_ahead(ahead)
         case(transport, 1 - mesh.rank)
@@ -113,7 +113,7 @@ def far_behind(transport, peer):
 
 
 def test_both_sides_may_send_more_than_a_socket_holds():
-    launch(2, all_gather_values, far_behind, False, True, limit=60)
+    launch(2, exchange, far_behind, False, True, limit=60)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_both_sides_may_send_more_than_a_socket_holds():
     "case", [growing_and_shrinking, values_beyond_the_frame, every_dtype, odd_layouts, keys_out_of_order, snapshots]
 )
 def test_messages_arrive(case, direct, shared):
-    launch(2, all_gather_values, case, direct, shared, limit=60)
+    launch(2, exchange, case, direct, shared, limit=60)
 
 
 def wait_in_vain():

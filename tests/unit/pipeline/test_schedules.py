@@ -4,8 +4,8 @@ from collections import Counter
 import pytest
 from torch.distributed.pipelining import schedules as torch_schedules
 
-from lightning_pp.pipeline.schedules import SCHEDULES, Action, Kind, build_schedule, splits_backward, stage_ranks
-from lightning_pp.pipeline.simulator import Costs, simulate
+from lightning_pp.pipeline.schedules import SCHEDULES, Pass, PassKind, build_schedule, splits_backward, stage_ranks
+from lightning_pp.pipeline.simulator import Costs, simulate_schedule
 
 LEARNED_ROUTES = [(0,), (0, 0), (0, 1, 0), (0, 1, 0, 1), (0, 0, 1, 1), (0, 2, 1), (0, 1, 1, 0), (0, 1, 2, 1, 2, 3)]
 
@@ -13,14 +13,14 @@ LEARNED_ROUTES = [(0,), (0, 0), (0, 1, 0), (0, 1, 0, 1), (0, 0, 1, 1), (0, 2, 1)
 def check(name, route, microbatches):
     """Assert the invariants of every schedule. The simulator raises on a deadlock."""
     schedule = build_schedule(name, route, microbatches)
-    kinds = list(Kind) if splits_backward(name) else [Kind.FORWARD, Kind.BACKWARD]
+    kinds = list(PassKind) if splits_backward(name) else [PassKind.FORWARD, PassKind.BACKWARD]
     runs = {}
     for rank, order in enumerate(schedule):
         for kind, stage, microbatch in order:
             runs.setdefault((rank, stage, kind), []).append(microbatch)
     assert runs == {(rank, stage, k): list(range(microbatches)) for stage, rank in enumerate(route) for k in kinds}
 
-    result = simulate(schedule, route)
+    result = simulate_schedule(schedule, route)
     ranks = max(route) + 1
     looped = len(route) > ranks and route == tuple(range(ranks)) * (len(route) // ranks)
     if name != "gpipe":
@@ -38,7 +38,7 @@ def text(order):
 
 
 def test_an_action_prints_well():
-    assert str([Action(Kind.WEIGHT, 2, 10)]) == "[W(2,10)]"
+    assert str([Pass(PassKind.WEIGHT, 2, 10)]) == "[W(2,10)]"
 
 
 def test_ideal_routes():
@@ -101,7 +101,7 @@ def torch_table(cls, ranks, per_rank, microbatches):
     vars(peer).update(microbatches_per_round=microbatches // rounds)
     return tuple(
         tuple(
-            Action(Kind(action.computation_type.value.replace("I", "B")), action.stage_index, action.microbatch_index)
+            Pass(PassKind(action.computation_type.value.replace("I", "B")), action.stage_index, action.microbatch_index)
             for action in peer._calculate_single_rank_operations(rank)
             if action is not None
         )
@@ -123,7 +123,10 @@ def test_at_least_as_good_as_torch(name, peer, per_rank, ranks, microbatches):
     route = stage_ranks(name, ranks, per_rank)
     table = torch_table(getattr(torch_schedules, peer), ranks, per_rank, microbatches)
     for costs in (Costs(), Costs(1, 1.25, 0.75), Costs(1, 1, 1.25), Costs(latency=0.25)):
-        ours, theirs = simulate(build_schedule(name, route, microbatches), route, costs), simulate(table, route, costs)
+        ours, theirs = (
+            simulate_schedule(build_schedule(name, route, microbatches), route, costs),
+            simulate_schedule(table, route, costs),
+        )
         assert ours.makespan <= theirs.makespan
         assert max(ours.peak_live) <= max(theirs.peak_live)
 

@@ -3,13 +3,13 @@ import random
 
 import pytest
 
-from lightning_pp.pipeline.schedules import SCHEDULES, Action, Kind, build_schedule, prerequisite, stage_ranks
-from lightning_pp.pipeline.simulator import Costs, ScheduleError, lookahead, simulate
+from lightning_pp.pipeline.schedules import SCHEDULES, Pass, PassKind, build_schedule, prerequisite, stage_ranks
+from lightning_pp.pipeline.simulator import Costs, ScheduleError, plan_prefetch, simulate_schedule
 
 
 def parse(*orders):
     """A schedule from words such as F10: kind, stage, micro-batch."""
-    return tuple(tuple(Action(Kind(k), int(s), int(m)) for k, s, m in order.split()) for order in orders)
+    return tuple(tuple(Pass(PassKind(k), int(s), int(m)) for k, s, m in order.split()) for order in orders)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4, 16])
@@ -18,7 +18,7 @@ def test_idle_times_of_the_zero_bubble_paper(ranks, f, b, w):
     route = tuple(range(ranks))
     for microbatches in (ranks, 2 * ranks + 1, 4 * ranks):
         for name, bubble in [("gpipe", f + b + w), ("1f1b", f + b + w), ("zero_bubble", f + b - w)]:
-            result = simulate(build_schedule(name, route, microbatches), route, Costs(f, b, w))
+            result = simulate_schedule(build_schedule(name, route, microbatches), route, Costs(f, b, w))
             idle = (ranks - 1) * bubble
             assert result.makespan == microbatches * (f + b + w) + idle
             assert result.idle_share == pytest.approx(idle / result.makespan)
@@ -26,12 +26,12 @@ def test_idle_times_of_the_zero_bubble_paper(ranks, f, b, w):
 
 @pytest.mark.parametrize(("name", "peaks"), [("gpipe", (8,) * 3), ("1f1b", (3, 2, 1)), ("zero_bubble", (3,) * 3)])
 def test_activations_are_held_until_their_last_use(name, peaks):
-    assert simulate(build_schedule(name, (0, 1, 2), 8), (0, 1, 2)).peak_live == peaks
+    assert simulate_schedule(build_schedule(name, (0, 1, 2), 8), (0, 1, 2)).peak_live == peaks
 
 
 def test_costs_by_stage_and_latency_only_between_ranks():
     schedule = parse("F00 F10 B10 B00", "F20 B20")
-    result = simulate(schedule, (0, 0, 1), Costs(forward=[1, 2, 3], backward=1, weight=(0, 0, 4), latency=10))
+    result = simulate_schedule(schedule, (0, 0, 1), Costs(forward=[1, 2, 3], backward=1, weight=(0, 0, 4), latency=10))
     times = [[(span.start, span.end) for span in row] for row in result.spans]
     assert times == [[(0, 1), (1, 3), (31, 32), (32, 33)], [(13, 16), (16, 21)]]
 
@@ -39,7 +39,7 @@ def test_costs_by_stage_and_latency_only_between_ranks():
 @pytest.mark.parametrize("costs", [Costs(forward=[1]), Costs(weight=-1), Costs(latency=float("nan"))])
 def test_bad_costs(costs):
     with pytest.raises(ValueError, match="Costs"):
-        simulate(build_schedule("1f1b", (0, 1), 2), (0, 1), costs)
+        simulate_schedule(build_schedule("1f1b", (0, 1), 2), (0, 1), costs)
 
 
 @pytest.mark.parametrize(
@@ -47,31 +47,31 @@ def test_bad_costs(costs):
     [
         (
             ("F00 B00 F01 B01", "F10 F11 B10 B11"),
-            "rank 0 at B(0,0) waits for B(1,0) of rank 1; rank 1 at F(1,1) waits for F(0,1) of rank 0",
+            "rank 0 at RECV_B(0,0) waits for rank 1; rank 1 at RECV_F(1,1) waits for rank 0",
         ),
-        (("F00 B00", "B10 F10"), "rank 1 at B(1,0) waits for F(1,0) of rank 1"),
+        (("F00 B00", "B10 F10"), "Rank 1 runs B(1,0) before F(1,0)"),
         (("F00", "F10 B10"), "B(0,0) is missing"),
         (("F00 B00 W00", "F10 B10"), "W(1,0) is missing"),
         (("F00 F00 B00", "F10 B10"), "F(0,0) is repeated"),
-        (("F00 F10 B00", "B10"), "Rank 0 runs F(1,0)"),
-        (("F00 B00",), "has 1 ranks"),
+        (("F00 F10 B00", "B10"), "Rank 1 runs B(1,0) before F(1,0)"),
+        (("F00 B00",), "addressed to rank 1, which has no program"),
     ],
 )
 def test_a_broken_schedule_is_explained(orders, message):
     with pytest.raises(ScheduleError) as caught:
-        simulate(parse(*orders), (0, 1))
+        simulate_schedule(parse(*orders), (0, 1))
     assert message in str(caught.value)
 
 
-def test_lookahead_lists_messages_that_are_already_there():
+def test_plan_prefetch_lists_messages_that_are_already_there():
     schedule = build_schedule("gpipe", (0, 1), 4)
-    assert lookahead(schedule, (0, 1)) == ({}, {})  # every message arrives just in time
+    assert plan_prefetch(schedule, (0, 1)) == ({}, {})  # every message arrives just in time
     schedule = parse("F00 F01 F02 B00 B01 B02", "F10 B10 F11 B11 F12 B12")
-    assert lookahead(schedule, (0, 1))[1] == {1: parse("F11")[0], 2: parse("F12")[0]}
+    assert plan_prefetch(schedule, (0, 1))[1] == {1: parse("F11")[0], 2: parse("F12")[0]}
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_lookahead_adds_no_cycle_and_no_wait(name):
+def test_plan_prefetch_adds_no_cycle_and_no_wait(name):
     rng = random.Random(name)
     cases = [(stage_ranks(name, ranks, 2), count) for ranks, count in [(1, 3), (2, 8), (3, 2), (5, 13), (16, 64)]]
     for _ in range(15):
@@ -81,9 +81,10 @@ def test_lookahead_adds_no_cycle_and_no_wait(name):
     listed_in_all = 0
     for route, microbatches in cases:
         schedule = build_schedule(name, route, microbatches)
-        times = {span.action: span for row in simulate(schedule, route).spans for span in row}
+        rows = zip(schedule, simulate_schedule(schedule, route).spans, strict=True)
+        times = {action: span for pair in rows for action, span in zip(*pair, strict=True)}
         graph = graphlib.TopologicalSorter()
-        for rank, (order, plan) in enumerate(zip(schedule, lookahead(schedule, route), strict=True)):
+        for rank, (order, plan) in enumerate(zip(schedule, plan_prefetch(schedule, route), strict=True)):
             senders = {action: prerequisite(action, len(route)) for action in order}
             receivers = [action for action in order if senders[action] and route[senders[action].stage] != rank]
             for index, action in enumerate(order):

@@ -3,9 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from lightning_pp.pipeline.schedules import build_schedule
-from lightning_pp.pipeline.simulator import simulate
-from lightning_pp.pipeline.timeline import Span, idle_share, simulated_spans, write_picture, write_trace
+from lightning_pp.pipeline.timeline import Span, idle_share, write_picture, write_trace
 
 SPANS = [
     Span(1, "wait", 1, 7, 100.0, 101.0),
@@ -26,13 +24,6 @@ def test_waits_and_gaps_are_idle():
 def test_nested_spans_count_once_and_a_wait_inside_work_is_idle():
     spans = [Span(0, "B", 0, 0, 0, 4), Span(0, "send", 0, 0, 1, 2), Span(0, "wait", None, None, 2, 3)]
     assert idle_share(spans) == 0.25
-
-
-def test_a_simulation_keeps_its_idle_share():
-    simulation = simulate(build_schedule("zero_bubble_v", (0, 1, 1, 0), 4), (0, 1, 1, 0))
-    spans = simulated_spans(simulation, seconds_per_unit=0.5)
-    assert spans[0] == Span(0, "F", 0, 0, 0.0, 0.5)
-    assert idle_share(spans) == pytest.approx(simulation.idle_share)
 
 
 def test_trace(tmp_path):

@@ -1,0 +1,376 @@
+"""A training step from top to bottom, and an evaluation step.
+
+    share_batch        the first rank's batch goes to all ranks of its pipeline
+    train_batch        forward and backward passes of its micro-batches, once for each batch of an accumulation window
+    reduce_gradients   what the last backward pass has not reduced yet
+    optimizer_step     the update of this rank's shards, and the all-gather of the new weights
+
+Every pass is an action of a program (`pipeline/lowering.py`), and the executor runs them all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_pp.distributed.collectives import all_gather_values
+from lightning_pp.distributed.lockstep import Lockstep
+from lightning_pp.engine.batch_sharing import BatchSharing, DataPosition
+from lightning_pp.engine.grad_sink import GradientSink
+from lightning_pp.engine.model import PartitionedModel
+from lightning_pp.engine.runtime import RankRuntime
+from lightning_pp.microbatch.solo import Solo
+from lightning_pp.microbatch.watching import Watcher
+from lightning_pp.partition import transfer
+from lightning_pp.partition.placement import Placement
+from lightning_pp.pipeline.executor import BatchState, LocalRun, Run
+from lightning_pp.pipeline.lowering import Action, ActionKind, lower_way_back
+from lightning_pp.pipeline.planner import Plan, build_program, choose, is_schedulable
+from lightning_pp.pipeline.route import Route, extend_route
+from lightning_pp.pipeline.schedules import splits_backward
+from lightning_pp.replay.profiler import Findings, StepProfile, combine
+from lightning_pp.replay.run import MicrobatchRun
+from lightning_pp.sharding.first_step import FirstStepReducer
+from lightning_pp.tensors.placeholder import is_placeholder
+from lightning_pp.utils import rng
+from lightning_pp.utils.profiling import logger
+from lightning_pp.utils.torch_compat import own_buffers
+
+Context = Callable[[], contextlib.AbstractContextManager[object]]
+"""The precision plugin's, for a step."""
+
+# With sharded gradients, what a rank does not defer may be reduced twice, so it must defer this share or nothing.
+_LEAST_DEFERRED = 0.75
+
+
+class Microbatch(NamedTuple):
+    """Its step, its tensors, the factor of its loss, and who follows its calls."""
+
+    step: Callable[[], Any]
+    tensors: Sequence[Tensor] = ()
+    factor: float = 0.0
+    watcher: Watcher | None = None
+
+
+class BatchSettings(NamedTuple):
+    """`factor` multiplies every loss, and `last` says that an update follows this batch."""
+
+    optimizer: Optimizer
+    context: Context
+    factor: float
+    last: bool
+
+
+class GradientPhase(enum.Enum):
+    EMPTY = enum.auto()  # No batch has run since the last update.
+    ACCUMULATING = enum.auto()
+    REDUCING = enum.auto()  # The last batch has run, and some ranks may have begun to reduce.
+    REDUCED = enum.auto()  # The gradients are averaged and unscaled, and may be read or clipped.
+
+
+class SavePoint(NamedTuple):
+    """What it takes to run a batch again with the same random draws."""
+
+    phase: GradientPhase
+    steps: int
+    plan: Plan | None
+    host_state: rng.HostRngState
+    torch_states: list[bytes]
+
+
+class Engine:
+    """For one call of fit, validate, test or predict. All ranks make the same calls of its methods.
+
+    Attributes:
+        plan: None until a training step has been profiled.
+        overflow: Once the gradients are reduced, whether any was not finite.
+    """
+
+    def __init__(self, model: PartitionedModel, runtime: RankRuntime) -> None:
+        self.model, self.runtime, self.mesh = model, runtime, model.mesh
+        self.plan: Plan | None = None
+        self.phase, self.overflow = GradientPhase.EMPTY, False
+        self._session, self._options, self._lockstep = runtime.session, model.options, model.lockstep
+        self._solo, self._sharing = Solo(model.model_blocks), BatchSharing(model, runtime.transport)
+        self._eval_profiles: dict[Hashable, StepProfile] = {}
+        self.watched_blocks: frozenset[int] = frozenset()
+        self._steps = 0
+        self._buffered = [module for module in model.module.modules() if own_buffers(module)]
+        runtime.transport.receive_ahead(self._options.sync_recv is not True)
+
+    def share_batch(self, batch: Any, position: DataPosition) -> Any:
+        batch, has_new_hooks = self._sharing.share(batch, position)
+        if has_new_hooks:
+            logger.debug("A block has a new forward hook, which may let its tensors out. Steps are profiled again.")
+            self._eval_profiles, self.plan = {}, None
+        return batch
+
+    def broadcast_buffers(self) -> None:
+        """As DDP does, give all replicas the first one's buffers."""
+        if self.mesh.replica_count > 1 and self._buffered:
+            buffers = (buffer for module in self._buffered for buffer in own_buffers(module).values())
+            transfer.broadcast([b for b in buffers if b is not None and not is_placeholder(b)], self.mesh)
+
+    def train_batch(self, microbatches: Sequence[Microbatch], settings: BatchSettings) -> list[Any]:
+        """Accumulate the gradients of the micro-batches, and return their steps' outputs."""
+        model = self.model
+        outputs: list[Any] = []
+        microbatches = [microbatch._replace(factor=microbatch.factor * settings.factor) for microbatch in microbatches]
+        reduces_early = settings.last and self.phase is not GradientPhase.REDUCING
+        # Replicas in lockstep follow one plan, so they profile the step together.
+        most, needs_plan = self._lockstep.most(len(microbatches), self.plan is None)
+        if needs_plan or self.runtime.has_full_weights:
+            self.runtime.prepare_training()
+        try:
+            with self._own_stream(), self.runtime.batch(settings.context):
+                if self._session is None:
+                    self.plan = self.plan or Plan("1f1b", Route.through([0]), StepProfile())
+                    sink = self._begin_batch(settings, reduces_early)
+                elif model.optimizer is None:
+                    sink = self._place_weights(microbatches[0], settings, reduces_early, outputs)
+                else:
+                    sink = self._begin_batch(settings, reduces_early)
+                    if needs_plan:
+                        profile = self._profile(microbatches[0], sink, outputs, self._lockstep.binding)
+                        self._make_plan(profile, most, model.placement)
+                if len(outputs) < most:
+                    first = len(outputs)
+                    outputs += self._run_plan(microbatches[first:], first, most - first, sink, settings.context)
+            optimizer = model.start_optimizer(settings.optimizer)
+            if settings.last:
+                model.tied_weights.return_gradients(optimizer.add)  # type: ignore[arg-type]
+            optimizer.end_batch()
+        except BaseException:
+            if model.optimizer is not None:
+                model.optimizer.abort_batch()
+            raise
+        if self.phase is not GradientPhase.REDUCING:
+            self.phase = GradientPhase.REDUCING if settings.last else GradientPhase.ACCUMULATING
+        return outputs
+
+    def _begin_batch(self, settings: BatchSettings, reduces_early: bool) -> GradientSink:
+        optimizer = self.model.start_optimizer(settings.optimizer)
+        optimizer.refresh()
+        optimizer.begin_batch()
+        return GradientSink(self.model, optimizer, last=reduces_early)
+
+    def _place_weights(
+        self, microbatch: Microbatch, settings: BatchSettings, reduces_early: bool, outputs: list[Any]
+    ) -> GradientSink:
+        """Profile the very first micro-batch, move the weights to where they belong, and only then shard them."""
+        model, sums = self.model, {}
+        model.module.zero_grad()
+        if self._lockstep.binding:
+            with contextlib.closing(FirstStepReducer(model.parameters(), self.mesh, self._options)) as reducer:
+                profile = self._profile(microbatch, GradientSink(model, reducer), outputs, with_replicas=True)
+                sums = reducer.sums()
+        else:
+            profile = self._profile(microbatch, GradientSink(model), outputs, with_replicas=True)
+        gradients = model.take_gradients()
+        # All replicas must choose alike, so the count is the options' and not this batch's.
+        model.move(self._make_plan(profile, max(model.dims.microbatches(self._options), 2), None), gradients, sums)
+        sink = self._begin_batch(settings, reduces_early)
+        if self._lockstep.binding:
+            model.start_optimizer(settings.optimizer).take_sums(sums)
+        with sink.backward_pass():
+            for name, parameter in reversed(model.parameters().items()):
+                if name in gradients:
+                    sink.add(parameter, gradients.pop(name).to(self.mesh.device))
+        return sink
+
+    def _profile(
+        self, microbatch: Microbatch, sink: GradientSink | None, outputs: list[Any], with_replicas: bool
+    ) -> StepProfile:
+        """Run a micro-batch alone, with every block traced. Only `with_replicas` do all pipelines find the same."""
+        assert self._session is not None
+        step, tensors, factor, watcher = microbatch
+        run = self._session.new_run(step, nothing := StepProfile(), watcher=watcher, profiled_batch=tensors)
+        with torch.compiler.set_stance("force_eager"):  # Also for what the backward pass recomputes.
+            outputs.append(self._run_alone(BatchState([run], [factor], sink)))
+        assert run.recorder.profiler is not None
+        group = self.mesh.world_host if with_replicas else self.mesh.pipeline_host
+        found = all_gather_values(tuple(run.recorder.profiler.findings(nothing.requested)), group)
+        return combine(list(map(Findings._make, found)), self.mesh.pipeline_size)
+
+    def _make_plan(self, profile: StepProfile, microbatches: int, fixed: Placement | None) -> Placement:
+        model, points = self.model, self._options.split_points or ()
+        profile = replace(profile, opaque=profile.opaque - self.watched_blocks)
+        candidates, device = model.dims.candidates, self.mesh.device
+        schedule, placement = choose(candidates, model.model_blocks, points, profile, microbatches, device, fixed)
+        self.plan = Plan.make(schedule, profile, placement)
+        return placement
+
+    def _run_plan(
+        self, microbatches: Sequence[Microbatch], first: int, most: int, sink: GradientSink, context: Context
+    ) -> list[Any]:
+        """The micro-batches are numbered from `first`. No replica has more than `most`."""
+        plan, rank, factors = self.plan, self.mesh.pipeline_rank, [microbatch.factor for microbatch in microbatches]
+        assert plan is not None
+        if plan.serial:
+            runs = (self._new_run(microbatch, plan.profile, context) for microbatch in microbatches)
+            outputs = [self._run_alone(BatchState([run], [factors[i]], sink, first + i)) for i, run in enumerate(runs)]
+            self._stand_by(most - len(microbatches), sink)
+            return outputs
+        split = self._splits_backward(plan)
+        prefetch = self.runtime.transport.direct and self._prefetches(plan)
+        program = build_program(
+            plan.schedule,
+            plan.route,
+            rank,
+            microbatches=len(factors),
+            most=most,
+            split_backward=split,
+            prefetch=prefetch,
+        )
+        alone, private = len(factors) == 1, plan.route.separates(*plan.profile.draws)
+        batch = BatchState(
+            [self._new_run(microbatch, plan.profile, context, alone, private) for microbatch in microbatches],
+            factors,
+            sink,
+            first,
+        )
+        self.runtime.executor.run(program, batch)
+        if self._session is not None:
+            self._finish_overruns(plan, batch, sink)
+        return [run.output for run in batch.runs]
+
+    def _new_run(
+        self, microbatch: Microbatch, profile: StepProfile, context: Context, alone: bool = True, private: bool = False
+    ) -> Run:
+        step, _, _, watcher = microbatch
+        if self._session is not None and not self.runtime.has_full_weights:
+            return self._session.new_run(step, profile, watcher=watcher, alone=alone, private_draws=private)
+
+        def run_here() -> Any:
+            with context():
+                return step() if watcher is None else self._solo.run(watcher, step)
+
+        return LocalRun(run_here, watcher)
+
+    def _run_alone(self, batch: BatchState) -> Any:
+        """One micro-batch goes round the ring and, if there is a sink, back."""
+        self.runtime.forward_on_ring(batch)
+        if batch.sink is not None:
+            self._run_way_back(batch, self._lockstep)
+        return batch.runs[0].output
+
+    def _run_way_back(self, batch: BatchState, lockstep: Lockstep) -> None:
+        rank, ranks = self.mesh.pipeline_rank, batch.runs[0].ranks if batch.runs else ()
+        self.runtime.executor.run(lower_way_back(rank, ranks, *lockstep.most(ranks.count(rank))), batch)
+
+    def _stand_by(self, microbatches: int, sink: GradientSink) -> None:
+        """Take part in the reductions of micro-batches that only other replicas run alone."""
+        for _ in range(microbatches):
+            self._run_way_back(BatchState([], [], sink), self._lockstep)
+
+    def _finish_overruns(self, plan: Plan, batch: BatchState, sink: GradientSink) -> None:
+        """A micro-batch that has not ended where the route does goes on round the ring, after all the others."""
+        (most,) = self._lockstep.most(len(batch.unfinished))
+        for index in batch.unfinished:
+            single = BatchState([batch.runs[index]], [batch.factors[index]], sink, batch.first + index)
+            self.runtime.forward_on_ring(single, plan.route.ranks)
+            self._run_way_back(single, self._lockstep)
+        self._stand_by(most - len(batch.unfinished), sink)
+        route = plan.route
+        if most and plan.overran:  # Twice in a row: the step has changed for good.
+            runs = [cast(MicrobatchRun, batch.runs[index]) for index in batch.unfinished][:1]
+            way = [segment.rank for run in runs for segment in run.tape.segments[len(route.ranks) :] if segment.entries]
+            longer = extend_route(route, max(self._lockstep.each(way), key=len))
+            route = longer if is_schedulable(longer, self.model.placement) else route
+        if most or plan.overran:
+            logger.debug("%d micro-batch(es) went beyond the route, which is now %s.", most, route.ranks)
+            self.plan = replace(plan, route=route, overran=bool(most))
+
+    def _splits_backward(self, plan: Plan) -> bool:
+        """Whether this rank defers weight gradients in this batch. A hook on one replica can rule that out."""
+        if not splits_backward(plan.schedule):
+            return self.runtime.defer_weight_grads(None)
+        split = self.runtime.defer_weight_grads(plan.profile, _LEAST_DEFERRED * self._lockstep.binding)
+        (whole,) = self._lockstep.most(not split)
+        return self.runtime.defer_weight_grads(None) if split and whole else split
+
+    def _prefetches(self, plan: Plan) -> bool:
+        if self._options.sync_recv != "auto":
+            return not self._options.sync_recv
+        return self.mesh.device.type != "cuda" or len(plan.route.ranks) > self.mesh.pipeline_size
+
+    def reduce_gradients(self, loss_scale: float | None) -> None:
+        """Average over the replicas. With a `loss_scale`, also divide by it and look for an overflow."""
+        if self.phase is not GradientPhase.REDUCED and self.model.optimizer is not None:
+            with self.model.timeline.span("reduce"):
+                self.overflow = self.model.optimizer.finish(loss_scale or 1.0, check=loss_scale is not None)
+            self.phase = GradientPhase.REDUCED
+
+    def optimizer_step(self, overlap: bool, /, **kwargs: Any) -> None:
+        """With `overlap`, the all-gather may go on behind the next forward pass."""
+        assert self.model.optimizer is not None and self.phase is GradientPhase.REDUCED
+        with self.model.timeline.span("update"):
+            self.model.optimizer.step(overlap, **kwargs)
+            self.model.tied_weights.refresh()
+        self.phase = GradientPhase.EMPTY
+
+    def discard_gradients(self) -> None:
+        if self.phase is GradientPhase.REDUCING:
+            self.reduce_gradients(None)  # Ranks may have launched different buckets, whose collectives must pair up.
+        if self.model.optimizer is not None:
+            self.model.optimizer.zero()
+            self.model.tied_weights.discard()
+        self.phase, self.overflow = GradientPhase.EMPTY, False
+
+    def eval_batch(self, microbatch: Microbatch, kind: Hashable, context: Context) -> Any:
+        """The batch is not cut, so the results are those of one device. Each `kind` of step is profiled once."""
+        with self._own_stream():
+            if self._session is None or self.runtime.has_full_weights:
+                run = self._new_run(microbatch, StepProfile(), context)
+                self.runtime.executor.run([Action(ActionKind.FORWARD, 0, 0)], BatchState([run]))
+                return run.output
+            with self.runtime.batch(context):
+                if kind in self._eval_profiles:
+                    return self._run_alone(BatchState([self._new_run(microbatch, self._eval_profiles[kind], context)]))
+                outputs: list[Any] = []
+                self.runtime.wrap()
+                self._eval_profiles[kind] = self._profile(microbatch, None, outputs, with_replicas=False)
+                return outputs[0]
+
+    # For deciding whether batches may be cut.
+
+    def rehearse(self, microbatch: Microbatch, context: Context) -> tuple[Any, Callable[[float], None]]:
+        """The output of a forward pass with every block traced, and its backward pass, which only fills `.grad`."""
+        with self.runtime.batch(context):
+            run = self._new_run(microbatch, StepProfile(), context)
+            self.runtime.forward_on_ring(BatchState([run]))
+
+        def backward(factor: float) -> None:
+            with self.runtime.batch(context):
+                self._run_way_back(BatchState([run], [factor], GradientSink(self.model, trial=True)), Lockstep(None))
+
+        return run.output, backward
+
+    def watch_blocks(self, blocks: frozenset[int]) -> None:
+        """Trace these blocks in training steps, for their watchers' sake. The step is profiled again."""
+        self.watched_blocks, self.plan = blocks, None
+
+    def current_watcher(self) -> Watcher | None:
+        if self._session is None:
+            return self._solo.watcher
+        return cast(Watcher | None, self._session.current and self._session.current.watcher)
+
+    def save_point(self) -> SavePoint:
+        return SavePoint(self.phase, self._steps, self.plan, rng.host_state(), rng.torch_states(self.mesh.device))
+
+    def rewind(self, point: SavePoint) -> None:
+        """All but the gradients."""
+        self._steps, self.plan = point.steps, point.plan
+        rng.set_host_state(point.host_state)
+        rng.set_torch_states(point.torch_states, self.mesh.device)
+
+    def _own_stream(self) -> contextlib.AbstractContextManager[None]:
+        self._steps += 1
+        return rng.own_torch_stream(self.mesh.rank, self._steps, self.mesh.device)

@@ -1,0 +1,205 @@
+"""What a rank needs in order to run steps. It outlives the Trainer, since a divided model can still be called."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pp.distributed.context import DistributedContext
+from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.distributed.p2p import Transport
+from lightning_pp.errors import UnsupportedError
+from lightning_pp.partition import redistribute
+from lightning_pp.partition.blocks import ModelBlocks
+from lightning_pp.partition.placement import Placement
+from lightning_pp.pipeline.broadcast import broadcast
+from lightning_pp.pipeline.executor import BatchState, Executor
+from lightning_pp.pipeline.lowering import lower_ring
+from lightning_pp.pipeline.recompute import Recomputed
+from lightning_pp.pipeline.split_backward import LinearGrads
+from lightning_pp.pipeline.timeline import Timeline
+from lightning_pp.replay.coroutine import Environment
+from lightning_pp.replay.local_model import LocalModel
+from lightning_pp.replay.patches import patch_torch
+from lightning_pp.replay.profiler import StepProfile
+from lightning_pp.replay.session import ReplaySession
+from lightning_pp.replay.wrappers import Wrapper, wrap_modules
+from lightning_pp.utils import rng
+from lightning_pp.utils.patching import Patches
+from lightning_pp.utils.torch_compat import call_attribute
+from lightning_pp.utils.trees import tensors_in
+
+_ALL_RANKS = "Run it on every rank, or enter `with trainer.strategy.full_weights():` on every rank around it."
+
+
+class RankRuntime:
+    """Takes over the modules' calls until `remove`.
+
+    Attributes:
+        session: None without a pipeline.
+        has_full_weights: Inside `full_weights`, where the model is called as if there were no pipeline.
+    """
+
+    def __init__(
+        self,
+        model_blocks: ModelBlocks,
+        placement: Placement,
+        context: DistributedContext,
+        mesh: Mesh,
+        timeline: Timeline,
+        recompute: bool,
+    ) -> None:
+        self._model_blocks, self._context, self._mesh = model_blocks, context, mesh
+        self.transport: Transport = context.transport(mesh)
+        self.executor = Executor(self.transport, lambda: self.linear_grads, timeline)
+        self.session: ReplaySession | None = None
+        self.linear_grads: LinearGrads | None = None
+        self.has_full_weights = self._stepping = False
+        self._patches: Patches | None = None
+        self._replayed: list[Wrapper] = []
+        self._deferring: StepProfile | None = None
+        self._outside_calls = 0
+        if mesh.pipeline_size > 1:
+            serves_rank_zero = mesh.replica == 0 and mesh.pipeline_rank != 0
+            local = LocalModel(model_blocks, placement, mesh.pipeline_rank, mesh.device, serves_rank_zero)
+            self.session, self.linear_grads = ReplaySession(local, self._fetch), LinearGrads(model_blocks, direct=False)
+        # Recomputing a single layer saves nothing.
+        blocks = [block for _, block in model_blocks.blocks if recompute and any(True for _ in block.children())]
+        self._recomputed = [Recomputed(block, call_attribute(block)) for block in blocks]
+        self.wrap()
+        self._serve()
+
+    def wrap(self) -> None:
+        """Done again before a step is profiled, since hooks may have compiled blocks."""
+        while self._replayed:
+            self._replayed.pop().remove()
+        if self.session is not None:
+            self._replayed = wrap_modules(self.session, self._call_outside_a_step)
+
+    def prepare_training(self) -> None:
+        """Put in place whatever surrounds the modules' calls in a training step."""
+        if self.has_full_weights:
+            raise UnsupportedError("Training cannot go on inside `full_weights`. Leave the context first.")
+        self.linear_grads = self.linear_grads or LinearGrads(self._model_blocks, direct=True)
+        self.wrap()
+        self._patch()
+
+    def rest(self) -> None:
+        """End the threads and undo the patches to torch. The next batch brings them back."""
+        if self._patches is not None:
+            self._patches.undo()
+            self._patches = None
+        if self.session is not None:
+            self.session.close()
+        elif self.linear_grads is not None:
+            self.linear_grads.remove()
+            self.linear_grads = None
+
+    def remove(self) -> None:
+        self.rest()
+        for wrapper in (*self._replayed, *self._recomputed):
+            wrapper.remove()
+        if self.linear_grads is not None:
+            self.linear_grads.remove()
+
+    def defer_weight_grads(self, profile: StepProfile | None, least_share: float = 0.0) -> bool:
+        """Defer them in a profile's opaque blocks, if they are more than `least_share`. Returns whether any are."""
+        if profile is not self._deferring and self.session is not None and self.linear_grads is not None:
+            local = self.session.local
+            owned = [
+                w.tensor for i, w in enumerate(local.model_blocks.weights) if local.placement.owner(i) == local.rank
+            ]
+            share = self.linear_grads.defer(profile.opaque if profile else frozenset(), owned)
+            self._deferring = profile
+            if share <= least_share:
+                self.linear_grads.defer(frozenset(), [])
+        return self.session is not None and self.linear_grads is not None and bool(self.linear_grads.enabled)
+
+    def _patch(self) -> None:
+        if self.session is not None and self._patches is None:
+            self._patches = patch_torch(self.session)
+
+    @contextlib.contextmanager
+    def batch(self, context: Callable[[], contextlib.AbstractContextManager[object]]) -> Iterator[None]:
+        """Around the programs of one batch, whose steps get the torch settings of the precision plugin's `context`."""
+        if self.session is not None:
+            self._patch()
+            with context():
+                self.session.begin_batch(Environment(self._mesh.device))
+        self._stepping = True
+        try:
+            yield
+        finally:
+            self._stepping = False
+        self.transport.settle()
+
+    def forward_on_ring(self, batch: BatchState, done: Sequence[int] = ()) -> None:
+        """Run one micro-batch's step to its end on every rank, without knowing its route."""
+        self.defer_weight_grads(None)  # That would put calls on the tape that only some ranks make.
+        program = lower_ring(self.transport.rank, self.transport.size, lambda _: batch.runs[0].last_rank, done)
+        self.executor.run(program, batch)
+
+    def _serve(self) -> None:
+        if self.session is not None and self._context.watchdog is not None:
+            self._context.watchdog.fetcher.serve_with(self.session.serve)
+
+    def _fetch(self, rank: int, serial: int, number: int) -> Tensor | None:
+        watchdog = self._context.watchdog
+        return None if watchdog is None else watchdog.fetcher.fetch(self._mesh.pipeline_ranks[rank], serial, number)
+
+    # Collective work that the user starts, during or after a run of the Trainer.
+
+    @contextlib.contextmanager
+    def _on_all_ranks(self, what: str, remedy: str) -> Iterator[None]:
+        self._context.checked_barrier(self._mesh, what, remedy)
+        idle = self._context.watchdog is None
+        with self._context.watched(self._mesh):
+            self._serve()
+            try:
+                yield
+            finally:
+                if idle:
+                    self.rest()
+
+    @contextlib.contextmanager
+    def full_weights(self, device: torch.device) -> Iterator[None]:
+        if self.has_full_weights or self.session is None:
+            yield
+            return
+        if self._stepping:
+            raise UnsupportedError("`full_weights` cannot be entered in a step. Call the model, or use it in a hook.")
+        with contextlib.ExitStack() as stack:
+            with self._on_all_ranks("`full_weights`", "Enter it on every rank, and test for rank 0 inside it."):
+                stack.enter_context(redistribute.gathered(self._model_blocks.model, self._mesh, device))
+            self.has_full_weights = True
+            try:
+                yield
+            finally:
+                self.has_full_weights = False
+
+    def _call_outside_a_step(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A module's call from a hook, or after the run, is a step of its own, without gradients."""
+        if self.session is None or self._stepping or self.has_full_weights:
+            return forward(*args, **kwargs)
+        name, device = type(getattr(forward, "__self__", forward)).__name__, self._mesh.device
+        self._outside_calls += 1
+        with self._on_all_ranks(f"a call of `{name}` outside a step", _ALL_RANKS), torch.no_grad():
+            # What a hook draws at random can differ between ranks: the first rank's arguments and generators count.
+            inputs = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is Tensor]
+            theirs, state = broadcast(self.transport, inputs, rng.host_state(), device)
+            rng.set_host_state(state)
+            for ours, their in zip(inputs, theirs, strict=True):
+                if ours is not their and not (ours.shape == their.shape and torch.equal(ours, their)):
+                    ours.data = their
+            stream = rng.own_torch_stream(self._mesh.pipeline_rank, self._outside_calls, device)
+            with self.batch(contextlib.nullcontext), stream:
+                self.forward_on_ring(
+                    BatchState([run := self.session.new_run(partial(forward, *args, **kwargs), StepProfile())])
+                )
+            rng.set_torch_states(broadcast(self.transport, None, rng.torch_states(device), device)[1], device)
+        return run.output

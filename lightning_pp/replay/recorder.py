@@ -1,0 +1,389 @@
+"""Recording and replaying the calls of one micro-batch's step. All of this runs on the step's own thread.
+
+    rank 0   compute and record | suspended . . . . . . . . . . . | replay to the end
+    rank 1   replay             | compute and record | end        |
+
+Every rank runs the user's step from top to bottom, exactly once. Each torch call between blocks, and each block call,
+comes here. While the tape has entries the call returns its recorded result and computes nothing. Where the tape stops,
+the rank computes and records, until a call needs weights that it lacks: there the step is suspended.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_pp.errors import PeerError, PipelineError, UnsupportedError
+from lightning_pp.replay.activations import ActivationStore, StageOutput
+from lightning_pp.replay.attributes import Attributes, plain_setattr
+from lightning_pp.replay.coroutine import Worker
+from lightning_pp.replay.local_model import LocalModel
+from lightning_pp.replay.profiler import StepProfile, StepProfiler
+from lightning_pp.replay.refs import Cursor
+from lightning_pp.replay.results import UNAVAILABLE, VALUE, Results
+from lightning_pp.replay.signature import Call
+from lightning_pp.replay.tape import ABANDONED, PENDING, RETURN, Entry, Key, Name, Pending, Segment, Tape
+from lightning_pp.replay.watcher import Watcher
+from lightning_pp.tensors.placeholder import is_placeholder
+from lightning_pp.utils.patching import MISSING
+from lightning_pp.utils.torch_compat import (
+    DisableTorchFunction,
+    function_mode_at,
+    function_mode_count,
+    pop_function_mode,
+    push_function_mode,
+    saved_tensors_hooks,
+)
+
+_SMALL = 1 << 16  # Elements of a result that is kept for the whole batch in case rank 0 alone asks for it.
+
+AttributeWrite = tuple[int, str, Any]
+"""A module's index, an attribute's name, and its new value."""
+
+
+class StepPhase(enum.Enum):
+    REPLAYING = enum.auto()  # Calls are answered from the tape. A suspended step goes on like this.
+    RECORDING = enum.auto()  # Calls are computed here, and added to the tape.
+    ENDED = enum.auto()
+
+
+_REPLAYING, _RECORDING, _ENDED = StepPhase
+
+
+class _Abandoned(Exception):
+    """The step has failed on another rank."""
+
+
+class StepRecorder:
+    """With `batch`, the micro-batch's tensors, the step is profiled.
+
+    Attributes:
+        paused: Torch calls pass by, because our own code is running, or an opaque block.
+        entries: Those of the stage that is running.
+        side_effects: Counts what makes a stretch of the step more than a function of its arguments.
+        last_results: What was made after the last block, for code that rank 0 alone runs.
+    """
+
+    def __init__(
+        self,
+        local: LocalModel,
+        activations: ActivationStore,
+        mode: TorchFunctionMode,
+        profile: StepProfile,
+        *,
+        first_serial: int,
+        alone: bool,
+        watcher: Watcher | None,
+        batch: Sequence[Tensor] | None,
+    ) -> None:
+        self.local, self.activations, self.profile, self.watcher = local, activations, profile, watcher
+        self.tape, self.cursor, self.attributes = Tape(), Cursor(), Attributes()
+        self.results = Results(activations, self.cursor, local)
+        self.profiler = None if batch is None else StepProfiler(local, activations, self.cursor, batch)
+        self.phase = _RECORDING if local.rank == 0 else _REPLAYING
+        self.paused = False
+        self.entries: list[Entry] = []
+        self.side_effects = 0
+        self.last_results: dict[int, Tensor] = {}
+        self._mode, self._first_serial, self._alone = mode, first_serial, alone
+        self._stop_chunk: int | None = None
+        self._pending: Key | None = None
+        self._stop_position = 0
+        self._block_writes: list[AttributeWrite] = []
+        self._scope: tuple[int, int] | None = None  # The stage and position at which an autograd function began.
+        self._named: object = None
+        self._frozen: dict[int, tuple[Tensor, bool]] = {}
+        self._replayed_hooks: object = None
+
+    def run(self, step: Callable[[], Any], worker: Worker) -> Any:
+        self._worker = worker
+        try:
+            with self._mode:
+                output = step()
+            self.paused = True
+            call = self.describe(RETURN, (output,), None)
+            call.sign_as((RETURN, *(ref.number for ref in call.refs)))
+            if self.require(call) is PENDING:
+                self.entries.append(Entry(call.key, VALUE))
+            if self.profiler:
+                self.profiler.boundary()
+        except Exception as error:
+            if self.watcher is None or not self.watcher.tolerant or isinstance(error, PeerError):
+                raise
+            self.watcher.fail(None if self.tape.abandoned else error)
+            if self.tape.last_rank is None:
+                self.entries.append(Entry((ABANDONED,), VALUE))
+            output = None
+        self.paused, self.phase, self._pending = True, _ENDED, None
+        return output
+
+    # Between our code and the user's.
+
+    def enter(self, handler: Callable[..., Any], *args: Any) -> Any:
+        """Call our `handler` from the user's code, with the function mode out of the way."""
+        top = pop_function_mode() if function_mode_count() else None
+        if top is not None and top is not self._mode:
+            push_function_mode(top)
+        paused, self.paused = self.paused, True
+        try:
+            return handler(self, *args)
+        finally:
+            self.paused = paused
+            if top is self._mode:
+                push_function_mode(top)
+
+    def pause(self, paused: bool) -> None:
+        """For the function mode, which torch has put out of the way already."""
+        self.paused = paused
+
+    def trace(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call the user's code from ours, with every torch call seen."""
+        self.paused = False
+        try:
+            if any(function_mode_at(index) is self._mode for index in range(function_mode_count())):
+                return function(*args, **kwargs)
+            with self._mode:
+                return function(*args, **kwargs)
+        finally:
+            self.paused = True
+
+    def trace_function(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """`trace` an autograd function. Its backward pass runs on one rank, so its blocks must all be there."""
+        outer = self._scope
+        if torch.is_grad_enabled() and outer is None:
+            self._scope = self.activations.stage, self.cursor.position
+        try:
+            return self.trace(self.saving_plainly(apply), args, kwargs)
+        finally:
+            self._scope = outer
+
+    def run_block(
+        self,
+        block: int,
+        forward: Callable[..., Any] | None,
+        args: Any = (),
+        kwargs: Any = None,
+        *,
+        traced: bool = False,
+    ) -> tuple[Any, list[AttributeWrite]]:
+        """A block's output, and the attributes that it set. Without `forward`, the step only moves past it."""
+        output, self.last_results = None, {}
+        self.side_effects += 1
+        self.cursor.move(1, block)
+        try:
+            if forward is not None and traced:
+                output = self.trace(forward, args, kwargs)
+            elif forward is not None:
+                output = self._worker.call_compiled(self.saving_plainly(forward), args, kwargs)
+        finally:
+            self.cursor.move(1)
+            writes, self._block_writes, self.last_results = self._block_writes, [], {}
+        return output, writes
+
+    def saving_plainly(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Switch off an activation checkpoint that began on another rank: recomputing it here would redo that part."""
+        if self._replayed_hooks is None or saved_tensors_hooks() != self._replayed_hooks:
+            return function
+
+        def plainly(*args: Any, **kwargs: Any) -> Any:
+            with torch.autograd.graph.saved_tensors_hooks(_alias, _alias):
+                return function(*args, **kwargs)
+
+        return plainly
+
+    # One call.
+
+    def describe(self, name: Name, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Call:
+        call = Call(self.local.refs, self.local.weight_indices, self.activations.serial, self._first_serial)
+        self._named = call.sign(name, args, kwargs, self._named)
+        return call
+
+    def reach(self, call: Call, block: int | None = None, around: int | None = None) -> Entry | Pending | None:
+        """The call's entry, None if it is not on the tape, or `PENDING` once it is this rank's turn to make it.
+
+        The call is that of `block`, or may be `around` one. A stage cannot end inside it and go on on the same rank.
+        """
+        placement = self.local.placement
+        while True:
+            if self.phase is _REPLAYING:
+                entry = self.tape.match(call.key, self.activations.refs)
+                if entry is None and self.tape.abandoned:
+                    raise _Abandoned
+                if entry is not PENDING:
+                    return entry
+                self.phase = _RECORDING
+                self.cursor.continue_from(self.tape.segments[-1].next_number)
+            if block is None:
+                here = not any(is_placeholder(call.tensors[argument]) for argument in call.older)
+            else:
+                here = placement.ranks[placement.chunk_of[block]] == self.local.rank
+            if self._scope is not None:
+                self._check_scope(here, *self._scope)
+            elif (upcoming := around if block is None else block) is not None:
+                here = here and placement.chunk_of[upcoming] != self._stop_chunk
+            if here:
+                self.bring(call)
+                return PENDING
+            self.phase, self._pending = _REPLAYING, call.key
+            self._stop_position = self.cursor.position + (block is not None)
+            self.side_effects += 1
+            self._worker.suspend()
+
+    def require(self, call: Call, block: int | None = None) -> Entry | Pending:
+        """`reach`, for a call that every rank has to make."""
+        if (entry := self.reach(call, block)) is None:
+            raise self.mismatch(call.key)
+        return entry
+
+    def _check_scope(self, here: bool, stage: int, position: int) -> None:
+        if stage != self.activations.stage if here else position != self.cursor.position:
+            raise UnsupportedError(
+                "A reentrant checkpoint or another `autograd.Function` spans blocks on different pipeline ranks. "
+                "Checkpoint one block at a time, or use the strategy's `activation_checkpointing=True`."
+            )
+
+    def bring(self, call: Call) -> None:
+        """Fetch the arguments that are on other ranks."""
+        for ref in call.refs:
+            if ref.stage != self.activations.stage:
+                self.activations.resolve(ref)
+
+    def record(self, call: Call, result: Any, versions: list[int], sets_attributes: bool = False) -> Any:
+        """Add a call that was made here. `versions` are those that its tensors had before."""
+        local, activations = self.local, self.activations
+        changed = self.results.changed(call, versions)
+        draws = call.objects and torch.Generator in map(type, call.objects)
+        effects = self.results.effects(call, changed) if changed or draws else None
+        if effects is not None and effects.writes:
+            self.side_effects += 1
+        kind, payload, result, made = self.results.encode(result, call)
+        if kind is UNAVAILABLE and type(call.name) is int:
+            raise UnsupportedError(
+                f"{local.name_call(call.key)} returned a {type(result).__name__} that cannot be sent to other ranks, "
+                "as it did not in the first step. Return tensors, plain Python values and containers of them."
+            )
+        self.entries.append(Entry(call.key, kind, payload, effects, sets_attributes))
+        written = self._weights_written(call, changed, made) if call.weights or activations.weight_views else []
+        if local.serves_rank_zero and self.cursor.block is None:
+            self.keep_for_rank_zero(made)
+        if self.profiler:
+            self.profiler.call(call)
+            self.profiler.computed(call, made, changed, written)
+        return result
+
+    def replay(self, entry: Entry, call: Call) -> Any:
+        self._replayed_hooks = saved_tensors_hooks() or self._replayed_hooks
+        if self.profiler:
+            self.profiler.call(call)
+        if entry.effects is not None:
+            self.results.apply(entry.effects, call)
+        return self.results.decode(entry.kind, entry.payload, call)
+
+    def keep_for_rank_zero(self, tensors: Iterable[Tensor]) -> None:
+        """In case no block follows, and code that only rank 0 runs asks for them."""
+        for tensor in tensors:
+            ref = self.activations.own(tensor)
+            if ref is None or ref.stage != self.activations.stage:
+                continue
+            if self._alone or tensor.numel() <= _SMALL or ref.number in self.profile.requested:
+                self.last_results[ref.number] = tensor.detach()
+
+    def _weights_written(self, call: Call, changed: list[int], made: list[Tensor]) -> list[int]:
+        local, weights = self.local, self.activations.follow_weight_views(call, self.local.weight_indices, made)
+        written = {argument: weight for argument, weight in weights.items() if argument in changed}
+        for argument, weight in written.items():
+            if self.activations.own(call.tensors[argument]) and local.is_shared(weight) and self.cursor.block is None:
+                raise UnsupportedError(
+                    f"The step changes `{local.model_blocks.weights[weight].name}`, which several pipeline ranks "
+                    "hold, through a view (such as `.data`). Change it in a hook such as `on_train_batch_end`."
+                )
+        return list(written.values())
+
+    def set_attribute(self, index: int, name: str, value: Any) -> None:
+        module = self.local.modules[index]
+        old, paused, self.paused = getattr(module, name, MISSING), self.paused, True
+        try:
+            plain_setattr(module, name, value)
+            if not isinstance(value, nn.Module):
+                self.attributes.note(module, name, old, value)
+                self.side_effects += 1
+                if self.cursor.block is not None:
+                    self._block_writes.append((index, name, value))
+                if self.profiler:
+                    self.profiler.attribute(module, name, old, value)
+        finally:
+            self.paused = paused
+
+    def note_freezing(self, parameter: Tensor) -> None:
+        self._frozen.setdefault(id(parameter), (parameter, parameter.requires_grad))
+        if self.profiler:
+            self.profiler.freezing()
+
+    def mismatch(self, key: Key) -> PipelineError:
+        expected = self.tape.expected()
+        ours, theirs = self.local.name_call(key), self.local.name_call(expected)
+        detail = (
+            f"{theirs}" if ours != theirs or not expected else f"it with {expected[1:]!s:.200}, not {key[1:]!s:.200}"
+        )
+        return PipelineError(
+            f"The ranks of a pipeline ran different code in one step: pipeline rank {self.local.rank} came to {ours} "
+            f"where the rank that computed came to {detail}. A step must not compute differently by rank, by the "
+            "clock or by an unseeded generator. If it keeps tensors in a list or object that outlives one "
+            "micro-batch, use local variables or module attributes instead, or set `num_microbatches=1`."
+        )
+
+    # Between stages, on the main thread.
+
+    def stop_at(self, chunk: int | None) -> None:
+        """End the next stage before this chunk, although it is on the same rank."""
+        self._stop_chunk = chunk
+
+    def check_freezing(self) -> None:
+        if not self._alone and any(tensor.requires_grad != before for tensor, before in self._frozen.values()):
+            raise UnsupportedError(
+                "The step switches `requires_grad` of a weight while other micro-batches are under way, as it did "
+                "not in the first step. Switch it in `on_train_batch_start`, or use `num_microbatches=1`."
+            )
+
+    def seal(self) -> StageOutput | None:
+        """Make a segment of the stage that has run. Unless the step has ended, returns what the next stage gets."""
+        activations, output = self.activations, None
+        withheld: dict[int, bool] = {}
+        delivered: dict[int, Tensor] = {}
+        if self.phase is _ENDED:
+            lasting = activations.alive()
+            if self.profiler:
+                self.profiler.outlive([ref.number for ref in lasting])
+            delivered = {n: value for n, value in self.last_results.items() if n in self.profile.requested}
+            for ref in lasting:
+                if ref.stage == activations.stage or activations.resolve(ref, required=False):
+                    delivered[ref.number] = ref().detach()  # type: ignore[union-attr]
+        else:
+            output, withheld = activations.leave(lambda number: self.profile.wanted(number, self._stop_position))
+            self.last_results = {}
+            self._check_progress()
+        number, spoiled = self.cursor.next_number, list(activations.spoiled)
+        segment = Segment(self.local.rank, self.entries, self._pending, number, withheld, spoiled, delivered)
+        activations.learn(segment, activations.stage)
+        self.tape.extend(segment, replay=False)
+        self.entries, self._pending = [], None
+        return output
+
+    def _check_progress(self) -> None:
+        idle = self.tape.segments[-self.local.size :]
+        ranks = {segment.rank for segment in idle}
+        if not self.entries and len(ranks) == self.local.size and not any(segment.entries for segment in idle):
+            raise UnsupportedError(
+                f"No pipeline rank has all the tensors for {self.local.name_call(self._pending)}: they were derived "
+                "outside the step from weights on different ranks. Derive them inside the step."
+            )
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    with DisableTorchFunction():
+        return tensor.detach()
