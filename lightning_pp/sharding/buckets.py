@@ -10,7 +10,7 @@ start training later get new buckets, so gradients and state never have to chang
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -39,10 +39,11 @@ class BucketParam:
         self.numel = param.numel()
         self.strides = torch.empty_like(param, device="meta").stride()
         self.owner = self.offset = self.start = self.stop = 0
-        # In one of the optimizer's groups; and requiring a gradient as well.
-        self.listed = self.trainable = True
-        # Has had a gradient since the last step: on this replica until `finish`, on any replica after it.
-        self.used = False
+        self.listed = True  # It is in one of the optimizer's groups.
+        self.trainable = True  # It is listed, and required a gradient at the last refresh.
+
+    def refresh(self, *, listed: bool) -> None:
+        self.listed, self.trainable = listed, listed and self.param.requires_grad
 
     def within(self, flat: Tensor) -> Tensor:
         """The whole parameter's view of a tensor laid out as the bucket is."""
@@ -64,10 +65,12 @@ class BucketParam:
 class Bucket:
     """Slots that are reduced and gathered together. Rank ``r`` updates ``bounds[r]:bounds[r + 1]``."""
 
-    slots: list[BucketParam]
+    chunk: int
+    late: bool
     dtype: torch.dtype
-    grad_dtype: torch.dtype
     whole: bool
+    grad_dtype: torch.dtype
+    slots: list[BucketParam] = field(default_factory=list)
     bounds: list[int] = field(default_factory=list)
     start: int = 0
     stop: int = 0
@@ -79,12 +82,8 @@ class Bucket:
         return self.bounds[-1]
 
     @property
-    def chunk(self) -> int:
-        return self.slots[0].chunk
-
-    @property
-    def late(self) -> bool:
-        return self.slots[0].late
+    def trainable(self) -> bool:
+        return any(slot.trainable for slot in self.slots)
 
     def order(self) -> tuple[bool, int]:
         """Sorts buckets as a backward pass completes them."""
@@ -95,12 +94,20 @@ def plan(slots: list[BucketParam], loads: list[int], *, flat: bool, mesh: Mesh, 
     """Put new slots into new buckets. `loads` counts the elements of the whole tensors that each rank owns."""
     buckets = list(_fill(slots, flat, config))
     whole = [slot for bucket in buckets if bucket.whole for slot in bucket.slots]
-    for slot in sorted(whole, key=lambda slot: -slot.numel):
-        slot.owner = loads.index(min(loads))
-        loads[slot.owner] += slot.numel
+    for slot, owner in zip(whole, assign_to_least_loaded([slot.numel for slot in whole], loads), strict=True):
+        slot.owner = owner
     for bucket in buckets:
         _lay_out(bucket, mesh.shard_count, mesh.shard_rank)
     return buckets
+
+
+def assign_to_least_loaded(sizes: Sequence[int], loads: list[int]) -> list[int]:
+    """The rank of each size, when the largest go first, each to the least loaded rank. Adds the sizes to `loads`."""
+    ranks = [0] * len(sizes)
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        ranks[index] = loads.index(min(loads))
+        loads[ranks[index]] += sizes[index]
+    return ranks
 
 
 def _fill(slots: list[BucketParam], flat: bool, config: ShardingConfig) -> Iterator[Bucket]:
@@ -112,7 +119,7 @@ def _fill(slots: list[BucketParam], flat: bool, config: ShardingConfig) -> Itera
         whole = not flat or not slot.param.is_contiguous()
         key = (slot.chunk, slot.late, dtype, whole)
         if key not in filling:
-            filling[key] = Bucket([], dtype, config.grad_dtype or widened(dtype), whole)
+            filling[key] = Bucket(*key, grad_dtype=config.grad_dtype or widened(dtype))
         bucket = slot.bucket = filling[key]
         bucket.slots.append(slot)
         sizes[bucket] = sizes.get(bucket, 0) + slot.numel * bucket.grad_dtype.itemsize

@@ -41,7 +41,7 @@ class CommStream:
         self._queue: SimpleQueue[_Job | None] | None = None
         self._thread: threading.Thread | None = None
 
-    def submit(self, run: Callable[[], None], held: Tensor | None = None) -> None:
+    def submit(self, run: Callable[[], None], held: Tensor) -> None:
         """Start `run` after the work queued so far. What it refers to stays alive until it has been waited for."""
         job = _Job(run, held)
         if self._stream is not None:
@@ -73,9 +73,6 @@ class CommStream:
                 torch.cuda.current_stream(self._device).wait_event(job.event)
             job.run = job.held = None
 
-    def held(self) -> list[Tensor]:
-        return [job.held for job in self._jobs if job.held is not None]
-
     def rest(self) -> None:
         """End the thread once its jobs are done. The next `submit` starts another."""
         if self._queue is not None and self._thread is not None:
@@ -88,9 +85,9 @@ class CommStream:
         if self._queue is not None:
             self._queue.put(None)
             self._queue = None
-        if self._stream is not None:
-            for tensor in self.held():
-                tensor.record_stream(self._stream)
+        for job in self._jobs:
+            if self._stream is not None and job.held is not None:
+                job.held.record_stream(self._stream)
         self._jobs.clear()
 
 

@@ -32,13 +32,9 @@ class GradAccumulator:
         self._bound: dict[BucketParam, tuple[Tensor, int]] = {}
         self._hooks: dict[BucketParam, RemovableHandle] = {}
 
-    @property
-    def active(self) -> bool:
-        return self._reduction.before_launch is not None
-
     def begin(self) -> None:
         reduction = self._reduction
-        reduction.before_launch = self._let_go
+        reduction.call_before_launch(self._let_go)
         bound = []
         for bucket in reduction.buckets:
             binds = self._can_bind(bucket)
@@ -106,7 +102,7 @@ class GradAccumulator:
         self._bound[slot] = (view, version_of(view))
 
     def _unhook(self) -> None:
-        self._reduction.before_launch = None
+        self._reduction.call_before_launch(None)
         for handle in self._hooks.values():
             handle.remove()
         self._hooks.clear()
@@ -132,8 +128,7 @@ class GradAccumulator:
         if slot in self._bound:
             view, version = self._bound[slot]
             if version_of(view) != version:
-                slot.used = True
-                self._reduction.filled.add(slot)
+                self._reduction.mark_filled(slot)
 
     def _collect(self, slot: BucketParam) -> None:
         """Account for whatever is in `.grad`, and leave it None."""
@@ -147,7 +142,7 @@ class GradAccumulator:
             return
         if view is not None and grad.requires_grad:
             # With `create_graph`, autograd adds out of place, so this is the sum and not an addend.
-            self._reduction.filled.discard(slot)
+            self._reduction.mark_empty(slot)
         self._store(slot, grad)
 
     def _store(self, slot: BucketParam, grad: Tensor) -> None:

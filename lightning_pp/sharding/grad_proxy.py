@@ -11,9 +11,15 @@ from torch import Tensor
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.sharding.gradients import ORDERS, Edit, clamp, multiply
-from lightning_pp.tensors.storageless import StoragelessTensor, call_plainly, metadata_queries
-from lightning_pp.utils.torch_compat import DisableTorchFunctionSubclass
-from lightning_pp.utils.trees import leaves
+from lightning_pp.tensors.storageless import (
+    Args,
+    Func,
+    Kwargs,
+    StoragelessTensor,
+    Types,
+    call_plainly,
+    metadata_queries,
+)
 
 REMEDY = (
     "Read norms with `trainer.strategy.grad_norm()` in on_before_optimizer_step, "
@@ -40,11 +46,11 @@ _FOREACH = {
 
 @dataclass(eq=False)
 class Summary:
-    """What every rank knows of one parameter's gradient.
+    """What every rank knows of one parameter's gradient. The proxy and its views share it.
 
     Attributes:
         norms: The global norms in `ORDERS`, or None when they are not known.
-        apply: Passes an edit on to the shards, or is None while the gradient is not yet reduced.
+        apply: Passes an edit on to the shards. None while the gradient is not yet reduced, and after `revoke`.
     """
 
     name: str
@@ -54,6 +60,13 @@ class Summary:
     def scaled(self, factor: float | Tensor) -> None:
         if self.norms is not None:
             self.norms = (self.norms * factor).abs()
+
+    def clamped(self) -> None:
+        self.norms = None
+
+    def revoke(self) -> None:
+        """A proxy that a hook has kept must not edit a later step's gradient."""
+        self.apply = None
 
     def refuse(self, what: str) -> NoReturn:
         state = "is sharded over several ranks" if self.apply else "is not available in this hook"
@@ -77,12 +90,13 @@ class GradProxy(StoragelessTensor):
         return f"<sharded gradient of {self.summary.name}>"
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Any, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", str(func))
-        if name == "__set__" and (func.__self__.__name__ == "grad" or _same_gradient(*args)):
-            with DisableTorchFunctionSubclass():
-                return func(*args) if func.__self__.__name__ == "grad" else None
+        if name == "__set__" and func.__self__.__name__ == "grad":
+            return call_plainly(func, args, kwargs)
+        if name == "__set__" and _same_gradient(*args):  # As in `grad.data *= 2`.
+            return None
         if name == "__get__":
             name = func.__self__.__name__
         if func in _QUERIES:
@@ -90,16 +104,16 @@ class GradProxy(StoragelessTensor):
         if name in _FOREACH:
             return _foreach(_FOREACH[name], args, kwargs)
         if not args or not isinstance(args[0], GradProxy):
-            _first(args, kwargs).summary.refuse(f"`{name}`")
+            cls.first_in(args, kwargs).summary.refuse(f"`{name}`")
         if name in _VIEWS or name in _CASTS:
             return args[0]._derive(func, name, args[1:], kwargs)
         return args[0]._call(name, args[1:], kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        _first(args, kwargs or {}).summary.refuse(f"`{func}`")
+    def __torch_dispatch__(cls, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
+        cls.first_in(args, kwargs).summary.refuse(f"`{func}`")
 
-    def _derive(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> GradProxy:
+    def _derive(self, func: Func, name: str, args: Args, kwargs: Kwargs) -> GradProxy:
         like = torch.empty(self.shape, dtype=self.dtype, device="meta")
         if name == "to":
             dtypes = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)]
@@ -114,7 +128,7 @@ class GradProxy(StoragelessTensor):
             return GradProxy(self.summary, like, self.device, self.is_copy)
         return GradProxy(Summary(self.summary.name, self.summary.norms, self.summary.apply), like, self.device, True)
 
-    def _call(self, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    def _call(self, name: str, args: Args, kwargs: Kwargs) -> Tensor:
         summary = self.summary
         if name in _NORM_ARGUMENTS:
             return self._norm(name, dict(zip(_NORM_ARGUMENTS[name], args, strict=False)) | kwargs)
@@ -133,12 +147,12 @@ class GradProxy(StoragelessTensor):
             limits = dict(zip(("max",) if name == "clamp_max_" else ("min", "max"), args, strict=False)) | kwargs
             low, high = (None if limits.get(key) is None else float(limits[key]) for key in ("min", "max"))
             summary.apply(clamp(low, high))
-            summary.norms = None
+            summary.clamped()
         else:
             summary.refuse(f"`{name}`")
         return self
 
-    def _norm(self, name: str, options: dict[str, Any]) -> Tensor:
+    def _norm(self, name: str, options: Kwargs) -> Tensor:
         order = options.get("p", options.get("ord"))
         # Given an order, `linalg.norm` of a matrix is an operator norm.
         is_operator = name == "linalg_norm" and order not in (None, "fro") and self.ndim != 1
@@ -153,7 +167,7 @@ class GradProxy(StoragelessTensor):
         return norm.to(options.get("dtype") or norm.dtype, copy=True)
 
 
-def _foreach(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def _foreach(name: str, args: Args, kwargs: Kwargs) -> list[Tensor]:
     results = []
     for index, tensor in enumerate(args[0]):
         rest = [value[index] if isinstance(value, (list, tuple)) else value for value in args[1:]]
@@ -170,11 +184,7 @@ def _same_gradient(*tensors: Any) -> bool:
     return all(isinstance(tensor, GradProxy) and tensor.summary is tensors[0].summary for tensor in tensors)
 
 
-def _is_scalar(value: Any) -> bool:
+def _is_scalar(value: object) -> bool:
     if isinstance(value, Tensor):
         return not isinstance(value, GradProxy) and value.numel() == 1
     return value is None or isinstance(value, (int, float))
-
-
-def _first(args: Any, kwargs: dict[str, Any]) -> GradProxy:
-    return leaves((args, kwargs), GradProxy)[0]

@@ -29,22 +29,40 @@ class ReducedGrads:
 
     Attributes:
         complete: Every rank has every whole gradient, as its parameter's `.grad` could hold it.
-        norms: Global norms by order. Whoever changes a gradient clears this, on all ranks alike.
     """
 
-    def __init__(self, reduction: Reducer, collectives: Collectives, mesh: Mesh, scale: float) -> None:
+    def __init__(self, reduction: Reducer, collectives: Collectives, mesh: Mesh) -> None:
         self.reduction = reduction
-        self.complete = mesh.pipeline_size == mesh.shard_count == 1 and all(
-            bucket.dtype == bucket.grad_dtype != torch.float16 for bucket in reduction.buckets
-        )
-        self.norms: dict[float, Tensor] = {}
-        self._collectives = collectives
         self.device = mesh.device
+        self.complete = False
+        self._collectives = collectives
+        self._mesh = mesh
+        self._cached_norms: dict[float, Tensor] = {}
         self._deferred: dict[BucketParam, list[Edit]] = {}
-        for bucket in reduction.shards:
-            divisor = scale if collectives.divides_first(bucket) else scale * mesh.replica_count
+
+    def begin_step(self, scale: float) -> None:
+        """Take over the reducer's finished sums: average them, and divide them by the loss scale."""
+        mesh = self._mesh
+        self.complete = mesh.pipeline_size == mesh.shard_count == 1 and all(
+            bucket.dtype == bucket.grad_dtype != torch.float16 for bucket in self.reduction.buckets
+        )
+        self.forget_norms()
+        self._deferred.clear()
+        for bucket in self.reduction.shards:
+            divisor = scale if self._collectives.divides_first(bucket) else scale * mesh.replica_count
             if divisor != 1:
                 self._edit_bucket(bucket, multiply(1 / divisor))
+
+    def forget_norms(self) -> None:
+        """Call this on all ranks alike, since a cached norm saves a collective."""
+        self._cached_norms.clear()
+
+    def discard(self, slot: BucketParam | None) -> bool:
+        """Like `Reducer.discard`, but it never fails."""
+        self.forget_norms()
+        if slot is not None:
+            self.reduction.set_used(slot, False)
+        return True
 
     def value(self, slot: BucketParam) -> Tensor:
         """This rank's part of a used slot's gradient, in at least fp32."""
@@ -62,8 +80,10 @@ class ReducedGrads:
             return []
         return [slot.name for slots in self._used() for slot in slots if not self.value(slot).isfinite().all()]
 
-    def edit(self, slot: BucketParam, edit: Edit) -> None:
-        if not slot.used or slot.start == slot.stop:
+    def edit(self, slot: BucketParam | None, edit: Edit) -> None:
+        """Edit one parameter's gradient. None stands for a parameter that is not trained on this rank."""
+        self.forget_norms()
+        if slot is None or slot not in self.reduction.used or slot.start == slot.stop:
             return
         if self._defers(slot.bucket):
             self._deferred.setdefault(slot, []).append(edit)
@@ -71,19 +91,19 @@ class ReducedGrads:
             edit(slot.within_shard(self.reduction.shards[slot.bucket]))
 
     def edit_all(self, edit: Edit) -> None:
-        self.norms.clear()
+        self.forget_norms()
         for bucket in self.reduction.shards:
             self._edit_bucket(bucket, edit)
 
     def norm(self, order: float) -> Tensor:
         """The norm over the whole model. Collective unless it is cached."""
-        if order not in self.norms:
+        if order not in self._cached_norms:
             norms = [norm for slots in self._used() for norm in self._norms(slots, order)]
             local = torch.linalg.vector_norm(torch.stack(norms), order) if norms else torch.zeros(())
             # The ranks' parameters may differ in dtype, and the collective needs one.
             ranks = self._collectives.stack_shards(local.to(self.device, torch.float64))
-            self.norms[order] = torch.linalg.vector_norm(ranks, order).to(self._norm_dtype())
-        return self.norms[order]
+            self._cached_norms[order] = torch.linalg.vector_norm(ranks, order).to(self._norm_dtype())
+        return self._cached_norms[order]
 
     def table(self, slots: list[BucketParam | None]) -> list[Tensor | None]:
         """For each parameter of the model, its global norms in `ORDERS`, or None if it has no gradient. Collective."""
@@ -110,7 +130,7 @@ class ReducedGrads:
     def _used(self) -> Iterator[list[BucketParam]]:
         """The local slots with a gradient, a bucket at a time, which bounds the fp32 copies."""
         for bucket in self.reduction.buckets:
-            if slots := [slot for slot in bucket.local if slot.used]:
+            if slots := [slot for slot in bucket.local if slot in self.reduction.used]:
                 yield slots
 
     def _defers(self, bucket: Bucket) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,22 +15,16 @@ _PATIENCE = 8
 _LONGEST_STREAK = 200
 
 
+@dataclass(eq=False)
 class LossScaler:
     """Shrinks on overflow and grows after `growth_interval` good steps. Every rank must see the same updates."""
 
-    def __init__(
-        self,
-        init_scale: float = 2.0**16,
-        growth_factor: float = 2.0,
-        backoff_factor: float = 0.5,
-        growth_interval: int = 2000,
-    ) -> None:
-        self.value = float(init_scale)
-        self.growth_factor = growth_factor
-        self.backoff_factor = backoff_factor
-        self.growth_interval = growth_interval
-        self.overflows_in_a_row = 0
-        self._good_steps = 0
+    value: float = 2.0**16
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    overflows_in_a_row: int = field(default=0, init=False)
+    _good_steps: int = field(default=0, init=False)
 
     @property
     def exhausted(self) -> bool:
@@ -49,7 +44,7 @@ class LossScaler:
             if self.value * self.growth_factor <= torch.finfo(torch.float32).max:
                 self.value *= self.growth_factor
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, float]:
         return {
             "scale": self.value,
             "growth_factor": self.growth_factor,

@@ -6,6 +6,7 @@ finish; then grad_norm, clip_by_norm, clip_by_value or show_gradients at will; t
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
@@ -20,19 +21,28 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.sharding.config import ShardingConfig, check_optimizer
 from lightning_pp.sharding.grad_accumulator import GradAccumulator, product
-from lightning_pp.sharding.grad_views import GradView, NormGradView, OpaqueGradView, RealGradView
+from lightning_pp.sharding.grad_views import GradView, NormGradView, RealGradView
 from lightning_pp.sharding.gradients import ReducedGrads, clamp, multiply
 from lightning_pp.sharding.master_weights import MasterWeights
 from lightning_pp.sharding.param_registry import ParamRegistry
 from lightning_pp.sharding.param_shard import ParamShard, StateReader
 from lightning_pp.sharding.pending_gathers import PendingGathers
 from lightning_pp.sharding.reducers import Zero1Reducer
-from lightning_pp.sharding.state import placed
 from lightning_pp.sharding.update import Updater
 from lightning_pp.sharding.zero2 import Zero2Reducer
 from lightning_pp.utils.profiling import Phase, phase
 from lightning_pp.utils.torch_compat import mark_stepped
-from lightning_pp.utils.trees import tensors_in
+
+
+class StepState(enum.Enum):
+    # Between two batches or two steps. Gradients may have accumulated, but autograd is not watched.
+    IDLE = enum.auto()
+    # After `begin_batch`, until the first backward pass. ZeRO-2 can still add buckets.
+    PRE_BACKWARD = enum.auto()
+    # From a batch's first backward pass until `end_batch`.
+    BACKWARD = enum.auto()
+    # After `finish`, until `step` or `zero`: the gradients are averaged, and can be read and clipped.
+    REDUCED = enum.auto()
 
 
 @contextmanager
@@ -72,15 +82,15 @@ class ShardedOptimizer:
         self._collectives = Collectives(mesh, config)
         self._weights = MasterWeights(mesh.device, offload=config.offload_optimizer)
         self._arrivals = PendingGathers(model if mesh.shard_count > 1 else None, mesh.device)
-        self._updater = Updater(optimizer, self._weights, self._collectives)
         self._roster = ParamRegistry(optimizer, chunks, late, self._weights, mesh, config)
         kind = Zero2Reducer if config.scatters(mesh) else Zero1Reducer
         self._reduction = kind(self._roster.buckets, self._collectives, mesh, release=config.release_grads)
         self._capture = GradAccumulator(self._reduction, release=config.release_grads)
-        self._gradients: ReducedGrads | None = None
+        self._gradients = ReducedGrads(self._reduction, self._collectives, mesh)
+        self._updater = Updater(optimizer, self._weights, self._gradients, self._collectives)
+        self._state = StepState.IDLE
         self._display: GradView | None = None
         self._non_finite: list[str] = []
-        self._before_passes = False
         self._roster.refresh(masters)
         self._guard = optimizer.register_state_dict_pre_hook(_refuse_state_dict)
 
@@ -91,13 +101,12 @@ class ShardedOptimizer:
 
     def begin_batch(self) -> None:
         """Capture the gradients of the backward passes that follow, discarding any `.grad` that is already there."""
-        if self._gradients is not None:
+        if self._state is StepState.REDUCED:
             raise PipelineError("A batch began after the gradients were reduced. Call `step` or `zero` first.")
-        for param in self._roster.idle.values():
-            param.grad = None
+        self._roster.clear_idle_grads()
         self._reduction.begin_batch()
         self._capture.begin()
-        self._before_passes = True
+        self._state = StepState.PRE_BACKWARD
 
     def end_batch(self) -> None:
         """Stop capturing, and leave every `.grad` None. Collective over the replicas under stage 2."""
@@ -105,16 +114,14 @@ class ShardedOptimizer:
         if self._roster.has_thawed():
             self.refresh()
         self._capture.end()
-        for param in self._roster.idle.values():
-            param.grad = None
+        self._leave_batch()
         self._reduction.end_batch()
 
     def abort_batch(self) -> None:
         """Stop capturing after an exception, without communication."""
         self._capture.abort()
         self._reduction.abort_batch()
-        for param in self._roster.idle.values():
-            param.grad = None
+        self._leave_batch()
 
     def backward_pass(
         self, chunks: Sequence[int], *, last: bool, expected: Iterable[Tensor] | None = None
@@ -126,10 +133,11 @@ class ShardedOptimizer:
             last: This is the last micro-batch before the optimizer step.
             expected: The only parameters that will get a gradient in this pass.
         """
-        if self._before_passes and self._reduction.scatters and self._step_has_thawed():
-            self._roster.refresh_slots()
-            self.begin_batch()
-        self._before_passes = False
+        if self._state is StepState.PRE_BACKWARD:
+            if self._reduction.scatters and self._step_has_thawed():
+                self._roster.refresh_slots()
+                self.begin_batch()
+            self._state = StepState.BACKWARD
         return self._capture.backward_pass(chunks, last=last, expected=expected)
 
     def _step_has_thawed(self) -> bool:
@@ -166,9 +174,10 @@ class ShardedOptimizer:
     @phase(Phase.REDUCE_GRADIENTS)
     def finish(self, scale: float, *, check: bool) -> bool:
         """Average over the replicas and divide by `scale`. With `check`: did any rank see a non-finite gradient?"""
-        if self._gradients is None:
+        if self._state is not StepState.REDUCED:
             self._reduction.finish()
-            self._gradients = ReducedGrads(self._reduction, self._collectives, self._mesh, scale)
+            self._gradients.begin_step(scale)
+            self._state = StepState.REDUCED
         if not check:
             return False
         self._non_finite = self._gradients.non_finite()
@@ -199,7 +208,7 @@ class ShardedOptimizer:
                 self._display.scaled(factor)
         else:
             # Whether a norm is cached decides whether it is a collective, so that must not depend on rounding.
-            self._finished().norms.clear()
+            self._finished().forget_norms()
         return norm
 
     def clip_by_value(self, value: float) -> None:
@@ -213,17 +222,12 @@ class ShardedOptimizer:
         if self._display is not None:
             yield
             return
-        if self._capture.active:
+        if self._state in (StepState.PRE_BACKWARD, StepState.BACKWARD):
             raise PipelineError("Gradients cannot be shown while autograd is writing them. Call `end_batch` first.")
+        kind: type[GradView] = GradView
         if ready:
-            gradients = self._finished()
-            kind = RealGradView if gradients.complete else NormGradView
-            display: GradView = kind(parameters, self._roster.slots, gradients)
-        elif self._gradients is not None:
-            display = OpaqueGradView(parameters, self._roster.slots, self._gradients)
-        else:
-            display = GradView(parameters, self._roster.slots, self._reduction)
-        with self._showing(display):
+            kind = RealGradView if self._finished().complete else NormGradView
+        with self._showing(kind, parameters):
             yield
 
     @phase(Phase.OPTIMIZER_STEP)
@@ -235,76 +239,48 @@ class ShardedOptimizer:
         """
         self._arrivals.wait()
         gradients, optimizer, buckets = self._finished(), self.optimizer, self._roster.buckets
-        args: tuple = (optimizer,)
+        args: tuple[Any, ...] = (optimizer,)
         if hooks := self._updater.pre_hooks():
             # A step hook may be registered on one rank only, so its view of the gradients cannot need a collective.
-            kind = RealGradView if gradients.complete else OpaqueGradView
-            with self._showing(kind(self._roster.listed_by_name(), self._roster.slots, gradients)):
+            kind = RealGradView if gradients.complete else GradView
+            with self._showing(kind, self._roster.listed_by_name()):
                 for hook in hooks:
                     if (result := hook(optimizer, args, kwargs)) is not None:
                         args, kwargs = result
         guard = overlap and not self._updater.post_hooks() and self._arrivals.can_guard(buckets)
         guard = guard and not any(map(self._weights.has_views, buckets))  # Asked now, as the gathers make views.
         with _untracked():
-            self._arrivals.expect(self._updater.update(buckets, gradients, args[1:], kwargs), guard=guard)
+            self._arrivals.expect(self._updater.update(args[1:], kwargs), guard=guard)
         self.zero()
         for hook in self._updater.post_hooks():
             hook(optimizer, args, kwargs)
 
     def zero(self) -> None:
         """Drop the gradients without an update."""
-        self._gradients = None
+        if self._state is StepState.REDUCED:
+            self._state = StepState.IDLE
         self._reduction.reset()
         mark_stepped(self.optimizer)
 
     @_untracked()
     def pieces(self) -> list[ParamShard]:
         """Everything that this rank updates, in forward order. Then, on one rank, frozen parameters that have state."""
-        updated = self._updated_pieces()
-        frozen = [] if self._mesh.shard_rank else self._roster.frozen_pieces()
-        # State from before the first step is the constructor's, which makes it again.
-        return updated + [piece for piece in frozen if piece.state and piece.state.get("step", 1) != 0]
-
-    def _updated_pieces(self) -> list[ParamShard]:
         self._arrivals.wait()
-        self._roster.refresh({})
-        for bucket in self._roster.buckets:
-            self._weights.take_edits(bucket)
-        state = self.optimizer.state
-        return [
-            ParamShard(slot.name, slot.start, slot.stop, slot.bucket.whole, master.detach(), state.get(master, {}))
-            for slot, master in sorted(self._weights.masters.items(), key=lambda item: item[0].position)
-        ]
+        updated = self._roster.updated_pieces()
+        frozen = {} if self._mesh.shard_rank else self._roster.frozen_pieces()
+        return [*updated.values(), *(piece for piece in frozen.values() if piece.has_stepped)]
 
     @_untracked()
     def load_state(self, reader: StateReader) -> None:
         """Replace each piece's optimizer state by a copy of what `reader` gives for it."""
-        pieces = self._updated_pieces()
-        self._roster.park(reader)
-        slots = {slot.name: slot for slot in self._weights.masters}
-        for piece in pieces:
-            slot = slots[piece.name]
-            master = self._weights.masters[slot]
-            if saved := reader(piece):
-                self.optimizer.state[master] = placed(saved, master, self._roster.group_of(slot.param))
-            elif piece.state.get("step", 1) != 0:
-                # State from before the first step stays: the optimizer may create it only in its constructor.
-                self.optimizer.state.pop(master, None)
+        self._arrivals.wait()
+        self._roster.load_state(reader)
 
     @_untracked()
     def full_masters(self) -> dict[str, Tensor]:
         """The fp32 values of the trained half parameters, on the host. Collective over the sharding group."""
         self._arrivals.wait()
         return self._weights.full_masters(self._roster.buckets, self._collectives)
-
-    def held_bytes(self) -> dict[str, int]:
-        """The distinct storage now held. A master that is a view of its weight costs nothing."""
-        masters = self._weights.masters
-        return {
-            "gradients": _storage_bytes(self._reduction.held()),
-            "masters": _storage_bytes(m for slot, m in masters.items() if self._weights.has_copies(slot.bucket)),
-            "state": _storage_bytes(tensors_in(list(self.optimizer.state.values()))),
-        }
 
     def rest(self) -> None:
         """Complete the weights, and end the background thread until the next reduction. Starts no communication."""
@@ -321,15 +297,20 @@ class ShardedOptimizer:
         self.give_up()
         self.abort_batch()
         self._guard.remove()
-        self._gradients = None
+        self._state = StepState.IDLE
         self._reduction.close()
         for master in self._weights.masters.values():
             self.optimizer.state.pop(master, None)
         self._weights.close()
         self._roster.close()
 
+    def _leave_batch(self) -> None:
+        self._roster.clear_idle_grads()
+        if self._state is not StepState.REDUCED:
+            self._state = StepState.IDLE
+
     def _finished(self) -> ReducedGrads:
-        if self._gradients is None:
+        if self._state is not StepState.REDUCED:
             raise PipelineError(
                 "The gradients are complete only just before the optimizer step. "
                 "Read or clip them in on_before_optimizer_step or configure_gradient_clipping."
@@ -339,7 +320,9 @@ class ShardedOptimizer:
         return self._gradients
 
     @contextmanager
-    def _showing(self, display: GradView) -> Iterator[None]:
+    def _showing(self, kind: type[GradView], parameters: dict[str, nn.Parameter]) -> Iterator[None]:
+        source = self._gradients if self._state is StepState.REDUCED else self._reduction
+        display = kind(parameters, self._roster.slots, source)
         try:
             display.open()
             self._display = display
@@ -355,8 +338,3 @@ def _refuse_state_dict(optimizer: Optimizer) -> NoReturn:
         "The optimizer's state is sharded over the ranks, so `optimizer.state_dict()` would be incomplete. "
         "Call `trainer.save_checkpoint(path)` on all ranks instead."
     )
-
-
-def _storage_bytes(tensors: Iterable[Tensor]) -> int:
-    storages = [tensor.untyped_storage() for tensor in tensors]
-    return sum({(storage.device, storage.data_ptr()): storage.nbytes() for storage in storages}.values())

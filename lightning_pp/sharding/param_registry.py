@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -13,8 +13,12 @@ from lightning_pp.errors import UnsupportedError
 from lightning_pp.sharding.buckets import Bucket, BucketParam, plan
 from lightning_pp.sharding.config import ShardingConfig, is_elementwise
 from lightning_pp.sharding.master_weights import MasterWeights
-from lightning_pp.sharding.param_shard import ParamShard, StateReader
-from lightning_pp.sharding.state import parked, placed, sliced
+from lightning_pp.sharding.param_shard import ParamShard, ParamState, StateReader, parked, placed, sliced
+
+
+class _Owned(NamedTuple):
+    name: str
+    chunk: int
 
 
 class ParamRegistry:
@@ -40,11 +44,11 @@ class ParamRegistry:
         self.slots: dict[int, BucketParam] = {}
         self.idle: dict[int, nn.Parameter] = {}
         self.positions: dict[str, int] = {}
-        self._owned: dict[int, tuple[str, int]] = {}
+        self._owned: dict[int, _Owned] = {}
         for chunk, parameters in enumerate(chunks):
             for name, param in parameters.items():
                 self.idle[id(param)] = param
-                self._owned.setdefault(id(param), (name, chunk))
+                self._owned.setdefault(id(param), _Owned(name, chunk))
                 self.positions.setdefault(name, len(self.positions))
         self._optimizer = optimizer
         self._late = set(late)
@@ -56,7 +60,7 @@ class ParamRegistry:
         )
         self._loads = [0] * mesh.shard_count
         self._groups: dict[int, dict[str, Any]] = {}
-        self._parked: dict[int, dict[str, Any]] = {}
+        self._parked: dict[int, ParamState] = {}
         self._unplaced: list[Bucket] = []  # Those whose weights are not in them yet.
 
     def refresh(self, masters: dict[str, Tensor]) -> None:
@@ -75,8 +79,7 @@ class ParamRegistry:
         """The part of `refresh` that gradients need. It copies no weights, of which a graph would keep the old."""
         self._groups = {id(param): group for group in self._optimizer.param_groups for param in group["params"]}
         for key, slot in self.slots.items():
-            slot.listed = key in self._groups
-            slot.trainable = slot.listed and slot.param.requires_grad
+            slot.refresh(listed=key in self._groups)
         if thawed := [param for param in self.idle.values() if self.is_thawed(param)]:
             self._enrol(thawed)
 
@@ -97,31 +100,49 @@ class ParamRegistry:
         refrozen = [slot.param for slot in self.slots.values() if slot.listed and not slot.trainable]
         return refrozen + [param for key, param in self.idle.items() if key in self._groups]
 
-    def group_of(self, param: nn.Parameter) -> dict[str, Any]:
-        return self._groups.get(id(param), self._optimizer.defaults)
+    def clear_idle_grads(self) -> None:
+        for param in self.idle.values():
+            param.grad = None
 
     def listed_by_name(self) -> dict[str, nn.Parameter]:
         """The optimizer's parameters. Those of other ranks are named by their place in it."""
         return {
-            self._owned[id(param)][0] if id(param) in self._owned else f"param_groups[{number}][{index}]": param
+            self._owned[id(param)].name if id(param) in self._owned else f"param_groups[{number}][{index}]": param
             for number, group in enumerate(self._optimizer.param_groups)
             for index, param in enumerate(group["params"])
         }
 
-    def frozen_pieces(self) -> list[ParamShard]:
+    def frozen_pieces(self) -> dict[int, ParamShard]:
         """The optimizer's parameters that have no slot yet, with any state that waits for them to thaw."""
-        return [
-            ParamShard(self._owned[key][0], 0, param.numel(), True, param.detach(), self._parked.get(key, {}))
+        return {
+            key: ParamShard(self._owned[key].name, 0, param.numel(), True, param.detach(), self._parked.get(key, {}))
             for key, param in self.idle.items()
             if key in self._groups and param.numel()
-        ]
+        }
 
-    def park(self, reader: StateReader) -> None:
-        keys = {self._owned[key][0]: key for key in self.idle}
-        for piece in self.frozen_pieces():
+    def updated_pieces(self) -> dict[BucketParam, ParamShard]:
+        """What this rank updates, in forward order."""
+        self.refresh({})
+        for bucket in self.buckets:
+            self._weights.take_edits(bucket)
+        state = self._optimizer.state
+        return {
+            slot: ParamShard(
+                slot.name, slot.start, slot.stop, slot.bucket.whole, master.detach(), state.get(master, {})
+            )
+            for slot, master in sorted(self._weights.masters.items(), key=lambda item: item[0].position)
+        }
+
+    def load_state(self, reader: StateReader) -> None:
+        updated = self.updated_pieces()
+        for key, piece in self.frozen_pieces().items():
             if saved := reader(piece):
-                key = keys[piece.name]
                 self._parked[key] = parked(placed(saved, piece.master.float(), self._groups[key]), self.idle[key])
+        for slot, piece in updated.items():
+            if saved := reader(piece):
+                self._set_state(slot, saved)
+            elif piece.has_stepped:  # Initial state stays, as the optimizer may create it only in its constructor.
+                self._optimizer.state.pop(self._weights.masters[slot], None)
 
     def close(self) -> None:
         self.buckets.clear()
@@ -165,6 +186,10 @@ class ParamRegistry:
             elif id(param) in self.idle and param.numel():
                 self._parked[id(param)] = parked(whole, param)
 
-    def _give_state(self, slot: BucketParam, whole: dict[str, Any]) -> None:
-        if (master := self._weights.masters.get(slot)) is not None:
-            self._optimizer.state[master] = placed(sliced(whole, slot), master, self.group_of(slot.param))
+    def _give_state(self, slot: BucketParam, whole: ParamState) -> None:
+        if slot in self._weights.masters:
+            self._set_state(slot, sliced(whole, slot))
+
+    def _set_state(self, slot: BucketParam, state: ParamState) -> None:
+        master, group = self._weights.masters[slot], self._groups.get(id(slot.param), self._optimizer.defaults)
+        self._optimizer.state[master] = placed(state, master, group)

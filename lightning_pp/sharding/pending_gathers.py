@@ -25,7 +25,7 @@ from torch.distributed import Work
 
 from lightning_pp.sharding.buckets import Bucket
 from lightning_pp.sharding.references import KeptReferences
-from lightning_pp.tensors.storageless import call_plainly, metadata_queries
+from lightning_pp.tensors.storageless import Args, Func, Kwargs, Types, call_plainly, metadata_queries
 from lightning_pp.utils.profiling import Phase, phase
 from lightning_pp.utils.torch_compat import (
     PARAMETERS,
@@ -43,7 +43,7 @@ _LAST_CHANCE = timedelta(seconds=2)
 _waits: dict[int, Callable[[], None]] = {}  # By the `id` of each parameter that is under way.
 
 
-def _wait_for_all(*_: Any) -> None:
+def _wait_for_all(*_: object) -> None:
     for wait in list(_waits.values()):
         wait()
 
@@ -59,7 +59,7 @@ class _Arriving(nn.Parameter):
         return nn.Parameter.__reduce_ex__(self, protocol)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
         if func in _QUERIES:
             return call_plainly(func, args, kwargs)
         # A call with arguments that still wait, as those in a list may, comes here again.
@@ -68,13 +68,13 @@ class _Arriving(nn.Parameter):
         return func(*args, **(kwargs or {}))
 
 
-class _Parameters(UserDict):
+class _Parameters(UserDict[str, nn.Parameter | None]):
     """A view of a module's parameters."""
 
-    def __init__(self, parameters: dict[str, Any]) -> None:
+    def __init__(self, parameters: dict[str, nn.Parameter | None]) -> None:
         self.data = parameters
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> nn.Parameter | None:
         if (wait := _waits.get(id(parameter := self.data[name]))) is not None:
             wait()
         return parameter

@@ -6,9 +6,11 @@ which buckets have such leftovers and reduce those again. When a bucket is open 
 
 from __future__ import annotations
 
+import enum
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -23,23 +25,34 @@ from lightning_pp.utils.torch_compat import foreach_zero
 _BUCKETS_IN_FLIGHT = 2
 
 
+class ReducerState(enum.Enum):
+    # No batch has begun since the last optimizer step.
+    IDLE = enum.auto()
+    # The launch order is fixed, and gradients may arrive.
+    ACCUMULATING = enum.auto()
+    # ZeRO-2 only: all replicas are in the same backward pass, so this rank may start collectives.
+    IN_PASS = enum.auto()
+
+
 class Reducer(ABC):
     """The gradient storage of one rank.
 
     Attributes:
         scatters: Whole buckets are freed once they are reduced, as in stage 2.
+        used: Parameters with a gradient since the last step: on this replica until `finish`, on any replica after it.
         filled: Slots whose place in the bucket holds a gradient. The other places hold anything.
         shards: This rank's part of each bucket's sum, once a reduction has been launched.
-        before_launch: Called with a bucket that is about to close, while gradients can still be put into it.
     """
 
     scatters: bool
 
     def __init__(self, buckets: list[Bucket], collectives: Collectives, mesh: Mesh, *, release: bool) -> None:
         self.buckets = buckets
+        self.used: set[BucketParam] = set()
         self.filled: set[BucketParam] = set()
         self.shards: dict[Bucket, Tensor] = {}
-        self.before_launch: Callable[[Bucket], None] | None = None
+        self._state = ReducerState.IDLE
+        self._before_launch: Callable[[Bucket], None] | None = None
         self._collectives = collectives
         self._mesh = mesh
         self._release = release
@@ -68,7 +81,7 @@ class Reducer(ABC):
 
     @abstractmethod
     def finish(self) -> None:
-        """Complete every sum. Afterwards `slot.used` is the same on all replicas, and each used slot has a shard."""
+        """Complete every sum. Afterwards `used` is the same on all replicas, and each used parameter has a shard."""
 
     @abstractmethod
     def is_open(self, bucket: Bucket) -> bool: ...
@@ -82,6 +95,25 @@ class Reducer(ABC):
     @abstractmethod
     def _launch(self, bucket: Bucket) -> None: ...
 
+    def call_before_launch(self, callback: Callable[[Bucket], None] | None) -> None:
+        """`callback` gets each bucket that is about to close, while gradients can still be put into it."""
+        self._before_launch = callback
+
+    def set_used(self, slot: BucketParam, used: bool) -> None:
+        (self.used.add if used else self.used.discard)(slot)
+
+    def mark_filled(self, slot: BucketParam) -> None:
+        """The caller has put a gradient into the parameter's `view`."""
+        self.used.add(slot)
+        self.filled.add(slot)
+
+    def mark_empty(self, slot: BucketParam) -> None:
+        """The next gradient is to overwrite the parameter's `view`."""
+        self.filled.discard(slot)
+
+    def used_buckets(self) -> list[Bucket]:
+        return [bucket for bucket in self.buckets if not self.used.isdisjoint(bucket.slots)]
+
     def view(self, slot: BucketParam) -> Tensor:
         """The slot's place in its bucket, with a version counter of its own."""
         view = self._views.get(slot)
@@ -91,7 +123,7 @@ class Reducer(ABC):
 
     def target(self, slot: BucketParam) -> tuple[Tensor, bool]:
         """Where the slot's next gradient belongs, and whether it is to overwrite what is there."""
-        slot.used = True
+        self.used.add(slot)
         if self.is_open(slot.bucket):
             fresh = slot not in self.filled
             self.filled.add(slot)
@@ -119,14 +151,16 @@ class Reducer(ABC):
             self.shards[bucket] = self._shard_storage(bucket).zero_()
         return self.shards[bucket]
 
-    def discard(self, slot: BucketParam) -> bool:
+    def discard(self, slot: BucketParam | None) -> bool:
         """Between batches: forget the slot's gradient. Fails if it is being reduced, as the peers may not be there."""
+        if slot is None:
+            return True
         if slot.bucket in self.shards:
             if not self.scatters:
                 return False
             if slot.start < slot.stop:
                 slot.within_shard(self.shards[slot.bucket]).zero_()
-        slot.used = False
+        self.used.discard(slot)
         self.filled.discard(slot)
         self._take_aside(slot)
         return True
@@ -135,15 +169,10 @@ class Reducer(ABC):
         self._lane.wait()
         self._forget()
         for bucket in self.buckets:
-            for slot in bucket.slots:
-                slot.used = False
-            if self._release or not any(slot.trainable for slot in bucket.slots):
+            if self._release or not bucket.trainable:
                 self._storage.pop(bucket, None)
                 for slot in bucket.slots:
                     self._views.pop(slot, None)
-
-    def held(self) -> list[Tensor]:
-        return [*self._storage.values(), *self._aside.values(), *self._lane.held()]
 
     def rest(self) -> None:
         self._lane.rest()
@@ -156,6 +185,8 @@ class Reducer(ABC):
 
     def _forget(self) -> None:
         self.abort_batch()
+        self._state = ReducerState.IDLE
+        self.used.clear()
         self._queue.clear()
         self._by_chunk = {}
         self.filled.clear()
@@ -165,8 +196,8 @@ class Reducer(ABC):
 
     def _activate(self) -> list[Bucket]:
         """The buckets that are trained now. A pass completes only those that are not late."""
-        active = [bucket for bucket in self.buckets if any(slot.trainable for slot in bucket.slots)]
-        self._by_chunk = {}
+        active = [bucket for bucket in self.buckets if bucket.trainable]
+        self._state, self._by_chunk = ReducerState.ACCUMULATING, {}
         for bucket in active:
             if not bucket.late:
                 self._by_chunk.setdefault(bucket.chunk, []).append(bucket)
@@ -192,6 +223,11 @@ class Reducer(ABC):
     def _allocate(self, bucket: Bucket, size: int) -> Tensor:
         return torch.empty(size, dtype=bucket.grad_dtype, device=self._mesh.device)
 
+    def _buffer(self, buffers: dict[Bucket, Tensor], bucket: Bucket, size: int) -> Tensor:
+        if bucket not in buffers:
+            buffers[bucket] = self._allocate(bucket, size)
+        return buffers[bucket]
+
     def _take_aside(self, slot: BucketParam) -> Tensor | None:
         if (aside := self._aside.pop(slot, None)) is not None:
             self._aside_bytes -= aside.nbytes
@@ -202,22 +238,20 @@ class Reducer(ABC):
         return [bucket in buckets for bucket in self.buckets]
 
     def _launch_flagged(self, flags: Sequence[bool]) -> None:
-        for bucket, flag in zip(self.buckets, flags, strict=True):
-            if flag:
-                self._launch(bucket)
+        for bucket in compress(self.buckets, flags):
+            self._launch(bucket)
 
-    def _agree_on_use(self) -> tuple[list[Bucket], list[bool]]:
-        """The buckets with a gradient on any replica, and for each bucket whether any has leftovers."""
+    def _agree_on_use(self) -> list[bool]:
+        """Make `used` the union over the replicas. Returns, for each bucket, whether any replica has leftovers."""
         slots = [slot for bucket in self.buckets for slot in bucket.slots]
-        flags = any_rank([slot.used for slot in slots] + self._leftovers(), self._mesh.replicas_host)
-        for slot, used in zip(slots, flags, strict=False):
-            slot.used = used
-        return [bucket for bucket in self.buckets if any(slot.used for slot in bucket.slots)], flags[len(slots) :]
+        flags = any_rank([slot in self.used for slot in slots] + self._leftovers(), self._mesh.replicas_host)
+        self.used.update(compress(slots, flags))
+        return flags[len(slots) :]
 
     def _seal(self, bucket: Bucket, full: Tensor) -> None:
         """Close the bucket: bring in what was set aside, and zero whatever holds no gradient."""
-        if self.before_launch is not None:
-            self.before_launch(bucket)
+        if self._before_launch is not None:
+            self._before_launch(bucket)
         self._waiting.pop(bucket, None)
         empty = [full[gap] for gap in bucket.gaps]
         for slot in bucket.slots:
@@ -256,12 +290,10 @@ class Zero1Reducer(Reducer):
     """Stages 0 and 1: a bucket is open until its one launch in a step, behind the last backward pass if it can be."""
 
     scatters = False
-    _started = False
 
     def begin_batch(self) -> None:
         # The queue is fixed once in a step: replicas may be at different points in it when a bucket is added.
-        if not self._started:
-            self._started = True
+        if self._state is ReducerState.IDLE:
             self._queue = deque(self._activate())
 
     def end_batch(self) -> None:
@@ -277,10 +309,9 @@ class Zero1Reducer(Reducer):
         self._waiting.clear()
         while self._queue and self._mesh.replica_count > 1:
             self._launch(self._queue.popleft())
-        used, leftovers = self._agree_on_use()
-        for bucket in used:
-            if self.is_open(bucket):
-                self._launch(bucket)
+        leftovers = self._agree_on_use()
+        for bucket in filter(self.is_open, self.used_buckets()):
+            self._launch(bucket)
         self._launch_flagged(leftovers)
         self._lane.wait()
 
@@ -290,14 +321,8 @@ class Zero1Reducer(Reducer):
     def _launching(self, chunks: Sequence[int], last: bool) -> list[Bucket]:
         return list(filter(self.is_open, self._buckets_of(chunks))) if last and self._mesh.replica_count > 1 else []
 
-    def _forget(self) -> None:
-        super()._forget()
-        self._started = False
-
     def _full(self, bucket: Bucket) -> Tensor:
-        if bucket not in self._storage:
-            self._storage[bucket] = self._allocate(bucket, bucket.size)
-        return self._storage[bucket]
+        return self._buffer(self._storage, bucket, bucket.size)
 
     def _shard_storage(self, bucket: Bucket) -> Tensor:
         return self._full(bucket)[bucket.start : bucket.stop]

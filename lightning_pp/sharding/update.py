@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.distributed import Work
 from torch.optim import Optimizer
@@ -14,17 +14,28 @@ from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.sharding.config import is_elementwise
 from lightning_pp.sharding.gradients import ReducedGrads
 from lightning_pp.sharding.master_weights import MasterWeights
-from lightning_pp.sharding.state import unshared
+from lightning_pp.sharding.param_shard import unshared
+from lightning_pp.tensors.storageless import Args, Kwargs
 from lightning_pp.utils.torch_compat import step_hooks
+
+
+class _GroupIndex(NamedTuple):
+    """Where a parameter is in the optimizer: `param_groups[group]["params"][position]`."""
+
+    group: int
+    position: int
 
 
 class Updater:
     """Swaps the shards into the optimizer's groups for the length of each call to its `step`."""
 
-    def __init__(self, optimizer: Optimizer, weights: MasterWeights, collectives: Collectives) -> None:
-        self.elementwise = is_elementwise(optimizer)
+    def __init__(
+        self, optimizer: Optimizer, weights: MasterWeights, gradients: ReducedGrads, collectives: Collectives
+    ) -> None:
+        self._elementwise = is_elementwise(optimizer)
         self._optimizer = optimizer
         self._weights = weights
+        self._gradients = gradients
         self._collectives = collectives
 
     def pre_hooks(self) -> list[Callable[..., Any]]:
@@ -33,19 +44,17 @@ class Updater:
     def post_hooks(self) -> list[Callable[..., Any]]:
         return [hook for registry in step_hooks(self._optimizer)[1] for hook in registry.values()]
 
-    def update(
-        self, buckets: list[Bucket], gradients: ReducedGrads, args: tuple, kwargs: dict[str, Any]
-    ) -> dict[Bucket, list[Work]]:
+    def update(self, args: Args, kwargs: Kwargs) -> dict[Bucket, list[Work]]:
         """Update the weights, without calling the step hooks, and start to gather them in the order of their use."""
-        buckets = buckets[::-1]
+        reduction = self._gradients.reduction
         places = {
-            id(param): (number, index)
+            id(param): _GroupIndex(number, index)
             for number, group in enumerate(self._optimizer.param_groups)
             for index, param in enumerate(group["params"])
         }
-        used = [bucket for bucket in buckets if any(slot.used for slot in bucket.slots)]
+        used = dict.fromkeys(reversed(reduction.used_buckets()))
         # Any other optimizer may count its calls, so it gets exactly one, even with nothing to update.
-        calls = [[bucket] for bucket in used] if self.elementwise else [buckets]
+        calls = [[bucket] for bucket in used] if self._elementwise else [reduction.buckets[::-1]]
         gathers: dict[Bucket, list[Work]] = {}
         with self._hooks_muted():
             for call in calls:
@@ -53,41 +62,39 @@ class Updater:
                     self._weights.take_edits(bucket)
                 slots = [slot for bucket in call for slot in bucket.local if id(slot.param) in places]
                 slots.sort(key=lambda slot: places[id(slot.param)])
-                if slots or not self.elementwise:
+                if slots or not self._elementwise:
                     with self._swapped_in(slots, places):
-                        self._step(slots, gradients, args, kwargs)
+                        self._step(slots, args, kwargs)
                 for bucket in call:
-                    if any(slot.used for slot in bucket.slots):
+                    if bucket in used:
                         self._weights.publish(bucket)
                         gathers[bucket] = self._collectives.gather(bucket, self._weights.flat[bucket])
         return gathers
 
-    def _step(self, slots: list[BucketParam], gradients: ReducedGrads, args: tuple, kwargs: dict[str, Any]) -> None:
+    def _step(self, slots: list[BucketParam], args: Args, kwargs: Kwargs) -> None:
         state = self._optimizer.state
         given = {}
         try:
             for slot in slots:
-                if slot.used:
+                if slot in self._gradients.reduction.used:
                     master = self._weights.masters[slot]
-                    given[master] = master.grad = gradients.value(slot).to(master.device, master.dtype)
+                    given[master] = master.grad = self._gradients.value(slot).to(master.device, master.dtype)
             self._optimizer.step(*args, **kwargs)
         finally:
             for master in given:
                 master.grad = None
-        if not self.elementwise:
+        if not self._elementwise:
             for master, gradient in given.items():
                 if master in state:
                     state[master] = unshared(state[master], gradient)
 
     @contextmanager
-    def _swapped_in(self, slots: list[BucketParam], places: dict[int, tuple[int, int]]) -> Iterator[None]:
+    def _swapped_in(self, slots: list[BucketParam], places: dict[int, _GroupIndex]) -> Iterator[None]:
         optimizer = self._optimizer
         groups = optimizer.param_groups
-        members: dict[int, list[BucketParam]] = (
-            {} if self.elementwise else {number: [] for number in range(len(groups))}
-        )
+        members: dict[int, list[BucketParam]] = {} if self._elementwise else {n: [] for n in range(len(groups))}
         for slot in slots:
-            members.setdefault(places[id(slot.param)][0], []).append(slot)
+            members.setdefault(places[id(slot.param)].group, []).append(slot)
         keys: list[str] = ["params", "param_names"]
         originals = {n: {key: groups[n][key] for key in keys if key in groups[n]} for n in members}
         try:
@@ -95,12 +102,12 @@ class Updater:
             for number, chosen in members.items():
                 groups[number]["params"] = [self._weights.masters[slot] for slot in chosen]
                 if names := originals[number].get("param_names"):
-                    groups[number]["param_names"] = [names[places[id(slot.param)][1]] for slot in chosen]
-            if self.elementwise:
+                    groups[number]["param_names"] = [names[places[id(slot.param)].position] for slot in chosen]
+            if self._elementwise:
                 optimizer.param_groups = [groups[number] for number in members]
             yield
         finally:
-            if self.elementwise:
+            if self._elementwise:
                 optimizer.param_groups = groups
             for number, original in originals.items():
                 groups[number].update(original)

@@ -22,7 +22,7 @@ from lightning_pp.distributed.collectives import any_rank
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.collectives import Collectives
-from lightning_pp.sharding.reducers import Reducer
+from lightning_pp.sharding.reducers import Reducer, ReducerState
 from lightning_pp.utils.profiling import Phase, phase
 
 # The open buckets, and the gradients set aside, may each be this many buckets or this share of all, whichever is more.
@@ -37,7 +37,6 @@ class Zero2Reducer(Reducer):
         super().__init__(buckets, collectives, mesh, release=release)
         self._open: dict[Bucket, Tensor] = {}
         self._budget: float | None = None  # None if all the gradients fit into it.
-        self._in_pass = False
         # Waiting for a parameter that is never used would hold every later bucket up, so a round learns from the last.
         self._missed: set[BucketParam] = set()
         self._heard = False
@@ -55,10 +54,10 @@ class Zero2Reducer(Reducer):
     def abort_batch(self) -> None:
         super().abort_batch()
         self._queue.clear()
-        self._in_pass = False
+        self._state = ReducerState.ACCUMULATING
 
     def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[BucketParam]:
-        self._in_pass, self._heard = True, False
+        self._state, self._heard = ReducerState.IN_PASS, False
         self._queue.extend(buckets := self._buckets_of(chunks))
         return self._await(buckets, expected, self._missed)
 
@@ -66,7 +65,7 @@ class Zero2Reducer(Reducer):
         self._heard = True
         self._missed.discard(slot)
         super().arrived(slot)
-        if self._budget is None or not self._in_pass:
+        if self._budget is None or self._state is not ReducerState.IN_PASS:
             return
         # Reducing a bucket incomplete, and later again, is better than letting whole gradients pile up behind it.
         while sum(full.nbytes for full in self._open.values()) > self._budget:
@@ -79,7 +78,7 @@ class Zero2Reducer(Reducer):
 
     def end_pass(self, chunks: Sequence[int], last: bool) -> None:
         self._end_round()
-        self._in_pass = False
+        self._state = ReducerState.ACCUMULATING
         while self._budget is not None and self._vote(set()):
             pass
 
@@ -88,8 +87,7 @@ class Zero2Reducer(Reducer):
         for bucket in self.buckets:
             for slot in bucket.slots:
                 if slot in sums:
-                    slot.used = True
-                    self.filled.add(slot)
+                    self.mark_filled(slot)
                     self.view(slot).copy_(sums.pop(slot))
             self._launch(bucket, divided=True)
 
@@ -101,22 +99,18 @@ class Zero2Reducer(Reducer):
         while self.shards:
             bucket, shard = self.shards.popitem()
             del self._storage[bucket]
-            sums.update({slot: slot.within_shard(shard).clone() for slot in bucket.local if slot.used})
+            sums.update({slot: slot.within_shard(shard).clone() for slot in bucket.local if slot in self.used})
         return sums
 
     def finish(self) -> None:
-        used, leftovers = self._agree_on_use()
-        self._launch_flagged(leftovers)
-        for bucket in used if self._collectives.has_replicate_group else ():
+        self._launch_flagged(self._agree_on_use())
+        for bucket in self.used_buckets() if self._collectives.has_replicate_group else ():
             shard = self.ensure_shard(bucket)
             self._lane.submit(partial(self._all_reduce, bucket, shard), shard)
         self._lane.wait()
 
     def is_open(self, bucket: Bucket) -> bool:
         return bucket in self._waiting
-
-    def held(self) -> list[Tensor]:
-        return [*super().held(), *self._open.values()]
 
     def _end_round(self) -> None:
         while self._queue:
@@ -147,14 +141,10 @@ class Zero2Reducer(Reducer):
         self._views.clear()
 
     def _full(self, bucket: Bucket) -> Tensor:
-        if bucket not in self._open:
-            self._open[bucket] = self._allocate(bucket, bucket.size)
-        return self._open[bucket]
+        return self._buffer(self._open, bucket, bucket.size)
 
     def _shard_storage(self, bucket: Bucket) -> Tensor:
-        if bucket not in self._storage:
-            self._storage[bucket] = self._allocate(bucket, bucket.stop - bucket.start)
-        return self._storage[bucket]
+        return self._buffer(self._storage, bucket, bucket.stop - bucket.start)
 
     def _launch(self, bucket: Bucket, *, divided: bool = False) -> None:
         if self._heard:  # A pass without any gradient says nothing about the next.
@@ -163,9 +153,8 @@ class Zero2Reducer(Reducer):
         del self._open[bucket]
         for slot in bucket.slots:
             self._views.pop(slot, None)
-        self._submit(
-            bucket, full, partial(self._collectives.reduce_scatter, bucket, full, divided=divided), throttle=True
-        )
+        summed = partial(self._collectives.reduce_scatter, bucket, full, divided=divided)
+        self._submit(bucket, full, summed, throttle=True)
 
     def _all_reduce(self, bucket: Bucket, shard: Tensor) -> None:
         shard.copy_(self._collectives.all_reduce(bucket, shard))

@@ -10,6 +10,13 @@ from torch import Tensor
 from typing_extensions import Self
 
 from lightning_pp.utils.torch_compat import DisableTorchFunctionSubclass, make_wrapper_subclass
+from lightning_pp.utils.trees import leaves
+
+# The parameters of `__torch_function__` and `__torch_dispatch__`, which torch leaves untyped.
+Func = Callable[..., Any]
+Types = Sequence[type]
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
 
 _METADATA = (
     "shape dtype device ndim is_cuda is_cpu is_meta is_mps is_xpu is_quantized itemsize nbytes "
@@ -17,14 +24,14 @@ _METADATA = (
 )
 
 
-def metadata_queries(*others: str) -> frozenset[Callable[..., Any]]:
+def metadata_queries(*others: str) -> frozenset[Func]:
     """The functions that need only a tensor's shape, dtype and device, and those of its `others` attributes."""
     attributes = [getattr(Tensor, name) for name in (*_METADATA.split(), *others)]
     functions = [attribute if callable(attribute) else attribute.__get__ for attribute in attributes]
     return frozenset([*functions, torch.numel, torch.is_floating_point, torch.is_complex])
 
 
-def call_plainly(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
+def call_plainly(function: Func, args: Args, kwargs: Kwargs | None) -> Any:
     """Call a torch function without asking the tensors' classes again."""
     with DisableTorchFunctionSubclass():
         return function(*args, **(kwargs or {}))
@@ -36,3 +43,7 @@ class StoragelessTensor(Tensor):
     @classmethod
     def make(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, *strides_and_offset: Any) -> Self:
         return make_wrapper_subclass(cls, shape, *strides_and_offset, dtype=dtype, device=device)
+
+    @classmethod
+    def first_in(cls, args: Args, kwargs: Kwargs | None) -> Self:
+        return leaves((args, kwargs), cls)[0]

@@ -1,6 +1,7 @@
 """The few internals that integration tests look at, so that a change to them is followed in one place."""
 
 from lightning_pp.engine.model import PartitionedModel
+from tests.utils import sharding_rig
 
 
 def pipeline_plan(trainer):
@@ -16,7 +17,7 @@ def sharded_optimizer(model):
 
 
 def held_bytes(model):
-    return sharded_optimizer(model).held_bytes()
+    return sharding_rig.held_bytes(sharded_optimizer(model))
 
 
 def transport(model):

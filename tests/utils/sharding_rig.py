@@ -10,6 +10,7 @@ from torch import nn
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.config import ShardingConfig
 from lightning_pp.sharding.optimizer import ShardedOptimizer
+from lightning_pp.utils.trees import tensors_in
 
 HALF = (torch.float16, torch.bfloat16)
 _meshes = {}
@@ -20,6 +21,23 @@ def mesh_of(shard_count=None, pipeline_size=1):
     if key not in _meshes:
         _meshes[key] = Mesh(pipeline_size, torch.device("cpu"), shard_count=key[0])
     return _meshes[key]
+
+
+def held_bytes(optimizer):
+    """The distinct storage that a `ShardedOptimizer` holds now. A master that is a view of its weight costs nothing."""
+
+    def size(tensors):
+        storages = [tensor.untyped_storage() for tensor in tensors]
+        return sum({(storage.device, storage.data_ptr()): storage.nbytes() for storage in storages}.values())
+
+    reduction, weights = optimizer._reduction, optimizer._weights
+    buffers = [reduction._storage, reduction._aside, getattr(reduction, "_open", {})]
+    in_flight = [job.held for job in reduction._lane._jobs]
+    return {
+        "gradients": size(tensors_in([buffers, in_flight])),
+        "masters": size(master for slot, master in weights.masters.items() if weights.has_copies(slot.bucket)),
+        "state": size(tensors_in(list(optimizer.optimizer.state.values()))),
+    }
 
 
 def adam(model):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_pp.errors import PipelineError, UnsupportedError
 from tests.utils.harness import launch
-from tests.utils.sharding_rig import Bare, Net, Rig, adam, case, sgd
+from tests.utils.sharding_rig import Bare, Net, Rig, adam, case, held_bytes, sgd
 
 STAGES_AND_LAYOUTS = list(itertools.product([1, 2], ["flat", "parameter"]))
 
@@ -311,7 +311,7 @@ def _life_cycle():
         rig.check()
         assert all(param.untyped_storage().nbytes() == param.nbytes for param in rig.model.parameters())
         assert not rig.optimizer.state_dict()["state"]
-        assert not any(rig.sharded.held_bytes().values())
+        assert not any(held_bytes(rig.sharded).values())
         rig.model(0).backward()
         assert all(param.grad is not None for param in rig.model.parameters())
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from tests.utils.harness import launch
-from tests.utils.sharding_rig import Bare, Rig, case, traffic
+from tests.utils.sharding_rig import Bare, Rig, case, held_bytes, traffic
 
 COUNT, SIZE = 16, 1024
 ELEMENTS = COUNT * SIZE
@@ -83,7 +83,7 @@ def _memory():
     ):
         with case(options, stage, layout, release):
             rig = Layers(stage=stage, layout=layout, release_grads=release, **options).train(2, batches=1)
-            assert rig.sharded.held_bytes() == {
+            assert held_bytes(rig.sharded) == {
                 "gradients": 0 if release else ELEMENTS * gradient // stage,
                 "masters": ELEMENTS * master // 2,
                 "state": ELEMENTS * 8 // 2 + 4 * len(rig.sharded.pieces()),
@@ -93,8 +93,8 @@ def _memory():
         model.bfloat16().weights[COUNT // 2 :].requires_grad_(False)
 
     rig = Layers(convert=freeze).train(1)
-    assert rig.sharded.held_bytes()["gradients"] == ELEMENTS * 2
-    assert rig.sharded.held_bytes()["masters"] == ELEMENTS
+    assert held_bytes(rig.sharded)["gradients"] == ELEMENTS * 2
+    assert held_bytes(rig.sharded)["masters"] == ELEMENTS
 
     # The last parameter is never used, which must not hold up the buckets behind it.
     def loss(model, seed, replica):
@@ -104,7 +104,7 @@ def _memory():
         rig = Layers(release_grads=True, **options).train(1, loss=loss)
         held = []
         for param in rig.model.parameters():
-            param.register_hook(lambda _, rig=rig, held=held: held.append(rig.sharded.held_bytes()["gradients"]))
+            param.register_hook(lambda _, rig=rig, held=held: held.append(held_bytes(rig.sharded)["gradients"]))
         rig.train(1, microbatches=4, loss=loss).check()
         assert max(held) <= peak
         assert first is None or held[:3] == [0, SIZE * 4, 2 * SIZE * 4]
@@ -112,7 +112,7 @@ def _memory():
     # The bucket that is launched first gets its gradient last.
     rig, held = Layers(stage=2), []
     for param in rig.model.parameters():
-        param.register_hook(lambda _: held.append(rig.sharded.held_bytes()["gradients"]))
+        param.register_hook(lambda _: held.append(held_bytes(rig.sharded)["gradients"]))
     rig.train(2, loss=lambda model, seed, replica: model.weights[-1].sum() + loss(model, seed, replica)).check()
     shard, backlog, in_flight, set_aside = ELEMENTS * 2, ELEMENTS, 2 * SIZE * 4, SIZE * 4
     assert max(held) <= shard + backlog + in_flight + set_aside
