@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from lightning_pp.distributed.collectives import all_gather_values
 from lightning_pp.errors import CheckpointError
 
 T = TypeVar("T")
+Record = TypeVar("Record", bound=tuple[object, ...])
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size, torch.Tensor)
 
 
@@ -28,6 +29,19 @@ def share(group: ProcessGroup, action: str, work: Callable[[], T]) -> list[T]:
         if problem is not None:
             raise CheckpointError(f"Cannot {action} (on rank {rank}): {problem}") from cause
     return [result for _, result in reports]
+
+
+def share_records(
+    group: ProcessGroup, action: str, kind: Callable[..., Record], work: Callable[[], Iterable[Record]]
+) -> list[list[Record]]:
+    """`share` for named tuples of class `kind`. They travel as plain tuples, since ranks decode only builtins."""
+    reports = share(group, action, lambda: [tuple(record) for record in work()])
+    return [[kind(*fields) for fields in report] for report in reports]
+
+
+def on_rank_zero(group: ProcessGroup, action: str, work: Callable[[], None]) -> None:
+    """Run `work` on rank 0. If it fails, raise on all ranks."""
+    share(group, action, lambda: work() if group.rank() == 0 else None)
 
 
 def agree(group: ProcessGroup, action: str, work: Callable[[], T]) -> T:

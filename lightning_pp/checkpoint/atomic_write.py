@@ -10,6 +10,7 @@ import ctypes
 import os
 import re
 import sys
+import uuid
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
@@ -23,14 +24,15 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 class AtomicWrite:
     """One save. The file, or the folder's files, are to be written at ``place``."""
 
-    def __init__(self, target: FsPath, token: str, *, in_place: bool = False) -> None:
-        self.target, self.token, self.in_place = target, token, in_place
-        self._staging = target.parent / f"{target.beside('saving').name}-{token}"
+    def __init__(self, target: FsPath, token: str | None = None, *, in_place: bool = False) -> None:
+        self.target, self.token, self.in_place = target, token or uuid.uuid4().hex[:12], in_place
+        self._prefix = f"{target.beside('saving').name}-"
+        self._staging = target.parent / (self._prefix + self.token)
         self.place = target if in_place else self._staging / target.name
 
     def begin(self, running: Collection[str]) -> None:
         """Clear away what killed saves to this path left. ``running`` has the tokens of saves still under way."""
-        parent, prefix = self.target.parent, f"{self.target.beside('saving').name}-"
+        parent, prefix = self.target.parent, self._prefix
         for name in parent.listing():
             if name.startswith(prefix) and name.removeprefix(prefix) not in running:
                 (parent / name).delete()
@@ -45,10 +47,7 @@ class AtomicWrite:
             for name in self._staging.listing().keys() - {self.target.name}:
                 (self._staging / name).move(self.target.parent / name)
             self.place.sync()
-            if self.target.is_folder() or (self.place.is_folder() and self.target.exists()):
-                self._change_form()
-            else:
-                self.place.move(self.target)
+            self._replace_target(by_folder=self.place.is_folder())
         self._tidy()
 
     def publish_folder(self, index: bytes, running: Collection[str]) -> None:
@@ -71,10 +70,7 @@ class AtomicWrite:
                         (self.target / name).delete()
         else:
             pending.move(self.place / INDEX)
-            if self.target.exists():
-                self._change_form()
-            else:
-                self.place.move(self.target)
+            self._replace_target(by_folder=True)
         self._tidy()
 
     def discard(self) -> None:
@@ -93,8 +89,11 @@ class AtomicWrite:
         index = self.target / INDEX
         return index.is_file() and self.token.encode() in index.fs.cat_file(index.path)
 
-    def _change_form(self) -> None:
-        """Replace a file by a folder or the reverse. Without an atomic exchange, `current` bridges the gap."""
+    def _replace_target(self, *, by_folder: bool) -> None:
+        """A rename cannot replace a folder, or by one. Where no atomic exchange can, `current` bridges the gap."""
+        if not (self.target.exists() if by_folder else self.target.is_folder()):
+            self.place.move(self.target)
+            return
         if self.target.is_local and _exchange(self.place.path, self.target.path):
             return
         aside = _aside(self.target)

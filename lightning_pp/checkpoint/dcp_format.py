@@ -31,11 +31,35 @@ DAMAGED = "The checkpoint is damaged or was copied in part: copy it again, or us
 
 
 class Chunk(NamedTuple):
+    """A box of a tensor, and where its bytes are."""
+
     corner: tuple[int, ...]
     sizes: tuple[int, ...]
     file: str
     offset: int
     length: int
+
+
+class WrittenChunk(NamedTuple):
+    """A `Chunk` as its writer reports it to rank 0."""
+
+    spec_index: int
+    checksum: int
+    corner: tuple[int, ...]
+    sizes: tuple[int, ...]
+    file: str
+    offset: int
+    length: int
+
+
+class _StoredTensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    chunks: list[Chunk]
+
+
+Checksums = dict[str, dict[int, int]]
+"""Each chunk's CRC-32, by file and offset."""
 
 
 def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
@@ -55,8 +79,8 @@ def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[tuple[i
             start = index * row + end
 
 
-def write_shard(folder: FsPath, token: str, rank: int, spreads: Sequence[ShardedTensorSpec]) -> list[tuple]:
-    """Write this rank's parts to one file, and list them as (index of the spread, checksum, *chunk)."""
+def write_shard(folder: FsPath, token: str, rank: int, spreads: Sequence[ShardedTensorSpec]) -> list[WrittenChunk]:
+    """Write this rank's parts to one file."""
     parts = [(i, s, part) for i, s in enumerate(spreads) for part in s.parts if part.rank == rank]
     if not parts:
         return []
@@ -73,26 +97,28 @@ def write_shard(folder: FsPath, token: str, rank: int, spreads: Sequence[Sharded
                     torch.save(box.to("cpu", copy=True).view(sizes), blob)
                     data = blob.getbuffer()
                     stream.write(data)
-                    written.append((index, zlib.crc32(data), corner, sizes, file, offset, len(data)))
+                    written.append(WrittenChunk(index, zlib.crc32(data), corner, sizes, file, offset, len(data)))
                     offset += len(data)
     return written
 
 
 def encode_index(
-    token: str, spreads: dict[str, ShardedTensorSpec], chunks: dict[ShardedTensorSpec, list[Chunk]]
+    token: str, named: dict[str, ShardedTensorSpec], spreads: list[ShardedTensorSpec], written: list[WrittenChunk]
 ) -> bytes:
+    """The index of what `write_shard` has written for `spreads`. Tied weights are several names for one spec."""
     # The import takes about a second, and only sharded saves need it.
     from torch.distributed.checkpoint import metadata as dcp
 
+    chunks: dict[ShardedTensorSpec, list[WrittenChunk]] = {spread: [] for spread in spreads}
+    for chunk in written:
+        chunks[spreads[chunk.spec_index]].append(chunk)
     entries: dict[str, Any] = {}
     storage = {}
-    for name, spread in spreads.items():
+    for name, spread in named.items():
         stored = [dcp.ChunkStorageMetadata(torch.Size(c.corner), torch.Size(c.sizes)) for c in chunks[spread]]
         entries[name] = dcp.TensorStorageMetadata(dcp.TensorProperties(spread.dtype), torch.Size(spread.shape), stored)
-        for index, chunk in enumerate(chunks[spread]):
-            storage[dcp.MetadataIndex(name, chunk.corner, index)] = dcp_storage_info(
-                chunk.file, chunk.offset, chunk.length
-            )
+        for index, c in enumerate(chunks[spread]):
+            storage[dcp.MetadataIndex(name, c.corner, index)] = dcp_storage_info(c.file, c.offset, c.length)
     meta = dcp.StorageMeta(save_id=token)
     return pickle.dumps(dcp.Metadata(entries, {}, storage, meta, version="1.0.0"), protocol=4)
 
@@ -102,7 +128,7 @@ class _Record:
 
     state: Any
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: object) -> None:
         pass
 
     def __setstate__(self, state: Any) -> None:
@@ -120,11 +146,11 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 class ShardReader:
-    """The tensors of a folder. ``checksums`` must be set, by file and offset, before any is read."""
+    """The tensors of a folder. Construction reads the index, and `open` must be called before a tensor is read."""
 
     def __init__(self, folder: FsPath) -> None:
         self.folder = folder
-        self.checksums: dict[str, dict[int, int]] = {}
+        self._checksums: Checksums = {}
         self._streams: dict[str, IO[bytes]] = {}
         weakref.finalize(self, _close, self._streams)
         data = folder.fs.cat_file((folder / INDEX).path)
@@ -133,41 +159,42 @@ class ShardReader:
             self.token: str = index["storage_meta"].state["save_id"]
             if not re.fullmatch("[0-9a-f]+", self.token):
                 raise ValueError("another program wrote it")
-            self._entries = {
-                name: (tuple(entry.state["size"]), entry.state["properties"].state[0])
-                for name, entry in index["state_dict_metadata"].items()
-            }
             where = {(k.state["fqn"], tuple(k.state["offset"])): v.state for k, v in index["storage_data"].items()}
-            self._chunks: dict[str, list[Chunk]] = {name: [] for name in self._entries}
+            self._tensors: dict[str, _StoredTensor] = {}
             for name, entry in index["state_dict_metadata"].items():
+                chunks = []
                 for box in entry.state["chunks"]:
                     corner, sizes = tuple(box.state["offsets"]), tuple(box.state["sizes"])
                     at = where[name, corner]
-                    self._chunks[name].append(Chunk(corner, sizes, at["relative_path"], at["offset"], at["length"]))
+                    chunks.append(Chunk(corner, sizes, at["relative_path"], at["offset"], at["length"]))
+                dtype = entry.state["properties"].state[0]
+                self._tensors[name] = _StoredTensor(tuple(entry.state["size"]), dtype, chunks)
         except Exception as error:
             raise CheckpointError(
                 f"its index {INDEX} is damaged, or is not one that this version of lightning_pp writes ({error})."
             ) from error
 
-    def check_files(self) -> None:
-        require_files(self.folder, [chunk for chunks in self._chunks.values() for chunk in chunks], DAMAGED)
-        files = {chunk.file for chunks in self._chunks.values() for chunk in chunks}
+    def open(self, checksums: Checksums) -> None:
+        self._checksums = checksums
+        chunks = [chunk for stored in self._tensors.values() for chunk in stored.chunks]
+        require_files(self.folder, chunks, DAMAGED)
+        files = {chunk.file for chunk in chunks}
         # An open local file stays readable when a later save replaces the checkpoint.
         if self.folder.is_local and len(files) <= _HELD_OPEN:
             self._streams.update({file: open((self.folder / file).path, "rb") for file in files})  # noqa: SIM115
 
     def tensor(self, name: str) -> LazyTensor:
-        if name not in self._entries:
+        if name not in self._tensors:
             raise CheckpointError(f"its index lacks `{name}`. {DAMAGED}")
-        shape, dtype = self._entries[name]
-        if sum(math.prod(chunk.sizes) for chunk in self._chunks[name]) != math.prod(shape):
+        shape, dtype, chunks = self._tensors[name]
+        if sum(math.prod(chunk.sizes) for chunk in chunks) != math.prod(shape):
             raise CheckpointError(f"its index lacks a part of `{name}`. {DAMAGED}")
-        return LazyTensor(shape, dtype, partial(self._read, name), tuple(self._chunks[name]) or name)
+        return LazyTensor(shape, dtype, partial(self._read, name), tuple(chunks) or name)
 
     def _read(self, name: str, start: int, stop: int) -> Tensor:
-        shape, dtype = self._entries[name]
+        shape, dtype, chunks = self._tensors[name]
         result = torch.empty(stop - start, dtype=dtype, device="cpu")
-        for chunk in self._chunks[name]:
+        for chunk in chunks:
             first = sum(index * math.prod(shape[dim + 1 :]) for dim, index in enumerate(chunk.corner))
             low, high = max(start, first), min(stop, first + math.prod(chunk.sizes))
             if low < high:
@@ -184,12 +211,12 @@ class ShardReader:
                 data = file.fs.cat_file(file.path, start=chunk.offset, end=chunk.offset + chunk.length)
         except OSError as error:
             raise CheckpointError(f"`{name}` cannot be read from {file.url}: {error}") from error
-        if zlib.crc32(data) != self.checksums.get(chunk.file, {}).get(chunk.offset):
+        if zlib.crc32(data) != self._checksums.get(chunk.file, {}).get(chunk.offset):
             raise CheckpointError(f"`{name}` in {file.url} fails its checksum. {DAMAGED}")
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
-def require_files(folder: FsPath, chunks: Sequence[Chunk], remedy: str) -> None:
+def require_files(folder: FsPath, chunks: Sequence[Chunk | WrittenChunk], remedy: str) -> None:
     sizes = folder.listing()
     for chunk in chunks:
         if chunk.file not in sizes:

@@ -7,8 +7,9 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
+from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
@@ -20,7 +21,7 @@ INDEX = ".metadata"
 class FsPath:
     """``path`` is what the filesystem object takes, and ``url`` is what anything else takes."""
 
-    fs: Any
+    fs: AbstractFileSystem
     path: str
     url: str
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 import pickle
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from lightning_pp.checkpoint import atomic_write
 from lightning_pp.checkpoint.agreement import describe
-from lightning_pp.checkpoint.dcp_format import DAMAGED, Chunk, ShardReader
+from lightning_pp.checkpoint.dcp_format import DAMAGED, Checksums, ShardReader, WrittenChunk
 from lightning_pp.checkpoint.filesystem import INDEX, FsPath
 from lightning_pp.checkpoint.lazy_tensor import LazyTensor
 from lightning_pp.checkpoint.sharded_tensor import ShardedTensorSpec
@@ -28,21 +27,14 @@ MARK = "lightning_pp.tensor:"
 NOT_A_CHECKPOINT = "it is a folder that holds something other than a checkpoint. Choose another path."
 
 
-def new_token() -> str:
-    return uuid.uuid4().hex[:12]
-
-
 def stamp(checkpoint: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
     return {**checkpoint, KEY: {"version": VERSION, "extra": extra}}
 
 
 def split(
-    checkpoint: dict[str, Any],
-    plan: dict[Path, ShardedTensorSpec],
-    written: list[tuple],
-    spreads: list[ShardedTensorSpec],
-) -> tuple[dict[str, Any], dict[str, ShardedTensorSpec], dict[ShardedTensorSpec, list[Chunk]]]:
-    """Give the trainer file's contents, and the index's names and chunks, for what `write_shard` has written."""
+    checkpoint: dict[str, Any], plan: dict[Path, ShardedTensorSpec], written: list[WrittenChunk]
+) -> tuple[dict[str, Any], dict[str, ShardedTensorSpec]]:
+    """Give the trainer file's contents, in which marks replace the planned tensors, and the name that each mark has."""
     named: dict[str, ShardedTensorSpec] = {}
     marks = {}
     for keys, spread in plan.items():
@@ -50,16 +42,14 @@ def split(
         while name in named:
             name += "_"
         named[name], marks[keys] = spread, MARK + name
-    chunks: dict[ShardedTensorSpec, list[Chunk]] = {spread: [] for spread in spreads}
-    checksums: dict[str, dict[int, int]] = {}
-    for index, checksum, *fields in written:
-        chunks[spreads[index]].append(chunk := Chunk(*fields))
-        checksums.setdefault(chunk.file, {})[chunk.offset] = checksum
+    checksums: Checksums = {}
+    for chunk in written:
+        checksums.setdefault(chunk.file, {})[chunk.offset] = chunk.checksum
     rest = trees.replace(checkpoint, marks)
-    return {**rest, KEY: {**rest[KEY], "checksums": checksums}}, named, chunks
+    return {**rest, KEY: {**rest[KEY], "checksums": checksums}}, named
 
 
-def read_file(url: str, load: Callable[[str], Any]) -> dict[str, Any]:
+def read_file(url: str, load: Callable[[str], object]) -> dict[str, Any]:
     try:
         checkpoint = load(url)
     except Exception as error:
@@ -79,14 +69,14 @@ def read_file(url: str, load: Callable[[str], Any]) -> dict[str, Any]:
     return checkpoint
 
 
-def read_whole(url: str, load: Callable[[str], Any]) -> dict[str, Any]:
+def read_whole(url: str, load: Callable[[str], object]) -> dict[str, Any]:
     checkpoint = read_file(url, load)
     if "checksums" in checkpoint.get(KEY, {}):
         raise CheckpointError("it is one file of a sharded checkpoint. Give the folder's path.")
     return checkpoint
 
 
-def read_folder(folder: FsPath, load: Callable[[str], Any]) -> dict[str, Any]:
+def read_folder(folder: FsPath, load: Callable[[str], object]) -> dict[str, Any]:
     """Give the checkpoint with a `LazyTensor` for each tensor in the shards."""
     if not folder.is_sharded():
         raise CheckpointError(f"the folder has no index ({INDEX}): it is no checkpoint, or a copy missed that file.")
@@ -96,10 +86,9 @@ def read_folder(folder: FsPath, load: Callable[[str], Any]) -> dict[str, Any]:
         checkpoint = read_file(file.url, load)
     except FileNotFoundError as error:
         raise CheckpointError(f"the file {file.name} is missing. {DAMAGED}") from error
-    reader.check_files()
-    reader.checksums = checkpoint[KEY].pop("checksums")
+    reader.open(checkpoint[KEY].pop("checksums"))
 
-    def link(_: Path, leaf: Any) -> Any:
+    def link(_: Path, leaf: object) -> object:
         return reader.tensor(leaf.removeprefix(MARK)) if isinstance(leaf, str) and leaf.startswith(MARK) else leaf
 
     return trees.map_paths(checkpoint, link)
@@ -113,14 +102,14 @@ def consolidate(
     ``weights_only=False`` unpickles arbitrary objects, such as hyperparameters: use it on trusted checkpoints only.
     """
 
-    def load(url: str) -> Any:
+    def load(url: str) -> object:
         place = FsPath.of(url)
         with place.fs.open(place.path, "rb") as stream:
             return torch.load(stream, map_location="cpu", weights_only=weights_only)
 
-    values: dict[Any, torch.Tensor] = {}
+    values: dict[Hashable, torch.Tensor] = {}
 
-    def read(_: Path, leaf: Any) -> Any:
+    def read(_: Path, leaf: object) -> object:
         if not isinstance(leaf, LazyTensor):
             return leaf
         if leaf.origin not in values:
@@ -136,7 +125,7 @@ def consolidate(
         if not atomic_write.is_replaceable(target):
             raise CheckpointError(f"{target.url}: {NOT_A_CHECKPOINT}")
         checkpoint = trees.map_paths(read_folder(folder, load), read)
-        draft = atomic_write.AtomicWrite(target, new_token())
+        draft = atomic_write.AtomicWrite(target)
         try:
             draft.begin(())
             with draft.place.create() as stream:

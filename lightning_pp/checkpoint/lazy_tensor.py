@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from lightning_pp.tensors.placeholder import is_placeholder
-from lightning_pp.tensors.storageless import StoragelessTensor, call_plainly, metadata_queries
+from lightning_pp.tensors.storageless import (
+    Args,
+    Func,
+    Kwargs,
+    StoragelessTensor,
+    Types,
+    call_plainly,
+    metadata_queries,
+)
 from lightning_pp.utils import trees
 
 _QUERIES = metadata_queries("layout", "requires_grad", "is_sparse")
@@ -39,18 +47,24 @@ class LazyTensor(StoragelessTensor):
     def read(self) -> Tensor:
         return self._reader(0, self.numel()).view(self.shape) if self.value is None else self.value
 
+    def load(self) -> Tensor:
+        """Read the value and keep it. It is never an inference tensor, since it may be changed in place later."""
+        with torch.inference_mode(False):
+            self.value = self.read()
+        return self.value
+
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, function: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
         if function in _QUERIES and args[0].value is None:
             return call_plainly(function, args, kwargs)
         return _call(function, args, kwargs, copying=function is Tensor.copy_)
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, function: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
         return _call(function, args, kwargs or {}, copying=function is torch.ops.aten.copy_.default)
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         if self.value is None:
             return LazyTensor(tuple(self.shape), self.dtype, self._reader, self.origin)
         return self.value.clone()
@@ -59,15 +73,8 @@ class LazyTensor(StoragelessTensor):
         return self.read().__reduce_ex__(protocol)
 
 
-def _call(function: Any, args: Any, kwargs: Any, *, copying: bool) -> Any:
+def _call(function: Func, args: Args, kwargs: Kwargs, *, copying: bool) -> Any:
     if copying and len(args) > 1 and not isinstance(args[0], LazyTensor):
         return args[0] if is_placeholder(args[0]) else function(args[0], args[1].read(), *args[2:], **kwargs)
-    args, kwargs = trees.map_leaves((args, kwargs), LazyTensor, _keep)
+    args, kwargs = trees.map_leaves((args, kwargs), LazyTensor, LazyTensor.load)
     return function(*args, **kwargs)
-
-
-def _keep(leaf: LazyTensor) -> Tensor:
-    # The value may be changed in place later, outside the inference mode in which it happens to be read.
-    with torch.inference_mode(False):
-        leaf.value = leaf.read()
-    return leaf.value

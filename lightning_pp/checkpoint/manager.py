@@ -6,10 +6,11 @@ import logging
 import os
 import weakref
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,16 +19,16 @@ from torch.optim import Optimizer
 
 from lightning_pp.checkpoint import atomic_write, dcp_format, formats
 from lightning_pp.checkpoint import optimizer_state as states
-from lightning_pp.checkpoint.agreement import agree, describe, share
+from lightning_pp.checkpoint.agreement import agree, describe, on_rank_zero, share, share_records
 from lightning_pp.checkpoint.atomic_write import AtomicWrite
+from lightning_pp.checkpoint.dcp_format import WrittenChunk
 from lightning_pp.checkpoint.filesystem import FsPath
 from lightning_pp.checkpoint.lazy_tensor import LazyTensor
-from lightning_pp.checkpoint.modules import complete_modules
 from lightning_pp.checkpoint.save_planner import SavePlanner, is_absent
 from lightning_pp.checkpoint.sharded_tensor import ShardedTensorSpec, gather
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import CheckpointError
-from lightning_pp.sharding.param_shard import ParamShard, StateReader
+from lightning_pp.sharding.param_shard import ParamShard, ParamState, StateReader
 from lightning_pp.tensors.placeholder import drop, is_placeholder
 from lightning_pp.utils import trees
 from lightning_pp.utils.profiling import Phase, phase
@@ -56,6 +57,21 @@ class CheckpointPlugin(Protocol):
         """Whether the method is Lightning's own, so that a path is only a path."""
 
 
+class _Destination(NamedTuple):
+    """Rank 0's `AtomicWrite` of a folder, for the other ranks to write into."""
+
+    url: str
+    token: str
+    in_place: bool
+
+
+class _Resumed(NamedTuple):
+    """Optimizer state that was loaded from a checkpoint, but that no sharded optimizer has read yet."""
+
+    optimizer: weakref.ref[Optimizer]
+    reader: states.SavedStates
+
+
 class CheckpointManager:
     """Saves in the form ``state_dict_type``, and loads either form. Only rank 0 writes through the CheckpointIO."""
 
@@ -63,7 +79,7 @@ class CheckpointManager:
         self.sharded = state_dict_type == "sharded"
         self.state_dict_type = state_dict_type
         self._catalog: SavePlanner | None = None
-        self._resumed: tuple[weakref.ref[Optimizer], states.SavedStates] | None = None
+        self._resumed: _Resumed | None = None
         self._running: dict[str, str] = {}  # The path of each unfinished save, by its token.
         self._background: list[Future[None]] = []
         self._failures: list[CheckpointError] = []
@@ -75,10 +91,11 @@ class CheckpointManager:
     def model_state(self, module: nn.Module, engine: Engine | None, mesh: Mesh) -> dict[str, Any]:
         """Give the state dict: whole on rank 0 in the full form, and otherwise with placeholders."""
         self._catalog = SavePlanner(mesh)
-        state, plan = self._catalog.model_state(module, _pieces(engine, mesh))
+        action = "collect the model's state"
+        state, plan = self._catalog.model_state(module, _pieces(engine, mesh), action)
         if self.sharded:
             return state
-        whole = gather(list(plan.values()), mesh.world_host, "collect the model's state")
+        whole = gather(plan.values(), mesh.world_host, action)
         # Tied keys share memory, as in a plain state dict.
         return trees.replace(state, {keys: whole[spread].detach() for keys, spread in plan.items() if whole})
 
@@ -90,19 +107,19 @@ class CheckpointManager:
         catalog = self._catalog = self._catalog or SavePlanner(mesh)
         action = "collect the optimizer's state"
         # Between a resume and the first step, the state is still only in the checkpoint.
-        waiting = self._resumed[1] if self._resumed and self._resumed[0]() is optimizer else None
+        waiting = self._resumed.reader if self._resumed and self._resumed.optimizer() is optimizer else None
         pieces = _pieces(engine, mesh)
-        stepped = any(piece.state and piece.state.get("step", 1) != 0 for piece in pieces)
+        stepped = any(piece.has_stepped for piece in pieces)
         if all(share(mesh.world_host, action, lambda: waiting is not None and not stepped)) and waiting:
             return states.pack(module, optimizer, {name: dict(state) for name, state in waiting.states.items()})
         self._resumed = None
 
-        located = states.locate_states(module, pieces, mesh)
+        located = states.locate_states(module, pieces, mesh.world_host, action)
         spreads = trees.leaves(located, ShardedTensorSpec)
         values = {} if self.sharded else gather(spreads, mesh.world_host, action)
         for spread in spreads:
             if spread in values:
-                catalog.remember(spread)
+                catalog.remember(spread, None)
             else:
                 values[spread] = torch.empty(spread.shape, dtype=spread.dtype, device="meta")
                 drop(values[spread], spread.name)
@@ -117,50 +134,46 @@ class CheckpointManager:
         path: PathLike,
         mesh: Mesh,
         checkpoint_io: CheckpointPlugin,
-        storage_options: Any,
+        storage_options: object,
         extra: dict[str, Any],
     ) -> None:
-        group, first = mesh.world_host, mesh.rank == 0
+        group = mesh.world_host
         catalog, self._catalog = self._catalog or SavePlanner(mesh), None
         action = f"save the checkpoint {path}"
-        checkpoint = formats.stamp(complete_modules(checkpoint, catalog, action), extra)
+        checkpoint = formats.stamp(catalog.complete_modules(checkpoint, action), extra)
         plan = catalog.locate(checkpoint, action, everything=self.sharded)
         spreads = list(dict.fromkeys(plan.values()))
         write = partial(self._write, checkpoint_io, storage_options, action)
 
-        def write_file(whole: dict[ShardedTensorSpec, Tensor]) -> None:
-            self._raise_failure()
-            contents = trees.replace(checkpoint, {keys: whole[spread] for keys, spread in plan.items()})
-            draft = self._draft_file(path, checkpoint_io)
-            write(contents, draft, path if not draft or draft.in_place else draft.place.url, AtomicWrite.publish_file)
-
         if not self.sharded:
             whole = gather(spreads, group, action)
-            agree(group, action, lambda: write_file(whole) if first else None)
+
+            def write_file() -> None:
+                self._raise_failure()
+                contents = trees.replace(checkpoint, {keys: whole[spread] for keys, spread in plan.items()})
+                draft = self._begin_file(path, checkpoint_io)
+                url = path if not draft or draft.in_place else draft.place.url
+                write(contents, draft, url, AtomicWrite.publish_file)
+
+            on_rank_zero(group, action, write_file)
             return
 
-        url, token, in_place = share(group, action, lambda: self._draft_folder(path) if first else ("", "", False))[0]
-        draft = agree(group, action, lambda: AtomicWrite(FsPath.of(url), token, in_place=in_place))
-        try:
-            written = share(group, action, lambda: dcp_format.write_shard(draft.place, token, mesh.rank, spreads))
-        except CheckpointError:
-            if first:
-                self._abandon(draft)
-            raise
+        [to], *_ = share_records(group, action, _Destination, lambda: [] if mesh.rank else [self._begin_folder(path)])
+        draft = agree(group, action, lambda: AtomicWrite(FsPath.of(to.url), to.token, in_place=to.in_place))
+        with self._abandoning(None if mesh.rank else draft, CheckpointError):
+            write_shard = partial(dcp_format.write_shard, draft.place, draft.token, mesh.rank, spreads)
+            written = [chunk for chunks in share_records(group, action, WrittenChunk, write_shard) for chunk in chunks]
 
         def write_rest() -> None:
-            try:
-                rest, named, chunks = formats.split(checkpoint, plan, [c for cs in written for c in cs], spreads)
+            with self._abandoning(draft, Exception):
+                rest, named = formats.split(checkpoint, plan, written)
                 remedy = "A sharded checkpoint needs a filesystem that all ranks share."
-                dcp_format.require_files(draft.place, [chunk for found in chunks.values() for chunk in found], remedy)
-                index = dcp_format.encode_index(token, named, chunks)
-            except Exception:
-                self._abandon(draft)
-                raise
-            file = draft.place / atomic_write.trainer_file(token)
+                dcp_format.require_files(draft.place, written, remedy)
+                index = dcp_format.encode_index(draft.token, named, spreads, written)
+            file = draft.place / atomic_write.trainer_file(draft.token)
             write(rest, draft, file.url, lambda draft: draft.publish_folder(index, self._running))
 
-        agree(group, action, lambda: write_rest() if first else None)
+        on_rank_zero(group, action, write_rest)
 
     @phase(Phase.CHECKPOINT)
     def remove(self, path: PathLike, mesh: Mesh, checkpoint_io: CheckpointPlugin) -> None:
@@ -183,16 +196,16 @@ class CheckpointManager:
             else:
                 self._later(checkpoint_io, action, remove)
 
-        agree(mesh.world_host, action, lambda: start() if mesh.rank == 0 else None)
+        on_rank_zero(mesh.world_host, action, start)
 
     @phase(Phase.CHECKPOINT)
     def load(
         self, path: PathLike, group: ProcessGroup, checkpoint_io: CheckpointPlugin, weights_only: bool | None
-    ) -> dict:
+    ) -> dict[str, Any]:
         self.teardown(group)
         stock = checkpoint_io.is_stock("load_checkpoint")
 
-        def load_file(url: Any) -> Any:
+        def load_file(url: PathLike) -> object:
             place = _place(url)
             if stock and place and place.is_local and zipfile.is_zipfile(place.path):
                 return torch.load(place.path, map_location="cpu", weights_only=weights_only, mmap=True)
@@ -238,9 +251,9 @@ class CheckpointManager:
             states.restore_settings(saved, optimizer)
         except Exception as error:
             raise CheckpointError(f"Cannot load the checkpoint's optimizer state: {describe(error)}") from error
-        self._resumed = weakref.ref(optimizer), reader
+        self._resumed = _Resumed(weakref.ref(optimizer), reader)
 
-        def read(piece: ParamShard) -> dict[str, Any]:
+        def read(piece: ParamShard) -> ParamState:
             self._resumed = None
             return reader(piece)
 
@@ -260,7 +273,7 @@ class CheckpointManager:
         else:
             agree(group, "finish saving", wait)
 
-    def _draft_file(self, path: PathLike, checkpoint_io: CheckpointPlugin) -> AtomicWrite | None:
+    def _begin_file(self, path: PathLike, checkpoint_io: CheckpointPlugin) -> AtomicWrite | None:
         """Stage a file, unless a custom CheckpointIO might give its path a meaning of its own."""
         place, stock = _place(path), checkpoint_io.is_stock("save_checkpoint")
         if place is None:
@@ -270,18 +283,18 @@ class CheckpointManager:
                 raise CheckpointError(formats.NOT_A_CHECKPOINT)
             return None
         staged = (stock and place.is_local) or self._settled(place).exists()
-        return self._begin(AtomicWrite(place, formats.new_token(), in_place=not staged))
+        return self._begin(AtomicWrite(place, in_place=not staged))
 
-    def _draft_folder(self, path: PathLike) -> tuple[str, str, bool]:
+    def _begin_folder(self, path: PathLike) -> _Destination:
         self._raise_failure()
         place = FsPath.of(path)
         if not atomic_write.is_replaceable(place):
             raise CheckpointError(formats.NOT_A_CHECKPOINT)
         # Renaming copies on a remote filesystem, so shards go straight to where they stay.
         in_place = not place.is_local and not self._settled(place).is_file()
-        draft = self._begin(AtomicWrite(place, formats.new_token(), in_place=in_place))
+        draft = self._begin(AtomicWrite(place, in_place=in_place))
         draft.place.fs.makedirs(draft.place.path, exist_ok=True)
-        return place.url, draft.token, draft.in_place
+        return _Destination(place.url, draft.token, in_place)
 
     def _settled(self, place: FsPath) -> FsPath:
         """Let an earlier save to the same path finish, for a decision that depends on what is there."""
@@ -298,15 +311,20 @@ class CheckpointManager:
         self._running[draft.token] = draft.target.path
         return draft
 
-    def _abandon(self, draft: AtomicWrite | None) -> None:
-        if draft:
-            draft.discard()
-            self._running.pop(draft.token, None)
+    @contextmanager
+    def _abandoning(self, draft: AtomicWrite | None, on: type[BaseException]) -> Iterator[None]:
+        try:
+            yield
+        except on:
+            if draft:
+                draft.discard()
+                self._running.pop(draft.token, None)
+            raise
 
     def _write(
         self,
         checkpoint_io: CheckpointPlugin,
-        storage_options: Any,
+        storage_options: object,
         action: str,
         contents: dict[str, Any],
         draft: AtomicWrite | None,
@@ -322,15 +340,12 @@ class CheckpointManager:
             error = raised
 
         def finish() -> None:
-            try:
+            with self._abandoning(draft, BaseException):
                 if failure := checkpoint_io.take_error() or error:
                     raise failure
                 if draft:
                     publish(draft)
                     self._running.pop(draft.token, None)
-            except BaseException:
-                self._abandon(draft)
-                raise
 
         if checkpoint_io.executor:
             self._later(checkpoint_io, action, finish)
@@ -370,7 +385,7 @@ def _pieces(engine: Engine | None, mesh: Mesh) -> list[ParamShard]:
     return pieces if mesh.replicate_group.rank() == 0 else []
 
 
-def _compact(_: Path, leaf: Any) -> Any:
+def _compact(_: Path, leaf: Any) -> object:
     """Keep a view of a flat bucket from taking the whole bucket into the file."""
     if isinstance(leaf, LazyTensor):
         return leaf.read()

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from lightning_pp.checkpoint.agreement import require_plain, share
 from lightning_pp.checkpoint.lazy_tensor import LazyTensor
-from lightning_pp.checkpoint.sharded_tensor import Part, ShardedTensorSpec
-from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.checkpoint.sharded_tensor import PartReport, locate_parts
 from lightning_pp.errors import CheckpointError
-from lightning_pp.sharding.param_shard import ParamShard
+from lightning_pp.sharding.param_shard import SCALAR_STATE, ParamShard, ParamState
 from lightning_pp.utils import trees
-from lightning_pp.utils.trees import Path
 
-# For a parameter without dimensions, only the name tells a counter from an elementwise tensor.
-_COUNTERS = {"step", "mu_product", "eta", "mu"}
 _ELEMENTWISE = {"exp_avg", "exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "sum"}
 _SCHEDULER_SETTINGS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
 
@@ -29,7 +26,7 @@ def parameter_names(module: nn.Module, optimizer: Optimizer) -> list[list[str | 
     return [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
 
 
-def pack(module: nn.Module, optimizer: Optimizer, states: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def pack(module: nn.Module, optimizer: Optimizer, states: dict[str, ParamState]) -> dict[str, Any]:
     """Build what `Optimizer.state_dict` would give, from each parameter's state by name."""
     state, groups, count = {}, [], 0
     for group, names in zip(optimizer.param_groups, parameter_names(module, optimizer), strict=True):
@@ -40,46 +37,41 @@ def pack(module: nn.Module, optimizer: Optimizer, states: dict[str, dict[str, An
     return {"state": state, "param_groups": groups}
 
 
-def locate_states(module: nn.Module, pieces: Sequence[ParamShard], mesh: Mesh) -> dict[str, dict[str, Any]]:
+def locate_states(
+    module: nn.Module, pieces: Sequence[ParamShard], group: ProcessGroup, action: str
+) -> dict[str, ParamState]:
     """Each parameter's state by name, on every rank, with a `ShardedTensorSpec` for each tensor that has dimensions."""
     shapes = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
-    local: dict[tuple[str, int], dict[Path, Tensor]] = {}
 
-    def outline(piece: ParamShard) -> tuple:
-        large = {keys: tensor for keys, tensor in trees.leaves_by_path(piece.state, Tensor).items() if tensor.dim()}
-        local[piece.name, piece.start] = large
-        small = trees.to_host(trees.replace(dict(piece.state), dict.fromkeys(large)))
-        entries = {}
-        for keys, tensor in large.items():
-            if piece.whole:
-                entries[keys] = (tuple(tensor.shape), tensor.dtype, 0, tensor.numel())
-            elif tensor.shape == piece.master.shape:
-                entries[keys] = (shapes[piece.name], tensor.dtype, piece.start, piece.stop)
-            else:
-                raise CheckpointError(
-                    f"`{trees.dotted(keys)}` of `{piece.name}` is not elementwise. Use sharding_layout='parameter'."
-                )
-        return piece.name, piece.start, require_plain(small, f"the state of `{piece.name}`"), entries
+    def large_tensors(piece: ParamShard) -> dict[trees.Path, Tensor]:
+        return {keys: tensor for keys, tensor in trees.leaves_by_path(piece.state, Tensor).items() if tensor.dim()}
 
-    reports = share(mesh.world_host, "collect the optimizer's state", lambda: [outline(p) for p in pieces if p.state])
-    states: dict[str, dict[str, Any]] = {}
-    spreads: dict[str, dict[Path, ShardedTensorSpec]] = {}
-    for rank, report in enumerate(reports):
-        for name, offset, small, entries in report:
-            states.setdefault(name, small)
-            found = spreads.setdefault(name, {})
-            for keys, (shape, dtype, start, stop) in entries.items():
-                spread = found.setdefault(keys, ShardedTensorSpec(f"{trees.dotted(keys)} of {name}", shape, dtype))
-                spread.parts.append(Part(start, stop, rank))
-                if rank == mesh.rank:
-                    spread.local[start] = local[name, offset][keys]
-    for found in spreads.values():
-        for spread in found.values():
-            spread.require_whole()
-    return {name: trees.replace(state, spreads[name]) for name, state in states.items()}
+    def own_parts() -> Iterator[tuple[PartReport, Tensor]]:
+        for piece in pieces:
+            for keys, tensor in large_tensors(piece).items():
+                if piece.whole:
+                    shape, start, stop = tuple(tensor.shape), 0, tensor.numel()
+                elif tensor.shape == piece.master.shape:
+                    shape, start, stop = shapes[piece.name], piece.start, piece.stop
+                else:
+                    raise CheckpointError(
+                        f"`{trees.dotted(keys)}` of `{piece.name}` is not elementwise. Use sharding_layout='parameter'."
+                    )
+                name = f"{trees.dotted(keys)} of {piece.name}"
+                yield PartReport((piece.name, *keys), name, shape, tensor.dtype, start, stop), tensor
+
+    def small_values(piece: ParamShard) -> ParamState:
+        rest = trees.replace(dict(piece.state), dict.fromkeys(large_tensors(piece)))
+        return require_plain(trees.to_host(rest), f"the state of `{piece.name}`")
+
+    spreads = locate_parts(group, action, own_parts)
+    states: dict[str, ParamState] = {}
+    for report in share(group, action, lambda: {piece.name: small_values(piece) for piece in pieces if piece.state}):
+        states.update({name: state for name, state in report.items() if name not in states})
+    return trees.replace(states, spreads)
 
 
-def unpack(saved: dict[str, Any], module: nn.Module, optimizer: Optimizer) -> dict[str, dict[str, Any]]:
+def unpack(saved: dict[str, Any], module: nn.Module, optimizer: Optimizer) -> dict[str, ParamState]:
     """Check that a saved state dict fits the optimizer, and give each parameter's state by name."""
     remedy = "Resume with the model and optimizer that wrote it, or load the weights alone."
     ours, theirs = ([len(group["params"]) for group in gs] for gs in (optimizer.param_groups, saved["param_groups"]))
@@ -118,19 +110,19 @@ def restore_settings(saved: dict[str, Any], optimizer: Optimizer) -> None:
 class SavedStates:
     """A `StateReader` over a loaded checkpoint. It runs no collective, and may give views that the caller must copy."""
 
-    def __init__(self, states: dict[str, dict[str, Any]], module: nn.Module) -> None:
+    def __init__(self, states: dict[str, ParamState], module: nn.Module) -> None:
         self.states = states
         self._shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
 
-    def __call__(self, piece: ParamShard) -> dict[str, Any]:
+    def __call__(self, piece: ParamShard) -> ParamState:
         state = dict(self.states.get(piece.name, {}))
         return trees.map_paths(state, lambda keys, leaf: self._read(piece, keys[0], leaf) if keys else leaf)
 
-    def _read(self, piece: ParamShard, key: str | int, saved: Any) -> Any:
+    def _read(self, piece: ParamShard, key: str | int, saved: object) -> object:
         if not isinstance(saved, Tensor):
             return saved
         shape = self._shapes[piece.name]
-        if piece.whole or (saved.dim() == 0 and (len(shape) > 0 or key in _COUNTERS)):
+        if piece.whole or (saved.dim() == 0 and (len(shape) > 0 or key in SCALAR_STATE)):
             return saved.read() if isinstance(saved, LazyTensor) else saved
         if saved.shape != shape:
             raise CheckpointError(

@@ -7,16 +7,17 @@ Every rank derives the same plan from the same exchanged listings, so an error h
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_pp.checkpoint.agreement import agree, require_plain, share
+from lightning_pp.checkpoint.agreement import agree, require_plain, share, share_records
 from lightning_pp.checkpoint.lazy_tensor import LazyTensor
-from lightning_pp.checkpoint.sharded_tensor import Part, ShardedTensorSpec, is_dense
+from lightning_pp.checkpoint.sharded_tensor import Part, PartReport, ShardedTensorSpec, gather, is_dense, locate_parts
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import CheckpointError
 from lightning_pp.sharding.param_shard import ParamShard
@@ -25,6 +26,26 @@ from lightning_pp.utils import trees
 from lightning_pp.utils.trees import Path
 
 EXTRA_STATE = "_extra_state"
+
+
+class TensorInfo(NamedTuple):
+    """What a rank has under `keys` in its own copy of a checkpoint or a state dict."""
+
+    keys: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    has_value: bool
+    parameter: str | None = None  # The name of the parameter whose memory it has.
+    spec_index: int | None = None  # If the planner handed the tensor out, the spec that it stands for.
+
+    @classmethod
+    def of(cls, keys: Path, tensor: Tensor) -> TensorInfo:
+        return cls(keys, tuple(tensor.shape), tensor.dtype, not is_absent(tensor))
+
+
+Listing = dict[Path, TensorInfo]
+Plan = dict[Path, ShardedTensorSpec]
+"""Where the value of each tensor is, by the tensor's keys in rank 0's dict."""
 
 
 def is_absent(tensor: Tensor) -> bool:
@@ -39,113 +60,135 @@ class SavePlanner:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self._spreads: list[ShardedTensorSpec] = []
-        self._known: dict[int, tuple[Tensor, int]] = {}
+        self._spec_index: dict[int, int] = {}  # By a tensor's `id`.
+        self._handed_out: list[Tensor] = []  # Kept alive, so that their `id`s stay theirs.
 
-    def remember(self, spread: ShardedTensorSpec, *tensors: Tensor) -> None:
-        """Let these tensors stand for the spread. All ranks must remember the same spreads in the same order."""
-        self._known.update({id(tensor): (tensor, len(self._spreads)) for tensor in tensors})
+    def remember(self, spread: ShardedTensorSpec, tensor: Tensor | None) -> None:
+        """Let `tensor` stand for the spec. All ranks must remember the same specs in the same order."""
+        if tensor is not None:
+            self._spec_index[id(tensor)] = len(self._spreads)
+            self._handed_out.append(tensor)
         self._spreads.append(spread)
 
-    def model_state(
-        self, module: nn.Module, pieces: Sequence[ParamShard]
-    ) -> tuple[dict[str, Any], dict[Path, ShardedTensorSpec]]:
+    def model_state(self, module: nn.Module, pieces: Sequence[ParamShard], action: str) -> tuple[dict[str, Any], Plan]:
         """Give the module's own state dict, and where the value of each tensor in it is."""
-        mesh, action = self.mesh, "collect the model's state"
-        state = agree(mesh.world_host, action, module.state_dict)
+        mesh, group = self.mesh, self.mesh.world_host
+        state = agree(group, action, module.state_dict)
         found = {keys: tensor for keys, tensor in self._tensors(state).items() if not _is_extra(keys[0])}
         parameters = dict(module.named_parameters())
-        masters = {(piece.name, piece.start): piece.master for piece in pieces}
 
-        def report() -> tuple[dict[Path, tuple], list[tuple], dict[str, Any]]:
-            held = [(piece.name, piece.start, piece.stop, piece.master.dtype) for piece in pieces]
-            if mesh.replica:
-                return {}, held, {}
+        def own_masters() -> Iterator[tuple[PartReport, Tensor]]:
+            for piece in pieces:
+                if (name := piece.name) not in parameters:
+                    raise CheckpointError(f"The optimizer updates `{name}`, which the module lacks. Register it there.")
+                shape = tuple(parameters[name].shape)
+                yield PartReport((name,), name, shape, piece.master.dtype, piece.start, piece.stop), piece.master
+
+        def own_listing() -> Iterator[TensorInfo]:
             # State-dict hooks rename entries, so a parameter is recognised by its memory.
             names = {_memory(parameter): name for name, parameter in parameters.items()}
             names.pop(None, None)
-            listing = {keys: (*_outline(tensor), names.get(_memory(tensor))) for keys, tensor in found.items()}
-            extra = {key: trees.to_host(state[key]) for key in _extra_keys(module, state) if mesh.rank}
-            return listing, held, {key: require_plain(value, f"`{key}`") for key, value in extra.items()}
+            for keys, tensor in found.items():
+                yield TensorInfo.of(keys, tensor)._replace(parameter=names.get(_memory(tensor)))
 
-        listings, held, extra_states = zip(*share(mesh.world_host, action, report), strict=True)
-        by_name: dict[str, ShardedTensorSpec] = {}
-        for rank, rank_pieces in enumerate(held):
-            for name, start, stop, dtype in rank_pieces:
-                if name not in parameters:
-                    raise CheckpointError(f"The optimizer updates `{name}`, which the module lacks. Register it there.")
-                spread = by_name.setdefault(name, ShardedTensorSpec(name, tuple(parameters[name].shape), dtype))
-                spread.parts.append(Part(start, stop, rank))
-                if rank == mesh.rank:
-                    spread.local[start] = masters[name, start]
-        for spread in by_name.values():
-            spread.require_whole()
+        def own_extra_states() -> dict[str, Any]:
+            keys = _extra_keys(module, state) if mesh.rank and not mesh.replica else []
+            return {key: require_plain(trees.to_host(state[key]), f"`{key}`") for key in keys}
 
+        listings = self._share_listings(action, own_listing())
+        extra_states = share(group, action, own_extra_states)
+        by_name = {spread.name: spread for spread in locate_parts(group, action, own_masters).values()}
         plan = {}
         for keys in listings[0]:
-            rank = _holder(keys, listings)
-            name = listings[rank][keys][3]
-            plan[keys] = by_name.get(name) or self._whole(keys, listings[rank][keys], rank, found)
-            if name is not None:
-                by_name[name] = plan[keys]
-            self.remember(plan[keys], *([found[keys]] if keys in found else []))
+            rank, info = _holder(keys, listings)
+            plan[keys] = self._whole(info, rank, found)
+            if info.parameter is not None:  # A trained weight is saved from its masters, and a tied one only once.
+                plan[keys] = by_name.setdefault(info.parameter, plan[keys])
+            self.remember(plan[keys], found.get(keys))
         if mesh.rank == 0:
             own = _extra_keys(module, state)
             for states in reversed(extra_states):
                 state.update({key: value for key, value in states.items() if key in state and key not in own})
         return state, plan
 
-    def locate(self, checkpoint: dict[str, Any], action: str, *, everything: bool) -> dict[Path, ShardedTensorSpec]:
-        """Find the tensors that rank 0 lacks; with `everything`, also its share of those that are divided up."""
-        mesh = self.mesh
+    def locate(self, checkpoint: dict[str, Any], action: str, *, everything: bool) -> Plan:
+        """Find the tensors that rank 0 lacks. With `everything`, also weights, and whatever some other rank lacks."""
         found: dict[Path, Tensor] = {}
 
-        def report() -> dict[Path, tuple]:
-            found.update({} if mesh.replica else self._tensors(checkpoint))
-            return {keys: (*_outline(t), self._known.get(id(t), (t, None))[1]) for keys, t in found.items()}
+        def own_listing() -> Iterator[TensorInfo]:
+            found.update(self._tensors(checkpoint))
+            for keys, tensor in found.items():
+                yield TensorInfo.of(keys, tensor)._replace(spec_index=self._spec_index.get(id(tensor)))
 
-        listings = share(mesh.world_host, action, report)
+        listings = self._share_listings(action, own_listing())
         plan = {}
-        for keys, (_, _, real, index) in listings[0].items():
-            if index is not None:
-                plan[keys] = self._spreads[index]
+        for keys, first in listings[0].items():
+            if first.spec_index is not None:
+                plan[keys] = self._spreads[first.spec_index]
                 continue
-            divided = any(keys in listing and not listing[keys][2] for listing in listings)
+            divided = any(keys in listing and not listing[keys].has_value for listing in listings)
             weight = len(keys) == 2 and keys[0] == "state_dict" and not _is_extra(keys[1])
-            if real and not (everything and (divided or weight)):
+            if first.has_value and not (everything and (divided or weight)):
                 continue
-            rank = _holder(keys, listings)
-            if listings[rank][keys][3] is not None:
+            rank, info = _holder(keys, listings)
+            if info.spec_index is not None:
                 raise CheckpointError(
                     f"Cannot {action}: a hook computed `{trees.dotted(keys)}` on rank 0 alone, but its value is on "
                     f"rank {rank}. Run that part of the hook on every rank."
                 )
-            plan[keys] = self._whole(keys, listings[rank][keys], rank, found)
+            plan[keys] = self._whole(info, rank, found)
         return plan
 
-    def _tensors(self, tree: Any) -> dict[Path, Tensor]:
+    def complete_modules(self, checkpoint: dict[str, Any], action: str) -> dict[str, Any]:
+        """On rank 0, replace each module that has placeholders by a copy that has their values.
+
+        `save_hyperparameters` leaves a module in the checkpoint when it is given a backbone.
+        """
+        group = self.mesh.world_host
+        held = {
+            trees.dotted(keys): dict([*module.named_parameters(), *module.named_buffers()])
+            for keys, module in trees.leaves_by_path(checkpoint, nn.Module).items()
+        }
+        if not (plan := self.locate(held, action, everything=False)):
+            return checkpoint
+        whole = gather(plan.values(), group, action)
+
+        def complete() -> dict[str, Any]:
+            memo: dict[int, Tensor] = {}
+            for (module, name), spread in plan.items():
+                old, value = held[module][name], whole[spread]
+                memo[id(old)] = nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
+            return trees.map_paths(checkpoint, lambda _, x: copy.deepcopy(x, memo) if isinstance(x, nn.Module) else x)
+
+        return agree(group, action, lambda: complete() if group.rank() == 0 else checkpoint)
+
+    def _share_listings(self, action: str, own: Iterator[TensorInfo]) -> list[Listing]:
+        """Each rank's listing. Only the first replica's ranks have one, so only they run `own`."""
+        reports = share_records(self.mesh.world_host, action, TensorInfo, lambda: () if self.mesh.replica else own)
+        return [{info.keys: info for info in report} for report in reports]
+
+    def _tensors(self, tree: dict[str, Any]) -> dict[Path, Tensor]:
         """Rank 0's sparse and quantized tensors cannot be cut into parts, and are saved as they stand."""
         return {keys: t for keys, t in trees.leaves_by_path(tree, Tensor).items() if self.mesh.rank or is_dense(t)}
 
-    def _whole(self, keys: Path, outline: tuple, rank: int, found: dict[Path, Tensor]) -> ShardedTensorSpec:
-        shape, dtype = outline[:2]
-        local = {0: found[keys]} if rank == self.mesh.rank else {}
-        return ShardedTensorSpec(trees.dotted(keys), shape, dtype, [Part(0, math.prod(shape), rank)], local)
+    def _whole(self, info: TensorInfo, rank: int, found: dict[Path, Tensor]) -> ShardedTensorSpec:
+        local = {0: found[info.keys]} if rank == self.mesh.rank else {}
+        parts = [Part(0, math.prod(info.shape), rank)]
+        return ShardedTensorSpec(trees.dotted(info.keys), info.shape, info.dtype, parts, local)
 
 
-def _outline(tensor: Tensor) -> tuple[tuple[int, ...], torch.dtype, bool]:
-    return tuple(tensor.shape), tensor.dtype, not is_absent(tensor)
-
-
-def _memory(tensor: Tensor) -> tuple | None:
+def _memory(tensor: Tensor) -> Hashable:
     if is_absent(tensor) or isinstance(tensor, LazyTensor) or not is_dense(tensor) or not tensor.data_ptr():
         return None
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _holder(keys: Path, listings: Sequence[dict[Path, tuple]]) -> int:
+def _holder(keys: Path, listings: Sequence[Listing]) -> tuple[int, TensorInfo]:
+    """The first rank that has the value of rank 0's tensor."""
+    wanted = listings[0][keys]
     for rank, listing in enumerate(listings):
-        if keys in listing and listing[keys][:3] == (*listings[0][keys][:2], True):
-            return rank
+        if (info := listing.get(keys)) and info.has_value and (info.shape, info.dtype) == (wanted.shape, wanted.dtype):
+            return rank, info
     raise CheckpointError(
         f"Cannot save `{trees.dotted(keys)}`: rank 0 has only its shape, and no other rank has its value under that "
         "key. Run the hook that adds or changes it on every rank. Under state_dict_type='sharded', a hook can move "
@@ -153,7 +196,7 @@ def _holder(keys: Path, listings: Sequence[dict[Path, tuple]]) -> int:
     )
 
 
-def _is_extra(key: Any) -> bool:
+def _is_extra(key: object) -> bool:
     return isinstance(key, str) and key.rpartition(".")[2] == EXTRA_STATE
 
 

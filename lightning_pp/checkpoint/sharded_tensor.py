@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lightning_pp.checkpoint.agreement import agree
+from lightning_pp.checkpoint.agreement import agree, share_records
 from lightning_pp.errors import CheckpointError
+from lightning_pp.utils.trees import Path
 
 CHUNK_BYTES = 32 * 2**20
 """The most that is copied off a device, sent, or read from a shard at once."""
@@ -25,6 +26,17 @@ class Part(NamedTuple):
     start: int
     stop: int
     rank: int
+
+
+class PartReport(NamedTuple):
+    """A rank's notice that it holds elements ``start:stop`` of the flattened tensor that ``key`` identifies."""
+
+    key: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    start: int
+    stop: int
 
 
 @dataclass(eq=False)
@@ -54,11 +66,33 @@ class ShardedTensorSpec:
         return tensor.detach().reshape(-1)
 
 
+def locate_parts(
+    group: ProcessGroup, action: str, own_parts: Callable[[], Iterator[tuple[PartReport, Tensor]]]
+) -> dict[Path, ShardedTensorSpec]:
+    """Put the parts of all ranks together by their key, and check that they cover each tensor exactly once."""
+    local: dict[PartReport, Tensor] = {}
+
+    def own_reports() -> list[PartReport]:
+        local.update(own_parts())
+        return list(local)
+
+    spreads: dict[Path, ShardedTensorSpec] = {}
+    for rank, reports in enumerate(share_records(group, action, PartReport, own_reports)):
+        for report in reports:
+            spread = spreads.setdefault(report.key, ShardedTensorSpec(report.name, report.shape, report.dtype))
+            spread.parts.append(Part(report.start, report.stop, rank))
+            if rank == group.rank():
+                spread.local[report.start] = local[report]
+    for spread in spreads.values():
+        spread.require_whole()
+    return spreads
+
+
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_quantized
 
 
-def gather(spreads: Sequence[ShardedTensorSpec], group: ProcessGroup, action: str) -> dict[ShardedTensorSpec, Tensor]:
+def gather(spreads: Iterable[ShardedTensorSpec], group: ProcessGroup, action: str) -> dict[ShardedTensorSpec, Tensor]:
     """Copy the tensors to rank 0's host memory. The other ranks get an empty dict, and need one chunk of memory."""
     spreads, rank = list(dict.fromkeys(spreads)), group.rank()
     if not spreads:
