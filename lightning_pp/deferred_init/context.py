@@ -9,14 +9,9 @@ from torch import Tensor, nn
 
 from lightning_pp.deferred_init.oplog import Cell, Deferred, Log, is_deferred, plain_view
 from lightning_pp.errors import PipelineError
-from lightning_pp.tensors.swap import (
-    instances,
-    retire,
-)
+from lightning_pp.tensors.swap import instances
 from lightning_pp.utils.patching import Patch, Patches
 from lightning_pp.utils.torch_compat import BUFFERS, MAKE_SUBCLASS
-
-__all__ = ["DeferredInit", "is_deferred"]
 
 
 class DeferredInit:
@@ -34,7 +29,7 @@ class DeferredInit:
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         self._exits.close()
         if kind is not None:
-            self._log.heap.restore()
+            self._log.heap.bypass(False)
 
     def materialize(self, keep: Iterable[Tensor]) -> None:
         """Make real, in place, the tensors in `keep` and all that are neither a parameter nor a buffer.
@@ -43,16 +38,14 @@ class DeferredInit:
         """
         log = self._log
         kept = dict.fromkeys(t._pp_cell for t in keep if isinstance(t, Deferred))
-        log.closed = True
-        retire(None)
-        log.touch(None, keep=0)
+        log.close()
         try:
             for cell in kept:
                 cell.realize()
             if not all(isinstance(t, nn.Parameter) for t in log.remaining()):
                 _realize_attributes(log)
         finally:
-            log.heap.restore()
+            log.heap.bypass(False)
 
 
 def _realize_attributes(log: Log) -> None:

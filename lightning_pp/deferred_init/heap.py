@@ -17,22 +17,16 @@ class Heap:
     def __init__(self) -> None:
         self._bypassed = False
 
-    def bypass(self) -> None:
-        """Map each large block on its own, so that freeing it returns it to the system."""
-        if not self._bypassed:
-            self._bypassed = True
-            _set_threshold(LARGE)
+    def bypass(self, on: bool) -> None:
+        """Map each large block on its own, so that freeing it returns it to the system.
 
-    def restore(self) -> None:
-        """glibc cannot be told to learn again, so leave it where learning ends."""
-        if self._bypassed:
-            self._bypassed = False
-            _set_threshold(_LEARNED_AT_MOST)
-
-
-def _set_threshold(nbytes: int) -> None:
-    tuned = "MALLOC_MMAP_THRESHOLD_" in os.environ or "mmap_threshold" in os.environ.get("GLIBC_TUNABLES", "")
-    if platform.libc_ver()[0] == "glibc" and not tuned:
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, nbytes)
-        mallopt(_M_TRIM_THRESHOLD, 2 * nbytes)
+        glibc cannot be told to adapt its threshold again, so switching this off leaves it at the most that glibc would.
+        """
+        if on == self._bypassed:
+            return
+        self._bypassed = on
+        tuned = "MALLOC_MMAP_THRESHOLD_" in os.environ or "mmap_threshold" in os.environ.get("GLIBC_TUNABLES", "")
+        if platform.libc_ver()[0] == "glibc" and not tuned:
+            mallopt, threshold = ctypes.CDLL(None).mallopt, LARGE if on else _LEARNED_AT_MOST
+            mallopt(_M_MMAP_THRESHOLD, threshold)
+            mallopt(_M_TRIM_THRESHOLD, 2 * threshold)

@@ -15,7 +15,7 @@ import itertools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,21 +25,10 @@ from torch import Tensor, UntypedStorage, nn
 from lightning_pp.deferred_init.heap import LARGE, Heap
 from lightning_pp.deferred_init.recipes import Argument, Call, Constant, Draws, Operand, Recipe, View, compute, scratch
 from lightning_pp.errors import PipelineError
+from lightning_pp.tensors import swap
 from lightning_pp.tensors.meta_ops import EXPOSES_MEMORY, READS_VALUES, written_by
 from lightning_pp.tensors.placeholder import fill, is_placeholder
-from lightning_pp.tensors.storageless import StoragelessTensor
-from lightning_pp.tensors.swap import (
-    alias,
-    disguise,
-    on_data_assignment,
-    real_class,
-    retire,
-    swap_parameter,
-    unmask,
-    unobserved,
-    user_attributes,
-    watch_data_assignments,
-)
+from lightning_pp.tensors.storageless import Args, Func, Kwargs, StoragelessTensor, Types
 from lightning_pp.utils.torch_compat import (
     DATA_TYPE_CHECK,
     DisableAutocast,
@@ -51,7 +40,7 @@ from lightning_pp.utils.torch_compat import (
     storage_id,
     storage_key,
 )
-from lightning_pp.utils.trees import leaves, map_leaves, tensors_in
+from lightning_pp.utils.trees import map_leaves, tensors_in
 
 _SMALL = 1024  # Bytes below which a tensor costs less than its recipe.
 _RECENT = 3  # Enough for rejection sampling (values, mask, new draws) to compute nothing twice.
@@ -74,6 +63,10 @@ class Cell:
         storage = self.storage
         self.log.touch(self)
         return storage
+
+    def rewrite(self, storage: UntypedStorage, recipe: Recipe) -> None:
+        self.storage, self.recipe, self.nbytes = storage, recipe, storage.nbytes()
+        self.log.touch(self)
 
     def pin(self) -> UntypedStorage:
         self.storage, self.recipe = self.load(), None
@@ -102,7 +95,7 @@ class Deferred(StoragelessTensor):
 
     _pp_cell: Cell
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"Deferred(size={tuple(self.shape)}, dtype={self.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -119,13 +112,11 @@ class Deferred(StoragelessTensor):
             twin = copy.deepcopy(plain_view(self, Cell.pin), memo)
         else:
             twin = memo.setdefault(id(cell), Cell(cell.log, cell.nbytes, cell.recipe, None)).wrap(View.of(self))
-        twin.__dict__.update(copy.deepcopy(user_attributes(self), memo))
+        twin.__dict__.update(copy.deepcopy(swap.user_attributes(self), memo))
         return twin.requires_grad_(self.requires_grad)
 
     @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(cls, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if name == DATA_TYPE_CHECK:
@@ -145,16 +136,15 @@ class Deferred(StoragelessTensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        cls, func: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        first = leaves((args, kwargs), Deferred)[0]
-        return first._pp_cell.log.run(func, args, kwargs or {})
+        return cls.first_in(args, kwargs)._pp_cell.log.run(func, args, kwargs or {})
 
 
 class Log(EagerDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        watch_data_assignments()
+        swap.watch_data_assignments()
         self.closed = False
         self.heap = Heap()
         self.tensors: weakref.WeakValueDictionary[int, Deferred] = weakref.WeakValueDictionary()
@@ -162,15 +152,19 @@ class Log(EagerDispatchMode):
         self._constants: dict[int, weakref.WeakSet[Constant]] = defaultdict(weakref.WeakSet)
         self._lock = threading.RLock()
 
-    def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_dispatch__(self, func: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         return self.run(func, args, kwargs or {})
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        with self._lock, unobserved(), DisableTorchDispatch(), DisableAutocast():
+        with self._lock, swap.unobserved(), DisableTorchDispatch(), DisableAutocast():
             yield
+
+    def close(self) -> None:
+        """Log no more operators, and free every storage that can be computed again."""
+        self.closed = True
+        swap.retire(None)
+        self.touch(None, keep=0)
 
     def touch(self, cell: Cell | None, keep: int = _RECENT) -> None:
         """Note that `cell` was used, and free all but the last `keep` storages that have a recipe."""
@@ -180,7 +174,7 @@ class Log(EagerDispatchMode):
             stale.storage = None
         self._recent = [weakref.ref(c) for c in recent[:keep]]
 
-    def run(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         with self._lock, DisableTorchFunction():
             inputs = tensors_in((args, kwargs))
             written = written_by(func, args, kwargs)
@@ -204,10 +198,9 @@ class Log(EagerDispatchMode):
         return [t for t in self.tensors.values() if is_deferred(t)]
 
     def constant(self, tensor: Tensor, written: bool) -> Constant:
-        constant = Constant(tensor)
+        constant = Constant(tensor, written=written)
         if written or tensor.nbytes < _SMALL:
             constant.copy()
-            constant.written = written
         else:
             self._constants[storage_id(tensor)].add(constant)
         return constant
@@ -225,13 +218,7 @@ class _Run:
     """One operator, run on real memory and logged."""
 
     def __init__(
-        self,
-        log: Log,
-        func: OpOverload,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        inputs: list[Tensor],
-        written: list[Tensor],
+        self, log: Log, func: OpOverload, args: Args, kwargs: Kwargs, inputs: list[Tensor], written: list[Tensor]
     ) -> None:
         self.log, self.func, self.args, self.kwargs, self.written = log, func, args, kwargs, written
         deferred = [t for t in inputs if isinstance(t, Deferred)]
@@ -252,13 +239,10 @@ class _Run:
         args, kwargs = map_leaves((self.args, self.kwargs), Tensor, self._unwrap)
         result = self.func(*args, **kwargs)
         if call is not None:
-            if call.random_state is not None and torch.equal(call.random_state, torch.get_rng_state()):
-                call.random_state = None
+            call.finish()
             for position, (cell, operand) in enumerate(zip(self.cells, self.operands, strict=True)):
                 if operand.written:
-                    cell.storage, cell.recipe = self.storages[cell], Recipe(call, position)
-                    cell.nbytes = self.storages[cell].nbytes()
-                    self.log.touch(cell)
+                    cell.rewrite(self.storages[cell], Recipe(call, position))
         cells = {storage_key(storage): cell for cell, storage in self.storages.items()}
         real = {storage_id(t) for t in tensors_in((self.args, self.kwargs)) if not is_deferred(t)}
         for target in self.written:
@@ -277,7 +261,7 @@ class _Run:
                 if call is None or storage.nbytes() < _SMALL:
                     return leaf
                 if storage.nbytes() >= LARGE:
-                    self.log.heap.bypass()
+                    self.log.heap.bypass(True)
                 cells[key] = Cell(self.log, storage.nbytes(), Recipe(call, position), storage)
                 self.log.touch(cells[key])
             return cells[key].wrap(View.of(leaf))
@@ -288,11 +272,11 @@ class _Run:
         with torch.inference_mode(self.args[0].is_inference()):
             return map_leaves(result, Tensor, wrap)
 
-    def _unwrap(self, leaf: Any) -> Any:
+    def _unwrap(self, leaf: Tensor) -> Tensor:
         return self.plain[id(leaf)] if is_deferred(leaf) else leaf
 
     def _describe(self) -> Call:
-        def describe(leaf: Any) -> Any:
+        def describe(leaf: Any) -> Argument | Tensor | Constant | Draws:
             if isinstance(leaf, Deferred) and leaf._pp_cell in self.cells:
                 return Argument(self.cells.index(leaf._pp_cell), View.of(leaf))
             if isinstance(leaf, Tensor) and leaf.is_meta:
@@ -332,7 +316,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
     if is_deferred(tensor):
         return True
     special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg() or tensor.is_meta
-    return tensor.layout == torch.strided and not special and real_class(tensor) is type(tensor)
+    return tensor.layout == torch.strided and not special and swap.real_class(tensor) is type(tensor)
 
 
 def _is_pure_view(func: OpOverload) -> bool:
@@ -341,7 +325,7 @@ def _is_pure_view(func: OpOverload) -> bool:
     return (func.is_view or torch.Tag.inplace_view in func.tags) and not composite
 
 
-def _ignores_first_values(func: OpOverload, args: Sequence[Any]) -> bool:
+def _ignores_first_values(func: OpOverload, args: Args) -> bool:
     if func.namespace != "aten" or not args or not isinstance(first := args[0], Deferred):
         return False
     name = func.overloadpacket.__name__
@@ -357,20 +341,20 @@ def _assign_data(target: Tensor, value: Tensor) -> None:
         value._pp_cell.adopt(target)
     elif isinstance(target, Deferred):
         with target._pp_cell.log.working():
-            donor = alias(value)
-            unmask(target, donor)
-            retire(donor)
+            donor = swap.alias(value)
+            swap.unmask(target, donor)
+            swap.retire(donor)
     elif isinstance(value, Deferred):
         cell = value._pp_cell
         with cell.log.working():
             if type(target) in (Tensor, nn.Parameter) and not cell.log.closed:
                 donor = cell.wrap(View.of(value))
-                disguise(target, donor)
+                swap.disguise(target, donor)
                 cell.adopt(target)  # type: ignore[arg-type]
             else:
                 donor = plain_view(value, Cell.pin)
-                swap_parameter(target, donor, type(target))
-            retire(donor)
+                swap.swap_parameter(target, donor, type(target))
+            swap.retire(donor)
 
 
-on_data_assignment(_assign_data)
+swap.on_data_assignment(_assign_data)

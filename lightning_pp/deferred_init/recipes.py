@@ -3,7 +3,7 @@
 import ctypes
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from lightning_pp.errors import PipelineError
+from lightning_pp.tensors.storageless import Args, Kwargs
 from lightning_pp.tensors.swap import alias
 from lightning_pp.utils.torch_compat import OpOverload
 from lightning_pp.utils.trees import map_leaves, tensors_in
@@ -30,9 +31,8 @@ class View(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
 
     def on(self, storage: UntypedStorage) -> Tensor:
-        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(
-            storage, self.offset, self.shape, self.stride
-        )
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.stride)
 
 
 class Recipe(NamedTuple):
@@ -58,23 +58,26 @@ class Argument(NamedTuple):
 class Constant:
     """A real tensor that a call reads. It is copied only before it changes, so a mapped file stays on disk."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, *, written: bool) -> None:
         self._tensor = alias(tensor)
         self._checksum: int | None = _checksum(tensor)
-        self.written = False
+        self._written = written  # The call changes it, so each run gets a copy.
 
     def copy(self) -> None:
         if self._checksum is not None:
-            self._tensor, self._checksum = self.value().clone(), None
+            self._tensor, self._checksum = self._checked().clone(), None
 
     def value(self) -> Tensor:
+        return self._checked().clone() if self._written else self._checked()
+
+    def _checked(self) -> Tensor:
         if self._checksum is not None and self._checksum != _checksum(self._tensor):
             raise PipelineError(
                 f"A tensor of shape {tuple(self._tensor.shape)} was used to initialise a weight in `configure_model`, "
                 "and its memory was then overwritten from outside, for instance through NumPy. "
                 "Initialise the weight from a `.clone()` of it."
             )
-        return self._tensor.clone() if self.written else self._tensor
+        return self._tensor
 
 
 class Draws(NamedTuple):
@@ -87,17 +90,22 @@ class Draws(NamedTuple):
 @dataclass(eq=False, repr=False)
 class Call:
     func: OpOverload
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
     operands: list[Operand]
     default_dtype: torch.dtype
     random_state: Tensor | None
+
+    def finish(self) -> None:
+        """After the first run: a call that drew no random numbers need not keep the generator's 5 kB of state."""
+        if self.random_state is not None and torch.equal(self.random_state, torch.get_rng_state()):
+            self.random_state = None
 
     def needs(self) -> list[Recipe]:
         return [operand.recipe for operand in self.operands if operand.recipe is not None]
 
     def run(self, storages: list[UntypedStorage]) -> list[UntypedStorage]:
-        def build(leaf: Any) -> Any:
+        def build(leaf: Any) -> Tensor | torch.Generator:
             if isinstance(leaf, Argument):
                 return leaf.view.on(storages[leaf.operand])
             if isinstance(leaf, Draws):

@@ -1,12 +1,13 @@
 """What an operator would return and write, worked out by its meta kernel without any values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_pp.tensors.storageless import Args, Kwargs
 from lightning_pp.utils.torch_compat import OpOverload, schema_of
 from lightning_pp.utils.trees import map_leaves, tensors_in
 
@@ -29,11 +30,11 @@ class _Input(NamedTuple):
 
 
 class Inferred(NamedTuple):
-    result: Any
+    result: object
     written: list[TensorMeta]
     """The layouts, afterwards, of the tensors that `written_by` lists."""
 
-    def rebuild(self, inputs: list[Tensor], wrap: Callable[[Any], Any]) -> Any:
+    def rebuild(self, inputs: list[Tensor], wrap: Callable[[Any], Tensor]) -> object:
         """The result, with the inputs that it returns put back and `wrap` applied to the other tensors."""
         return map_leaves(
             self.result,
@@ -47,33 +48,32 @@ def meta_of(tensor: Tensor) -> TensorMeta:
 
 
 @cache
-def _written_arguments(func: OpOverload) -> list[tuple[int, str]]:
-    return [(i, a.name) for i, a in enumerate(schema_of(func).arguments) if a.alias_info and a.alias_info.is_write]
+def _written_arguments(func: OpOverload) -> dict[int, str]:
+    return {i: a.name for i, a in enumerate(schema_of(func).arguments) if a.alias_info and a.alias_info.is_write}
 
 
 @cache
 def _statistics_arguments(func: OpOverload) -> list[int]:
     """The normalisations' schemas do not declare that they update their statistics: (mean, variance, whether)."""
     names = [argument.name for argument in schema_of(func).arguments]
-    wanted = [
-        names.index(name) for name in ("running_mean", "running_var", "training", "use_input_stats") if name in names
-    ]
+    roles = ("running_mean", "running_var", "training", "use_input_stats")
+    wanted = [names.index(name) for name in roles if name in names]
     return wanted if len(wanted) == 3 and "momentum" in names and not _written_arguments(func) else []
 
 
-def written_by(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+def written_by(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
     """The tensors that the call changes."""
-    written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written_arguments(func)]
+    written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written_arguments(func).items()]
     if (statistics := _statistics_arguments(func)) and args[statistics[2]]:
         written += [args[i] for i in statistics[:2]]
     return tensors_in(written)
 
 
-def infer(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Inferred | None:
+def infer(func: OpOverload, args: Args, kwargs: Kwargs) -> Inferred | None:
     """None if the result's shape, or a Python value in it, depends on values. Wrong shapes raise torch's own error."""
     elementwise = _is_elementwise(func)
 
-    def key(value: Any) -> Any:
+    def key(value: object) -> Hashable:
         if isinstance(value, Tensor):
             return meta_of(value)
         if isinstance(value, list | tuple):
@@ -89,7 +89,7 @@ def infer(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Infe
 
 class _Constant(NamedTuple):
     kind: type  # 1, 1.0 and True are equal, but promote differently.
-    value: Any
+    value: Hashable
 
 
 @cache
@@ -98,7 +98,9 @@ def _is_elementwise(func: OpOverload) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _infer(func: OpOverload, arg_keys: Any, kwarg_keys: Any, default_dtype: torch.dtype) -> Inferred | None:
+def _infer(
+    func: OpOverload, arg_keys: Hashable, kwarg_keys: tuple[tuple[str, Hashable], ...], default_dtype: torch.dtype
+) -> Inferred | None:
     def build(key: Any) -> Any:
         if isinstance(key, TensorMeta):
             if key.stride is None:
@@ -129,7 +131,7 @@ def _infer(func: OpOverload, arg_keys: Any, kwarg_keys: Any, default_dtype: torc
     positions = {id(t): i for i, t in enumerate(tensors_in((args, kwargs)))}
     returned = {id(t) for t in written}
 
-    def describe(leaf: Tensor) -> Any:
+    def describe(leaf: Tensor) -> _Input | TensorMeta:
         return _Input(positions[id(leaf)]) if id(leaf) in returned else meta_of(leaf)
 
     return Inferred(map_leaves(result, Tensor, describe), [meta_of(t) for t in written])

@@ -15,7 +15,7 @@ import copy
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -24,19 +24,10 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_pp.errors import PipelineError
+from lightning_pp.tensors import swap
 from lightning_pp.tensors.meta_ops import EXPOSES_MEMORY, READS_VALUES, TensorMeta, infer, meta_of, written_by
-from lightning_pp.tensors.storageless import StoragelessTensor
-from lightning_pp.tensors.swap import (
-    alias,
-    disguise,
-    on_data_assignment,
-    overlap,
-    retire,
-    sharers,
-    unmask,
-    unobserved,
-    watch_data_assignments,
-)
+from lightning_pp.tensors.storageless import Args, Func, Kwargs, StoragelessTensor, Types
+from lightning_pp.tensors.swap import alias, overlap, unobserved
 from lightning_pp.utils.torch_compat import (
     DATA_TYPE_CHECK,
     DisableTorchFunction,
@@ -45,7 +36,7 @@ from lightning_pp.utils.torch_compat import (
     schema_of,
     storage_id,
 )
-from lightning_pp.utils.trees import leaves, tensors_in
+from lightning_pp.utils.trees import tensors_in
 
 _REMEDY = "it lives on another rank; enter `with trainer.strategy.full_weights():` on all ranks"
 _READS = READS_VALUES | EXPOSES_MEMORY | {"backward"}
@@ -87,7 +78,7 @@ class Placeholder(StoragelessTensor):
         # The initialisers that read what they have drawn skip meta tensors, and have no other hook.
         return sys._getframe(1).f_globals.get("__name__") == nn.init.__name__
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"Placeholder({self.label!r}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def __format__(self, format_spec: str) -> str:
@@ -106,15 +97,13 @@ class Placeholder(StoragelessTensor):
         return twin
 
     @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(cls, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if any(hasattr(kind, "_pp_goes_first") for kind in types):
             return NotImplemented
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if name in _READS or func is torch.autograd.grad:
-            raise _unreadable(_first_placeholder(args, kwargs).label, f"`{name}`")
+            raise _unreadable(cls.first_in(args, kwargs).label, f"`{name}`")
         with DisableTorchFunctionSubclass():
             if name == "__get__":
                 return func(*args)
@@ -137,7 +126,7 @@ class Placeholder(StoragelessTensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        cls, func: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         with DisableTorchFunction():
             if _is_pairwise(func) and not any(map(is_placeholder, (*args, *(kwargs or {}).values()))):
@@ -168,7 +157,7 @@ def fill(tensor: Tensor, value: Tensor) -> None:
     if isinstance(value, Placeholder):
         raise _unreadable(value.label, "Filling a weight")
     with unobserved():
-        unmask(tensor, alias(value))
+        swap.unmask(tensor, alias(value))
 
 
 def protect(tensor: Tensor, name: str) -> None:
@@ -183,7 +172,7 @@ def unprotect(tensor: Tensor) -> None:
 def _make(layout: TensorMeta, device: torch.device, label: str) -> Placeholder:
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    watch_data_assignments()
+    swap.watch_data_assignments()
     made = Placeholder.make(layout.shape, layout.dtype, device, layout.stride)
     made._pp_label = label
     return made
@@ -192,7 +181,7 @@ def _make(layout: TensorMeta, device: torch.device, label: str) -> Placeholder:
 def _vacate(tensor: Tensor, layout: TensorMeta, device: torch.device, label: str) -> Tensor:
     """Make `tensor` a placeholder, and return its old contents."""
     donor = _make(layout, device, label)
-    disguise(tensor, donor)
+    swap.disguise(tensor, donor)
     return donor
 
 
@@ -200,13 +189,9 @@ def _unreadable(label: str, action: str) -> PipelineError:
     return PipelineError(f"{action} needs the value of `{label}`, but {_REMEDY}.")
 
 
-def _first_placeholder(args: Sequence[Any], kwargs: dict[str, Any]) -> Placeholder:
-    return leaves((args, kwargs), Placeholder)[0]
-
-
-def _run(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _run(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """Run an operator on shapes alone."""
-    source = _first_placeholder(args, kwargs)
+    source = Placeholder.first_in(args, kwargs)
     if "c10d" in func.namespace:
         raise _unreadable(source.label, "A collective")
     inferred = infer(func, args, kwargs)
@@ -240,14 +225,14 @@ def _is_pairwise(func: OpOverload) -> bool:
     return schema.name.startswith(("aten::_foreach_", "aten::_fused_")) and "List" in str(schema.arguments[0].type)
 
 
-def _run_pairwise(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _run_pairwise(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """Run an operator on parallel lists: for real where a position holds no placeholder, on shapes elsewhere."""
     count = len(args[0])
     lists = [value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple) and value]
     if any(len(value) != count for value in lists):
         raise RuntimeError(f"The lists given to `{func.overloadpacket.__name__}` must have the same length.")
 
-    def at(positions: list[int]) -> tuple[list[Any], dict[str, Any]]:
+    def at(positions: list[int]) -> tuple[Args, Kwargs]:
         def pick(value: Any) -> Any:
             if isinstance(value, Tensor) and value.shape == (count,):
                 return value[positions]
@@ -268,21 +253,15 @@ def _settle(write: _Write) -> None:
     """Apply the effects of a write that was not computed."""
     target, layout, label = write
     with unobserved():
-        if not isinstance(target, Placeholder):
-            _infect(target, label)
-        else:
-            for neighbour in _real(target._pp_neighbours):
-                _infect(neighbour, label)
+        for tensor in (ref() for ref in target._pp_neighbours) if isinstance(target, Placeholder) else [target]:
+            if tensor is not None and not is_placeholder(tensor):
+                _infect(tensor, label)
         if layout != meta_of(target):
             _SET_DATA(target, _make(layout, target.device, label))
 
 
-def _real(references: Sequence[weakref.ref[Tensor]]) -> Iterator[Tensor]:
-    return (t for t in (ref() for ref in references) if t is not None and not is_placeholder(t))
-
-
 def _infect(target: Tensor, label: str) -> None:
-    others = [t for t in sharers(target) if t is not target]
+    others = [t for t in swap.sharers(target) if t is not target]
     victims = [target, *(t for t in others if overlap(t, target))]
     for victim in victims:
         _refuse_if_protected(victim, label)
@@ -319,7 +298,7 @@ def _assign_to_real(target: Tensor, value: Tensor) -> None:
     if isinstance(value, Placeholder) and not isinstance(target, Placeholder):
         _refuse_if_protected(target, value.label)
         with unobserved():
-            retire(_vacate(target, meta_of(value), value.device, value.label))
+            swap.retire(_vacate(target, meta_of(value), value.device, value.label))
 
 
-on_data_assignment(_assign_to_real)
+swap.on_data_assignment(_assign_to_real)
