@@ -152,7 +152,6 @@ class ShardReader:
         self.folder = folder
         self._checksums: Checksums = {}
         self._streams: dict[str, IO[bytes]] = {}
-        weakref.finalize(self, _close, self._streams)
         data = folder.fs.cat_file((folder / INDEX).path)
         try:
             index = _IndexUnpickler(io.BytesIO(data)).load().state
@@ -181,7 +180,9 @@ class ShardReader:
         files = {chunk.file for chunk in chunks}
         # An open local file stays readable when a later save replaces the checkpoint.
         if self.folder.is_local and len(files) <= _HELD_OPEN:
-            self._streams.update({file: open((self.folder / file).path, "rb") for file in files})  # noqa: SIM115
+            for file in files:
+                stream = self._streams[file] = open((self.folder / file).path, "rb")  # noqa: SIM115
+                weakref.finalize(self, stream.close)
 
     def tensor(self, name: str) -> LazyTensor:
         if name not in self._tensors:
@@ -223,8 +224,3 @@ def require_files(folder: FsPath, chunks: Sequence[Chunk | WrittenChunk], remedy
             raise CheckpointError(f"the shard {chunk.file} is missing. {remedy}")
         if sizes[chunk.file] < chunk.offset + chunk.length:
             raise CheckpointError(f"the shard {chunk.file} is truncated. {remedy}")
-
-
-def _close(streams: dict[str, IO[bytes]]) -> None:
-    for stream in streams.values():
-        stream.close()

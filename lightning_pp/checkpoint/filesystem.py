@@ -31,6 +31,13 @@ class FsPath:
         fs, path = url_to_fs(url)
         return cls(fs, path, path if isinstance(fs, LocalFileSystem) else url)
 
+    @classmethod
+    def if_known(cls, url: str | os.PathLike[str]) -> FsPath | None:
+        """None for a download link, and for a scheme that only a custom CheckpointIO understands."""
+        with suppress(ValueError, ImportError):
+            return None if os.fspath(url).startswith(("http://", "https://")) else cls.of(url)
+        return None
+
     def __truediv__(self, name: str) -> FsPath:
         return FsPath(self.fs, f"{self.path}/{name}", f"{self.url}/{name}")
 

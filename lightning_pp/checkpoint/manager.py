@@ -28,6 +28,7 @@ from lightning_pp.checkpoint.save_planner import SavePlanner, is_absent
 from lightning_pp.checkpoint.sharded_tensor import ShardedTensorSpec, gather
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import CheckpointError
+from lightning_pp.sharding.optimizer import ShardedOptimizer
 from lightning_pp.sharding.param_shard import ParamShard, ParamState, StateReader
 from lightning_pp.tensors.placeholder import drop, is_placeholder
 from lightning_pp.utils import trees
@@ -35,10 +36,6 @@ from lightning_pp.utils.profiling import Phase, phase
 from lightning_pp.utils.trees import Path
 
 PathLike = str | os.PathLike[str]
-
-
-class Engine(Protocol):
-    def pieces(self) -> list[ParamShard]: ...
 
 
 class CheckpointPlugin(Protocol):
@@ -76,7 +73,7 @@ class CheckpointManager:
     """Saves in the form ``state_dict_type``, and loads either form. Only rank 0 writes through the CheckpointIO."""
 
     def __init__(self, state_dict_type: str) -> None:
-        self.sharded = state_dict_type == "sharded"
+        self._sharded = state_dict_type == "sharded"
         self.state_dict_type = state_dict_type
         self._catalog: SavePlanner | None = None
         self._resumed: _Resumed | None = None
@@ -88,12 +85,12 @@ class CheckpointManager:
         return type(self), (self.state_dict_type,)
 
     @phase(Phase.CHECKPOINT)
-    def model_state(self, module: nn.Module, engine: Engine | None, mesh: Mesh) -> dict[str, Any]:
+    def model_state(self, module: nn.Module, engine: ShardedOptimizer | None, mesh: Mesh) -> dict[str, Any]:
         """Give the state dict: whole on rank 0 in the full form, and otherwise with placeholders."""
         self._catalog = SavePlanner(mesh)
         action = "collect the model's state"
         state, plan = self._catalog.model_state(module, _pieces(engine, mesh), action)
-        if self.sharded:
+        if self._sharded:
             return state
         whole = gather(plan.values(), mesh.world_host, action)
         # Tied keys share memory, as in a plain state dict.
@@ -101,7 +98,7 @@ class CheckpointManager:
 
     @phase(Phase.CHECKPOINT)
     def optimizer_state(
-        self, module: nn.Module, optimizer: Optimizer, engine: Engine | None, mesh: Mesh
+        self, module: nn.Module, optimizer: Optimizer, engine: ShardedOptimizer | None, mesh: Mesh
     ) -> dict[str, Any]:
         """Give the stock state dict: whole on rank 0 in the full form, and otherwise with placeholders."""
         catalog = self._catalog = self._catalog or SavePlanner(mesh)
@@ -116,7 +113,7 @@ class CheckpointManager:
 
         located = states.locate_states(module, pieces, mesh.world_host, action)
         spreads = trees.leaves(located, ShardedTensorSpec)
-        values = {} if self.sharded else gather(spreads, mesh.world_host, action)
+        values = {} if self._sharded else gather(spreads, mesh.world_host, action)
         for spread in spreads:
             if spread in values:
                 catalog.remember(spread, None)
@@ -141,11 +138,11 @@ class CheckpointManager:
         catalog, self._catalog = self._catalog or SavePlanner(mesh), None
         action = f"save the checkpoint {path}"
         checkpoint = formats.stamp(catalog.complete_modules(checkpoint, action), extra)
-        plan = catalog.locate(checkpoint, action, everything=self.sharded)
+        plan = catalog.locate(checkpoint, action, everything=self._sharded)
         spreads = list(dict.fromkeys(plan.values()))
         write = partial(self._write, checkpoint_io, storage_options, action)
 
-        if not self.sharded:
+        if not self._sharded:
             whole = gather(spreads, group, action)
 
             def write_file() -> None:
@@ -183,7 +180,7 @@ class CheckpointManager:
             # The checkpoint that supersedes this one may be the one that failed.
             if self._failures:
                 return
-            place = _place(path)
+            place = FsPath.if_known(path)
             if place and place.is_folder() and place.is_sharded():
                 atomic_write.remove_folder(place, checkpoint_io.plugin.remove_checkpoint)
             else:
@@ -206,14 +203,14 @@ class CheckpointManager:
         stock = checkpoint_io.is_stock("load_checkpoint")
 
         def load_file(url: PathLike) -> object:
-            place = _place(url)
+            place = FsPath.if_known(url)
             if stock and place and place.is_local and zipfile.is_zipfile(place.path):
                 return torch.load(place.path, map_location="cpu", weights_only=weights_only, mmap=True)
             return checkpoint_io.plugin.load_checkpoint(url, weights_only=weights_only)
 
         def read() -> dict[str, Any]:
             url: Any = path
-            if given := _place(path):
+            if given := FsPath.if_known(path):
                 given.fs.invalidate_cache()
                 place = atomic_write.current(given)
                 if place.is_sharded() or (stock and place.exists() and not place.is_file() and place.listing()):
@@ -275,7 +272,7 @@ class CheckpointManager:
 
     def _begin_file(self, path: PathLike, checkpoint_io: CheckpointPlugin) -> AtomicWrite | None:
         """Stage a file, unless a custom CheckpointIO might give its path a meaning of its own."""
-        place, stock = _place(path), checkpoint_io.is_stock("save_checkpoint")
+        place, stock = FsPath.if_known(path), checkpoint_io.is_stock("save_checkpoint")
         if place is None:
             return None
         if not atomic_write.is_replaceable(place):
@@ -379,7 +376,7 @@ class CheckpointManager:
             raise failure
 
 
-def _pieces(engine: Engine | None, mesh: Mesh) -> list[ParamShard]:
+def _pieces(engine: ShardedOptimizer | None, mesh: Mesh) -> list[ParamShard]:
     # Every rank asks, in case the engine has ranks agree on something first.
     pieces = engine.pieces() if engine is not None else []
     return pieces if mesh.replicate_group.rank() == 0 else []
@@ -392,13 +389,3 @@ def _compact(_: Path, leaf: Any) -> object:
     if type(leaf) not in (Tensor, nn.Parameter) or leaf.layout != torch.strided or is_absent(leaf):
         return leaf
     return leaf.detach().clone() if leaf.untyped_storage().nbytes() > leaf.nbytes else leaf
-
-
-def _place(path: PathLike) -> FsPath | None:
-    """None for a download link, and for a scheme that only a custom CheckpointIO understands."""
-    if os.fspath(path).startswith(("http://", "https://")):
-        return None
-    try:
-        return FsPath.of(path)
-    except (ValueError, ImportError):
-        return None

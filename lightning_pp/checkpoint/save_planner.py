@@ -35,12 +35,8 @@ class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     has_value: bool
-    parameter: str | None = None  # The name of the parameter whose memory it has.
-    spec_index: int | None = None  # If the planner handed the tensor out, the spec that it stands for.
-
-    @classmethod
-    def of(cls, keys: Path, tensor: Tensor) -> TensorInfo:
-        return cls(keys, tuple(tensor.shape), tensor.dtype, not is_absent(tensor))
+    parameter: str | None  # The name of the parameter whose memory it has.
+    spec_index: int | None  # If the planner handed the tensor out, the spec that it stands for.
 
 
 Listing = dict[Path, TensorInfo]
@@ -74,7 +70,6 @@ class SavePlanner:
         """Give the module's own state dict, and where the value of each tensor in it is."""
         mesh, group = self.mesh, self.mesh.world_host
         state = agree(group, action, module.state_dict)
-        found = {keys: tensor for keys, tensor in self._tensors(state).items() if not _is_extra(keys[0])}
         parameters = dict(module.named_parameters())
 
         def own_masters() -> Iterator[tuple[PartReport, Tensor]]:
@@ -84,18 +79,12 @@ class SavePlanner:
                 shape = tuple(parameters[name].shape)
                 yield PartReport((name,), name, shape, piece.master.dtype, piece.start, piece.stop), piece.master
 
-        def own_listing() -> Iterator[TensorInfo]:
-            # State-dict hooks rename entries, so a parameter is recognised by its memory.
-            names = {_memory(parameter): name for name, parameter in parameters.items()}
-            names.pop(None, None)
-            for keys, tensor in found.items():
-                yield TensorInfo.of(keys, tensor)._replace(parameter=names.get(_memory(tensor)))
-
         def own_extra_states() -> dict[str, Any]:
             keys = _extra_keys(module, state) if mesh.rank and not mesh.replica else []
             return {key: require_plain(trees.to_host(state[key]), f"`{key}`") for key in keys}
 
-        listings = self._share_listings(action, own_listing())
+        weights = {key: value for key, value in state.items() if not _is_extra(key)}
+        found, listings = self._share_listings(weights, parameters, action)
         extra_states = share(group, action, own_extra_states)
         by_name = {spread.name: spread for spread in locate_parts(group, action, own_masters).values()}
         plan = {}
@@ -113,14 +102,7 @@ class SavePlanner:
 
     def locate(self, checkpoint: dict[str, Any], action: str, *, everything: bool) -> Plan:
         """Find the tensors that rank 0 lacks. With `everything`, also weights, and whatever some other rank lacks."""
-        found: dict[Path, Tensor] = {}
-
-        def own_listing() -> Iterator[TensorInfo]:
-            found.update(self._tensors(checkpoint))
-            for keys, tensor in found.items():
-                yield TensorInfo.of(keys, tensor)._replace(spec_index=self._spec_index.get(id(tensor)))
-
-        listings = self._share_listings(action, own_listing())
+        found, listings = self._share_listings(checkpoint, {}, action)
         plan = {}
         for keys, first in listings[0].items():
             if first.spec_index is not None:
@@ -162,14 +144,25 @@ class SavePlanner:
 
         return agree(group, action, lambda: complete() if group.rank() == 0 else checkpoint)
 
-    def _share_listings(self, action: str, own: Iterator[TensorInfo]) -> list[Listing]:
-        """Each rank's listing. Only the first replica's ranks have one, so only they run `own`."""
-        reports = share_records(self.mesh.world_host, action, TensorInfo, lambda: () if self.mesh.replica else own)
-        return [{info.keys: info for info in report} for report in reports]
+    def _share_listings(
+        self, tree: dict[str, Any], parameters: dict[str, nn.Parameter], action: str
+    ) -> tuple[dict[Path, Tensor], list[Listing]]:
+        """This rank's tensors in `tree`, and every rank's listing of its own. Only the first replica lists any."""
+        found: dict[Path, Tensor] = {}
 
-    def _tensors(self, tree: dict[str, Any]) -> dict[Path, Tensor]:
-        """Rank 0's sparse and quantized tensors cannot be cut into parts, and are saved as they stand."""
-        return {keys: t for keys, t in trees.leaves_by_path(tree, Tensor).items() if self.mesh.rank or is_dense(t)}
+        def own_listing() -> Iterator[TensorInfo]:
+            # State-dict hooks rename entries, so a parameter is recognised by its memory.
+            names: dict[Hashable, str] = {_memory(p): name for name, p in parameters.items() if _memory(p)}
+            for keys, tensor in trees.leaves_by_path({} if self.mesh.replica else tree, Tensor).items():
+                # Rank 0's sparse and quantized tensors cannot be cut into parts, and are saved as they stand.
+                if self.mesh.rank or is_dense(tensor):
+                    found[keys] = tensor
+                    name = names.get(_memory(tensor)) if names else None
+                    index = self._spec_index.get(id(tensor))
+                    yield TensorInfo(keys, tuple(tensor.shape), tensor.dtype, not is_absent(tensor), name, index)
+
+        reports = share_records(self.mesh.world_host, action, TensorInfo, own_listing)
+        return found, [{info.keys: info for info in report} for report in reports]
 
     def _whole(self, info: TensorInfo, rank: int, found: dict[Path, Tensor]) -> ShardedTensorSpec:
         local = {0: found[info.keys]} if rank == self.mesh.rank else {}

@@ -30,7 +30,6 @@ class FirstStepReducer:
         buckets = plan(slots, [0] * mesh.shard_count, flat=False, mesh=mesh, config=config)
         self._reduction = Zero2Reducer(buckets, Collectives(mesh, config), mesh, release=True)
         self._capture = GradAccumulator(self._reduction, release=True)
-        self._reduction.begin_batch()
         self._capture.begin()
 
     def backward_pass(

@@ -34,6 +34,7 @@ class GradAccumulator:
 
     def begin(self) -> None:
         reduction = self._reduction
+        reduction.begin_batch()
         reduction.call_before_launch(self._let_go)
         bound = []
         for bucket in reduction.buckets:
@@ -63,6 +64,7 @@ class GradAccumulator:
                 self._note_additions(slot)
                 slot.param.grad = None
         self._bound.clear()
+        self._reduction.abort_batch()
 
     @contextmanager
     def backward_pass(

@@ -30,9 +30,9 @@ class MasterWeights:
     def add(self, bucket: Bucket, given: dict[str, Tensor]) -> None:
         self._flatten(bucket)
         for slot in bucket.local:
-            value = self._weight(slot)
+            value = weight = self._weight(slot)
             if self.has_copies(bucket):
-                weight, device = value, torch.device("cpu") if self._offload else self._device
+                device = torch.device("cpu") if self._offload else self._device
                 pinned = self._offload and self._device.type == "cuda"
                 value = torch.empty_like(weight, dtype=widened(bucket.dtype), device=device, pin_memory=pinned)
                 source = given.get(slot.name)

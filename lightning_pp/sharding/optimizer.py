@@ -104,7 +104,6 @@ class ShardedOptimizer:
         if self._state is StepState.REDUCED:
             raise PipelineError("A batch began after the gradients were reduced. Call `step` or `zero` first.")
         self._roster.clear_idle_grads()
-        self._reduction.begin_batch()
         self._capture.begin()
         self._state = StepState.PRE_BACKWARD
 
@@ -120,7 +119,6 @@ class ShardedOptimizer:
     def abort_batch(self) -> None:
         """Stop capturing after an exception, without communication."""
         self._capture.abort()
-        self._reduction.abort_batch()
         self._leave_batch()
 
     def backward_pass(

@@ -12,11 +12,13 @@ finished at once: a view of the weights, compiled code, or a reference that the 
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections import UserDict
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,7 +26,7 @@ from torch import Tensor, nn
 from torch.distributed import Work
 
 from lightning_pp.sharding.buckets import Bucket
-from lightning_pp.sharding.references import KeptReferences
+from lightning_pp.sharding.references import keeps_reference
 from lightning_pp.tensors.storageless import Args, Func, Kwargs, Types, call_plainly, metadata_queries
 from lightning_pp.utils.profiling import Phase, phase
 from lightning_pp.utils.torch_compat import (
@@ -91,7 +93,8 @@ class PendingGathers:
 
     def __init__(self, model: nn.Module | None, device: torch.device) -> None:
         self._model, self._device = model, device
-        self._kept = KeptReferences()
+        self._reference_counts: list[int] = []
+        self._keeps_reference = False
         self._works: dict[Bucket, list[Work]] = {}
         self._homes: dict[Bucket, list[nn.Module] | None] = {}
         self._stream: torch.cuda.Stream | None = None
@@ -104,9 +107,12 @@ class PendingGathers:
         if any(bucket not in self._homes for bucket in buckets):
             self._find_homes(self._model, buckets)
         parameters = [slot.param for bucket in buckets for slot in bucket.slots]
-        plain = all(type(parameter) is nn.Parameter for parameter in parameters)
-        known = all(self._homes[bucket] is not None for bucket in buckets)
-        return plain and known and not self._kept.exist(self._model, parameters)
+        if any(type(p) is not nn.Parameter for p in parameters) or any(self._homes[b] is None for b in buckets):
+            return False
+        # The search is slow, so it is repeated only when the number of references to a parameter has changed.
+        if (counts := list(map(sys.getrefcount, parameters))) != self._reference_counts:
+            self._reference_counts, self._keeps_reference = counts, keeps_reference(self._model, parameters)
+        return not self._keeps_reference
 
     def _find_homes(self, model: nn.Module, buckets: list[Bucket]) -> None:
         homes: dict[int, list[nn.Module]] = {}
@@ -123,7 +129,7 @@ class PendingGathers:
     def expect(self, gathers: dict[Bucket, list[Work]], *, guard: bool) -> None:
         """Take over the gathers of an update. Without `guard`, wait for them."""
         if not guard:
-            for work in [work for works in gathers.values() for work in works]:
+            for work in chain(*gathers.values()):
                 work.wait()
             return
         call_before_compiling(_wait_for_all)  # The compiler must not see the stand-ins.
@@ -143,7 +149,7 @@ class PendingGathers:
     def abandon(self) -> None:
         """After a failure: complete the weights if the peers let that be done quickly, and stop guarding them."""
         with contextlib.suppress(RuntimeError):
-            for work in [work for works in self._works.values() for work in works]:
+            for work in chain(*self._works.values()):
                 work.wait(_LAST_CHANCE)
         for bucket in list(self._works):
             self._release(bucket)

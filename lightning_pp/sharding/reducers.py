@@ -70,9 +70,6 @@ class Reducer(ABC):
     def begin_batch(self) -> None: ...
 
     @abstractmethod
-    def end_batch(self) -> None: ...
-
-    @abstractmethod
     def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[BucketParam]:
         """Let the buckets of `chunks` launch as their gradients arrive. Returns the slots that they wait for."""
 
@@ -141,6 +138,9 @@ class Reducer(ABC):
             waiting.discard(slot)
             if not waiting:
                 self._advance()
+
+    def end_batch(self) -> None:
+        self._waiting.clear()
 
     def abort_batch(self) -> None:
         self._waiting.clear()
@@ -295,9 +295,6 @@ class Zero1Reducer(Reducer):
         # The queue is fixed once in a step: replicas may be at different points in it when a bucket is added.
         if self._state is ReducerState.IDLE:
             self._queue = deque(self._activate())
-
-    def end_batch(self) -> None:
-        self._waiting.clear()
 
     def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[BucketParam]:
         return self._await(self._launching(chunks, last), expected, set())

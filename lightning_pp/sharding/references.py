@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import sys
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -17,21 +16,8 @@ _OPAQUE = (Tensor, Optimizer, Dataset, DataLoader, ModuleType, type)
 _FRAMEWORKS = {"lightning_pp", "lightning", "pytorch_lightning"}
 
 
-class KeptReferences:
-    """Searches the model again only when the number of references to a parameter has changed."""
-
-    def __init__(self) -> None:
-        self._counts: list[int] = []
-        self._found = False
-
-    def exist(self, model: nn.Module, parameters: list[nn.Parameter]) -> bool:
-        if (counts := list(map(sys.getrefcount, parameters))) != self._counts:
-            self._counts, self._found = counts, _is_reachable(set(map(id, parameters)), model)
-        return self._found
-
-
-def _is_reachable(targets: set[int], model: nn.Module) -> bool:
-    modules = list(model.modules())
+def keeps_reference(model: nn.Module, parameters: list[nn.Parameter]) -> bool:
+    targets, modules = set(map(id, parameters)), list(model.modules())
     seen = set(map(id, modules))
     pending = [value for module in modules for name, value in vars(module).items() if name != PARAMETERS]
     while pending:
