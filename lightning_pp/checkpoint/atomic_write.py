@@ -28,7 +28,7 @@ class AtomicWrite:
         self.target, self.token, self.in_place = target, token or uuid.uuid4().hex[:12], in_place
         self._prefix = f"{target.beside('saving').name}-"
         self._staging = target.parent / (self._prefix + self.token)
-        self.place = target if in_place else self._staging / target.name
+        self.write_path = target if in_place else self._staging / target.name
 
     def begin(self, running: Collection[str]) -> None:
         """Clear away what killed saves to this path left. ``running`` has the tokens of saves still under way."""
@@ -36,40 +36,40 @@ class AtomicWrite:
         for name in parent.listing():
             if name.startswith(prefix) and name.removeprefix(prefix) not in running:
                 (parent / name).delete()
-        parent.fs.makedirs(self.place.parent.path, exist_ok=True)
+        parent.fs.makedirs(self.write_path.parent.path, exist_ok=True)
 
     def publish_file(self) -> None:
         if not self.in_place:
             # Lightning's own writer swallows a PermissionError.
-            if not self.place.exists():
-                raise CheckpointError(f"nothing was written at {self.place.url}. Check the folder's permissions.")
+            if not self.write_path.exists():
+                raise CheckpointError(f"nothing was written at {self.write_path.url}. Check the folder's permissions.")
             # A CheckpointIO may write further files beside the one that it was asked for.
             for name in self._staging.listing().keys() - {self.target.name}:
                 (self._staging / name).move(self.target.parent / name)
-            self.place.sync()
-            self._replace_target(by_folder=self.place.is_folder())
+            self.write_path.sync()
+            self._replace_target(by_folder=self.write_path.is_folder())
         self._tidy()
 
     def publish_folder(self, index: bytes, running: Collection[str]) -> None:
-        names = [name for name in self.place.listing() if name.startswith(trainer_file(self.token))]
+        names = [name for name in self.write_path.listing() if name.startswith(trainer_file(self.token))]
         if not names:
             raise CheckpointError("the CheckpointIO wrote no file into the folder. Use state_dict_type='full'.")
         for name in names:
-            (self.place / name).sync()
-        pending = self.place / f"index_{self.token}.tmp"
+            (self.write_path / name).sync()
+        pending = self.write_path / f"index_{self.token}.tmp"
         with pending.create() as stream:
             stream.write(index)
         if self.in_place or self.target.is_folder():
             if not self.in_place:
-                for name in self.place.listing().keys() - {pending.name}:
-                    (self.place / name).move(self.target / name)
+                for name in self.write_path.listing().keys() - {pending.name}:
+                    (self.write_path / name).move(self.target / name)
             pending.move(self.target / INDEX)
             with suppress(OSError):
                 for name in self.target.listing():
                     if (match := _OUR_FILE.fullmatch(name)) and match[1] != self.token and match[1] not in running:
                         (self.target / name).delete()
         else:
-            pending.move(self.place / INDEX)
+            pending.move(self.write_path / INDEX)
             self._replace_target(by_folder=True)
         self._tidy()
 
@@ -92,16 +92,16 @@ class AtomicWrite:
     def _replace_target(self, *, by_folder: bool) -> None:
         """A rename cannot replace a folder, or by one. Where no atomic exchange can, `current` bridges the gap."""
         if not (self.target.exists() if by_folder else self.target.is_folder()):
-            self.place.move(self.target)
+            self.write_path.move(self.target)
             return
-        if self.target.is_local and _exchange(self.place.path, self.target.path):
+        if self.target.is_local and _exchange(self.write_path.path, self.target.path):
             return
         aside = _aside(self.target)
         aside.parent.delete()
         aside.fs.makedirs(aside.parent.path, exist_ok=True)
         _transfer(self.target, aside)
         try:
-            _transfer(self.place, self.target)
+            _transfer(self.write_path, self.target)
         except Exception:
             self.target.delete()
             _transfer(aside, self.target)
@@ -117,30 +117,30 @@ def trainer_file(token: str) -> str:
     return f"trainer_{token}.pt"
 
 
-def is_replaceable(place: FsPath) -> bool:
+def is_replaceable(fs_path: FsPath) -> bool:
     """False for a folder that holds something other than a checkpoint or the remains of one."""
-    return not place.is_folder() or place.is_sharded() or all(map(_OUR_FILE.fullmatch, place.listing()))
+    return not fs_path.is_folder() or fs_path.is_sharded() or all(map(_OUR_FILE.fullmatch, fs_path.listing()))
 
 
-def current(place: FsPath) -> FsPath:
+def current(fs_path: FsPath) -> FsPath:
     """Where the checkpoint for this path is: at the path, unless a change of form was interrupted."""
-    if place.is_file() or place.is_sharded():
-        return place
-    aside = _aside(place)
-    return aside if aside.is_file() or aside.is_sharded() else place
+    if fs_path.is_file() or fs_path.is_sharded():
+        return fs_path
+    aside = _aside(fs_path)
+    return aside if aside.is_file() or aside.is_sharded() else fs_path
 
 
-def remove_folder(place: FsPath, remove_trainer_file: Callable[[str], None]) -> None:
-    _aside(place).parent.delete()
-    (place / INDEX).delete()
-    for name in place.listing():
+def remove_folder(fs_path: FsPath, remove_trainer_file: Callable[[str], None]) -> None:
+    _aside(fs_path).parent.delete()
+    (fs_path / INDEX).delete()
+    for name in fs_path.listing():
         if (match := _OUR_FILE.fullmatch(name)) and name.startswith(file := trainer_file(match[1])):
-            remove_trainer_file((place / file).url)
-    place.delete()
+            remove_trainer_file((fs_path / file).url)
+    fs_path.delete()
 
 
-def _aside(place: FsPath) -> FsPath:
-    return place.beside("replaced") / place.name
+def _aside(fs_path: FsPath) -> FsPath:
+    return fs_path.beside("replaced") / fs_path.name
 
 
 def _transfer(source: FsPath, target: FsPath) -> None:

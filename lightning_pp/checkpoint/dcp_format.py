@@ -52,7 +52,7 @@ class WrittenChunk(NamedTuple):
     length: int
 
 
-class _StoredTensor(NamedTuple):
+class _IndexEntry(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     chunks: list[Chunk]
@@ -79,17 +79,17 @@ def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[tuple[i
             start = index * row + end
 
 
-def write_shard(folder: FsPath, token: str, rank: int, spreads: Sequence[ShardedTensorSpec]) -> list[WrittenChunk]:
+def write_shard(folder: FsPath, token: str, rank: int, specs: Sequence[ShardedTensorSpec]) -> list[WrittenChunk]:
     """Write this rank's parts to one file."""
-    parts = [(i, s, part) for i, s in enumerate(spreads) for part in s.parts if part.rank == rank]
+    parts = [(i, s, part) for i, s in enumerate(specs) for part in s.parts if part.rank == rank]
     if not parts:
         return []
     file, offset, written = f"__{rank}_{token}.distcp", 0, []
     with (folder / file).create() as stream:
-        for index, spread, part in parts:
-            flat = spread.flat(part)
-            for start, stop in spread.chunks(part):
-                for corner, sizes in boxes(spread.shape, start, stop):
+        for index, spec, part in parts:
+            flat = spec.flat(part)
+            for start, stop in spec.chunks(part):
+                for corner, sizes in boxes(spec.shape, start, stop):
                     box = flat[start - part.start :][: math.prod(sizes)]
                     start += len(box)
                     blob = io.BytesIO()
@@ -103,21 +103,21 @@ def write_shard(folder: FsPath, token: str, rank: int, spreads: Sequence[Sharded
 
 
 def encode_index(
-    token: str, named: dict[str, ShardedTensorSpec], spreads: list[ShardedTensorSpec], written: list[WrittenChunk]
+    token: str, named: dict[str, ShardedTensorSpec], specs: list[ShardedTensorSpec], written: list[WrittenChunk]
 ) -> bytes:
     """The index of what `write_shard` has written for `spreads`. Tied weights are several names for one spec."""
     # The import takes about a second, and only sharded saves need it.
     from torch.distributed.checkpoint import metadata as dcp
 
-    chunks: dict[ShardedTensorSpec, list[WrittenChunk]] = {spread: [] for spread in spreads}
+    chunks: dict[ShardedTensorSpec, list[WrittenChunk]] = {spec: [] for spec in specs}
     for chunk in written:
-        chunks[spreads[chunk.spec_index]].append(chunk)
+        chunks[specs[chunk.spec_index]].append(chunk)
     entries: dict[str, Any] = {}
     storage = {}
-    for name, spread in named.items():
-        stored = [dcp.ChunkStorageMetadata(torch.Size(c.corner), torch.Size(c.sizes)) for c in chunks[spread]]
-        entries[name] = dcp.TensorStorageMetadata(dcp.TensorProperties(spread.dtype), torch.Size(spread.shape), stored)
-        for index, c in enumerate(chunks[spread]):
+    for name, spec in named.items():
+        layout = [dcp.ChunkStorageMetadata(torch.Size(c.corner), torch.Size(c.sizes)) for c in chunks[spec]]
+        entries[name] = dcp.TensorStorageMetadata(dcp.TensorProperties(spec.dtype), torch.Size(spec.shape), layout)
+        for index, c in enumerate(chunks[spec]):
             storage[dcp.MetadataIndex(name, c.corner, index)] = dcp_storage_info(c.file, c.offset, c.length)
     meta = dcp.StorageMeta(save_id=token)
     return pickle.dumps(dcp.Metadata(entries, {}, storage, meta, version="1.0.0"), protocol=4)
@@ -159,7 +159,7 @@ class ShardReader:
             if not re.fullmatch("[0-9a-f]+", self.token):
                 raise ValueError("another program wrote it")
             where = {(k.state["fqn"], tuple(k.state["offset"])): v.state for k, v in index["storage_data"].items()}
-            self._tensors: dict[str, _StoredTensor] = {}
+            self._tensors: dict[str, _IndexEntry] = {}
             for name, entry in index["state_dict_metadata"].items():
                 chunks = []
                 for box in entry.state["chunks"]:
@@ -167,7 +167,7 @@ class ShardReader:
                     at = where[name, corner]
                     chunks.append(Chunk(corner, sizes, at["relative_path"], at["offset"], at["length"]))
                 dtype = entry.state["properties"].state[0]
-                self._tensors[name] = _StoredTensor(tuple(entry.state["size"]), dtype, chunks)
+                self._tensors[name] = _IndexEntry(tuple(entry.state["size"]), dtype, chunks)
         except Exception as error:
             raise CheckpointError(
                 f"its index {INDEX} is damaged, or is not one that this version of lightning_pp writes ({error})."
@@ -175,7 +175,7 @@ class ShardReader:
 
     def open(self, checksums: Checksums) -> None:
         self._checksums = checksums
-        chunks = [chunk for stored in self._tensors.values() for chunk in stored.chunks]
+        chunks = [chunk for entry in self._tensors.values() for chunk in entry.chunks]
         require_files(self.folder, chunks, DAMAGED)
         files = {chunk.file for chunk in chunks}
         # An open local file stays readable when a later save replaces the checkpoint.

@@ -37,11 +37,11 @@ def split(
     """Give the trainer file's contents, in which marks replace the planned tensors, and the name that each mark has."""
     named: dict[str, ShardedTensorSpec] = {}
     marks = {}
-    for keys, spread in plan.items():
+    for keys, spec in plan.items():
         name = trees.dotted(keys)
         while name in named:
             name += "_"
-        named[name], marks[keys] = spread, MARK + name
+        named[name], marks[keys] = spec, MARK + name
     checksums: Checksums = {}
     for chunk in written:
         checksums.setdefault(chunk.file, {})[chunk.offset] = chunk.checksum
@@ -103,8 +103,8 @@ def consolidate(
     """
 
     def load(url: str) -> object:
-        place = FsPath.of(url)
-        with place.fs.open(place.path, "rb") as stream:
+        fs_path = FsPath.of(url)
+        with fs_path.fs.open(fs_path.path, "rb") as stream:
             return torch.load(stream, map_location="cpu", weights_only=weights_only)
 
     values: dict[Hashable, torch.Tensor] = {}
@@ -125,14 +125,14 @@ def consolidate(
         if not atomic_write.is_replaceable(target):
             raise CheckpointError(f"{target.url}: {NOT_A_CHECKPOINT}")
         checkpoint = trees.map_paths(read_folder(folder, load), read)
-        draft = atomic_write.AtomicWrite(target)
+        atomic = atomic_write.AtomicWrite(target)
         try:
-            draft.begin(())
-            with draft.place.create() as stream:
+            atomic.begin(())
+            with atomic.write_path.create() as stream:
                 torch.save(checkpoint, stream)
-            draft.publish_file()
+            atomic.publish_file()
         except BaseException:
-            draft.discard()
+            atomic.discard()
             raise
     except Exception as error:
         raise CheckpointError(f"Cannot consolidate {os.fspath(source)}: {describe(error)}") from error

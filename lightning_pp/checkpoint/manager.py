@@ -75,7 +75,7 @@ class CheckpointManager:
     def __init__(self, state_dict_type: str) -> None:
         self._sharded = state_dict_type == "sharded"
         self.state_dict_type = state_dict_type
-        self._catalog: SavePlanner | None = None
+        self._planner: SavePlanner | None = None
         self._resumed: _Resumed | None = None
         self._running: dict[str, str] = {}  # The path of each unfinished save, by its token.
         self._background: list[Future[None]] = []
@@ -85,42 +85,42 @@ class CheckpointManager:
         return type(self), (self.state_dict_type,)
 
     @phase(Phase.CHECKPOINT)
-    def model_state(self, module: nn.Module, engine: ShardedOptimizer | None, mesh: Mesh) -> dict[str, Any]:
+    def model_state(self, module: nn.Module, sharded_optimizer: ShardedOptimizer | None, mesh: Mesh) -> dict[str, Any]:
         """Give the state dict: whole on rank 0 in the full form, and otherwise with placeholders."""
-        self._catalog = SavePlanner(mesh)
+        self._planner = SavePlanner(mesh)
         action = "collect the model's state"
-        state, plan = self._catalog.model_state(module, _pieces(engine, mesh), action)
+        state, plan = self._planner.model_state(module, _own_shards(sharded_optimizer, mesh), action)
         if self._sharded:
             return state
         whole = gather(plan.values(), mesh.world_host, action)
         # Tied keys share memory, as in a plain state dict.
-        return trees.replace(state, {keys: whole[spread].detach() for keys, spread in plan.items() if whole})
+        return trees.replace(state, {keys: whole[spec].detach() for keys, spec in plan.items() if whole})
 
     @phase(Phase.CHECKPOINT)
     def optimizer_state(
-        self, module: nn.Module, optimizer: Optimizer, engine: ShardedOptimizer | None, mesh: Mesh
+        self, module: nn.Module, optimizer: Optimizer, sharded_optimizer: ShardedOptimizer | None, mesh: Mesh
     ) -> dict[str, Any]:
         """Give the stock state dict: whole on rank 0 in the full form, and otherwise with placeholders."""
-        catalog = self._catalog = self._catalog or SavePlanner(mesh)
+        planner = self._planner = self._planner or SavePlanner(mesh)
         action = "collect the optimizer's state"
         # Between a resume and the first step, the state is still only in the checkpoint.
         waiting = self._resumed.reader if self._resumed and self._resumed.optimizer() is optimizer else None
-        pieces = _pieces(engine, mesh)
-        stepped = any(piece.has_stepped for piece in pieces)
+        shards = _own_shards(sharded_optimizer, mesh)
+        stepped = any(shard.has_stepped for shard in shards)
         if all(share(mesh.world_host, action, lambda: waiting is not None and not stepped)) and waiting:
             return states.pack(module, optimizer, {name: dict(state) for name, state in waiting.states.items()})
         self._resumed = None
 
-        located = states.locate_states(module, pieces, mesh.world_host, action)
-        spreads = trees.leaves(located, ShardedTensorSpec)
-        values = {} if self._sharded else gather(spreads, mesh.world_host, action)
-        for spread in spreads:
-            if spread in values:
-                catalog.remember(spread, None)
+        located = states.locate_states(module, shards, mesh.world_host, action)
+        specs = trees.leaves(located, ShardedTensorSpec)
+        values = {} if self._sharded else gather(specs, mesh.world_host, action)
+        for spec in specs:
+            if spec in values:
+                planner.remember(spec, None)
             else:
-                values[spread] = torch.empty(spread.shape, dtype=spread.dtype, device="meta")
-                drop(values[spread], spread.name)
-                catalog.remember(spread, values[spread])
+                values[spec] = torch.empty(spec.shape, dtype=spec.dtype, device="meta")
+                drop(values[spec], spec.name)
+                planner.remember(spec, values[spec])
         located = trees.map_leaves(located, ShardedTensorSpec, values.__getitem__)
         return agree(mesh.world_host, action, lambda: states.pack(module, optimizer, located))
 
@@ -135,40 +135,40 @@ class CheckpointManager:
         extra: dict[str, Any],
     ) -> None:
         group = mesh.world_host
-        catalog, self._catalog = self._catalog or SavePlanner(mesh), None
+        planner, self._planner = self._planner or SavePlanner(mesh), None
         action = f"save the checkpoint {path}"
-        checkpoint = formats.stamp(catalog.complete_modules(checkpoint, action), extra)
-        plan = catalog.locate(checkpoint, action, everything=self._sharded)
-        spreads = list(dict.fromkeys(plan.values()))
+        checkpoint = formats.stamp(planner.complete_modules(checkpoint, action), extra)
+        plan = planner.locate(checkpoint, action, everything=self._sharded)
+        specs = list(dict.fromkeys(plan.values()))
         write = partial(self._write, checkpoint_io, storage_options, action)
 
         if not self._sharded:
-            whole = gather(spreads, group, action)
+            whole = gather(specs, group, action)
 
             def write_file() -> None:
                 self._raise_failure()
-                contents = trees.replace(checkpoint, {keys: whole[spread] for keys, spread in plan.items()})
-                draft = self._begin_file(path, checkpoint_io)
-                url = path if not draft or draft.in_place else draft.place.url
-                write(contents, draft, url, AtomicWrite.publish_file)
+                contents = trees.replace(checkpoint, {keys: whole[spec] for keys, spec in plan.items()})
+                atomic = self._begin_file(path, checkpoint_io)
+                url = path if not atomic or atomic.in_place else atomic.write_path.url
+                write(contents, atomic, url, AtomicWrite.publish_file)
 
             on_rank_zero(group, action, write_file)
             return
 
         [to], *_ = share_records(group, action, _Destination, lambda: [] if mesh.rank else [self._begin_folder(path)])
-        draft = agree(group, action, lambda: AtomicWrite(FsPath.of(to.url), to.token, in_place=to.in_place))
-        with self._abandoning(None if mesh.rank else draft, CheckpointError):
-            write_shard = partial(dcp_format.write_shard, draft.place, draft.token, mesh.rank, spreads)
+        atomic = agree(group, action, lambda: AtomicWrite(FsPath.of(to.url), to.token, in_place=to.in_place))
+        with self._abandoning(None if mesh.rank else atomic, CheckpointError):
+            write_shard = partial(dcp_format.write_shard, atomic.write_path, atomic.token, mesh.rank, specs)
             written = [chunk for chunks in share_records(group, action, WrittenChunk, write_shard) for chunk in chunks]
 
         def write_rest() -> None:
-            with self._abandoning(draft, Exception):
+            with self._abandoning(atomic, Exception):
                 rest, named = formats.split(checkpoint, plan, written)
                 remedy = "A sharded checkpoint needs a filesystem that all ranks share."
-                dcp_format.require_files(draft.place, written, remedy)
-                index = dcp_format.encode_index(draft.token, named, spreads, written)
-            file = draft.place / atomic_write.trainer_file(draft.token)
-            write(rest, draft, file.url, lambda draft: draft.publish_folder(index, self._running))
+                dcp_format.require_files(atomic.write_path, written, remedy)
+                index = dcp_format.encode_index(atomic.token, named, specs, written)
+            file = atomic.write_path / atomic_write.trainer_file(atomic.token)
+            write(rest, atomic, file.url, lambda atomic: atomic.publish_folder(index, self._running))
 
         on_rank_zero(group, action, write_rest)
 
@@ -180,9 +180,9 @@ class CheckpointManager:
             # The checkpoint that supersedes this one may be the one that failed.
             if self._failures:
                 return
-            place = FsPath.if_known(path)
-            if place and place.is_folder() and place.is_sharded():
-                atomic_write.remove_folder(place, checkpoint_io.plugin.remove_checkpoint)
+            fs_path = FsPath.if_known(path)
+            if fs_path and fs_path.is_folder() and fs_path.is_sharded():
+                atomic_write.remove_folder(fs_path, checkpoint_io.plugin.remove_checkpoint)
             else:
                 checkpoint_io.plugin.remove_checkpoint(path)
 
@@ -203,19 +203,19 @@ class CheckpointManager:
         stock = checkpoint_io.is_stock("load_checkpoint")
 
         def load_file(url: PathLike) -> object:
-            place = FsPath.if_known(url)
-            if stock and place and place.is_local and zipfile.is_zipfile(place.path):
-                return torch.load(place.path, map_location="cpu", weights_only=weights_only, mmap=True)
+            fs_path = FsPath.if_known(url)
+            if stock and fs_path and fs_path.is_local and zipfile.is_zipfile(fs_path.path):
+                return torch.load(fs_path.path, map_location="cpu", weights_only=weights_only, mmap=True)
             return checkpoint_io.plugin.load_checkpoint(url, weights_only=weights_only)
 
         def read() -> dict[str, Any]:
             url: Any = path
             if given := FsPath.if_known(path):
                 given.fs.invalidate_cache()
-                place = atomic_write.current(given)
-                if place.is_sharded() or (stock and place.exists() and not place.is_file() and place.listing()):
-                    return formats.read_folder(place, load_file)
-                url = path if place is given else place.url
+                fs_path = atomic_write.current(given)
+                if fs_path.is_sharded() or (stock and fs_path.exists() and not fs_path.is_file() and fs_path.listing()):
+                    return formats.read_folder(fs_path, load_file)
+                url = path if fs_path is given else fs_path.url
             return formats.read_whole(url, load_file)
 
         action = f"load the checkpoint {path}"
@@ -250,16 +250,16 @@ class CheckpointManager:
             raise CheckpointError(f"Cannot load the checkpoint's optimizer state: {describe(error)}") from error
         self._resumed = _Resumed(weakref.ref(optimizer), reader)
 
-        def read(piece: ParamShard) -> ParamState:
+        def read(shard: ParamShard) -> ParamState:
             self._resumed = None
-            return reader(piece)
+            return reader(shard)
 
         return read
 
     @phase(Phase.CHECKPOINT)
     def teardown(self, group: ProcessGroup | None = None) -> None:
         """Wait for asynchronous saves. A failed one raises on rank 0, or on all ranks if all pass their group."""
-        self._catalog = None
+        self._planner = None
 
         def wait() -> None:
             self._wait()
@@ -272,50 +272,50 @@ class CheckpointManager:
 
     def _begin_file(self, path: PathLike, checkpoint_io: CheckpointPlugin) -> AtomicWrite | None:
         """Stage a file, unless a custom CheckpointIO might give its path a meaning of its own."""
-        place, stock = FsPath.if_known(path), checkpoint_io.is_stock("save_checkpoint")
-        if place is None:
+        fs_path, stock = FsPath.if_known(path), checkpoint_io.is_stock("save_checkpoint")
+        if fs_path is None:
             return None
-        if not atomic_write.is_replaceable(place):
+        if not atomic_write.is_replaceable(fs_path):
             if stock:
                 raise CheckpointError(formats.NOT_A_CHECKPOINT)
             return None
-        staged = (stock and place.is_local) or self._settled(place).exists()
-        return self._begin(AtomicWrite(place, in_place=not staged))
+        staged = (stock and fs_path.is_local) or self._settled(fs_path).exists()
+        return self._begin(AtomicWrite(fs_path, in_place=not staged))
 
     def _begin_folder(self, path: PathLike) -> _Destination:
         self._raise_failure()
-        place = FsPath.of(path)
-        if not atomic_write.is_replaceable(place):
+        fs_path = FsPath.of(path)
+        if not atomic_write.is_replaceable(fs_path):
             raise CheckpointError(formats.NOT_A_CHECKPOINT)
         # Renaming copies on a remote filesystem, so shards go straight to where they stay.
-        in_place = not place.is_local and not self._settled(place).is_file()
-        draft = self._begin(AtomicWrite(place, in_place=in_place))
-        draft.place.fs.makedirs(draft.place.path, exist_ok=True)
-        return _Destination(place.url, draft.token, in_place)
+        in_place = not fs_path.is_local and not self._settled(fs_path).is_file()
+        atomic = self._begin(AtomicWrite(fs_path, in_place=in_place))
+        atomic.write_path.fs.makedirs(atomic.write_path.path, exist_ok=True)
+        return _Destination(fs_path.url, atomic.token, in_place)
 
-    def _settled(self, place: FsPath) -> FsPath:
+    def _settled(self, fs_path: FsPath) -> FsPath:
         """Let an earlier save to the same path finish, for a decision that depends on what is there."""
-        if place.path in list(self._running.values()):
+        if fs_path.path in list(self._running.values()):
             self._wait()
-        return place
+        return fs_path
 
     def _wait(self) -> None:
         while self._background:
             self._background.pop(0).result()
 
-    def _begin(self, draft: AtomicWrite) -> AtomicWrite:
-        draft.begin(self._running)
-        self._running[draft.token] = draft.target.path
-        return draft
+    def _begin(self, atomic: AtomicWrite) -> AtomicWrite:
+        atomic.begin(self._running)
+        self._running[atomic.token] = atomic.target.path
+        return atomic
 
     @contextmanager
-    def _abandoning(self, draft: AtomicWrite | None, on: type[BaseException]) -> Iterator[None]:
+    def _abandoning(self, atomic: AtomicWrite | None, on: type[BaseException]) -> Iterator[None]:
         try:
             yield
         except on:
-            if draft:
-                draft.discard()
-                self._running.pop(draft.token, None)
+            if atomic:
+                atomic.discard()
+                self._running.pop(atomic.token, None)
             raise
 
     def _write(
@@ -324,7 +324,7 @@ class CheckpointManager:
         storage_options: object,
         action: str,
         contents: dict[str, Any],
-        draft: AtomicWrite | None,
+        atomic: AtomicWrite | None,
         url: PathLike,
         publish: Callable[[AtomicWrite], None],
     ) -> None:
@@ -337,12 +337,12 @@ class CheckpointManager:
             error = raised
 
         def finish() -> None:
-            with self._abandoning(draft, BaseException):
+            with self._abandoning(atomic, BaseException):
                 if failure := checkpoint_io.take_error() or error:
                     raise failure
-                if draft:
-                    publish(draft)
-                    self._running.pop(draft.token, None)
+                if atomic:
+                    publish(atomic)
+                    self._running.pop(atomic.token, None)
 
         if checkpoint_io.executor:
             self._later(checkpoint_io, action, finish)
@@ -376,10 +376,10 @@ class CheckpointManager:
             raise failure
 
 
-def _pieces(engine: ShardedOptimizer | None, mesh: Mesh) -> list[ParamShard]:
+def _own_shards(sharded_optimizer: ShardedOptimizer | None, mesh: Mesh) -> list[ParamShard]:
     # Every rank asks, in case the engine has ranks agree on something first.
-    pieces = engine.pieces() if engine is not None else []
-    return pieces if mesh.replicate_group.rank() == 0 else []
+    shards = sharded_optimizer.param_shards() if sharded_optimizer is not None else []
+    return shards if mesh.replicate_group.rank() == 0 else []
 
 
 def _compact(_: Path, leaf: Any) -> object:

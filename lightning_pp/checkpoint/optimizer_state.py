@@ -38,37 +38,37 @@ def pack(module: nn.Module, optimizer: Optimizer, states: dict[str, ParamState])
 
 
 def locate_states(
-    module: nn.Module, pieces: Sequence[ParamShard], group: ProcessGroup, action: str
+    module: nn.Module, shards: Sequence[ParamShard], group: ProcessGroup, action: str
 ) -> dict[str, ParamState]:
     """Each parameter's state by name, on every rank, with a `ShardedTensorSpec` for each tensor that has dimensions."""
     shapes = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
 
-    def large_tensors(piece: ParamShard) -> dict[trees.Path, Tensor]:
-        return {keys: tensor for keys, tensor in trees.leaves_by_path(piece.state, Tensor).items() if tensor.dim()}
+    def large_tensors(shard: ParamShard) -> dict[trees.Path, Tensor]:
+        return {keys: tensor for keys, tensor in trees.leaves_by_path(shard.state, Tensor).items() if tensor.dim()}
 
     def own_parts() -> Iterator[tuple[PartReport, Tensor]]:
-        for piece in pieces:
-            for keys, tensor in large_tensors(piece).items():
-                if piece.whole:
+        for shard in shards:
+            for keys, tensor in large_tensors(shard).items():
+                if shard.whole:
                     shape, start, stop = tuple(tensor.shape), 0, tensor.numel()
-                elif tensor.shape == piece.master.shape:
-                    shape, start, stop = shapes[piece.name], piece.start, piece.stop
+                elif tensor.shape == shard.master.shape:
+                    shape, start, stop = shapes[shard.name], shard.start, shard.stop
                 else:
                     raise CheckpointError(
-                        f"`{trees.dotted(keys)}` of `{piece.name}` is not elementwise. Use sharding_layout='parameter'."
+                        f"`{trees.dotted(keys)}` of `{shard.name}` is not elementwise. Use sharding_layout='parameter'."
                     )
-                name = f"{trees.dotted(keys)} of {piece.name}"
-                yield PartReport((piece.name, *keys), name, shape, tensor.dtype, start, stop), tensor
+                name = f"{trees.dotted(keys)} of {shard.name}"
+                yield PartReport((shard.name, *keys), name, shape, tensor.dtype, start, stop), tensor
 
-    def small_values(piece: ParamShard) -> ParamState:
-        rest = trees.replace(dict(piece.state), dict.fromkeys(large_tensors(piece)))
-        return require_plain(trees.to_host(rest), f"the state of `{piece.name}`")
+    def small_values(shard: ParamShard) -> ParamState:
+        rest = trees.replace(dict(shard.state), dict.fromkeys(large_tensors(shard)))
+        return require_plain(trees.to_host(rest), f"the state of `{shard.name}`")
 
-    spreads = locate_parts(group, action, own_parts)
+    specs = locate_parts(group, action, own_parts)
     states: dict[str, ParamState] = {}
-    for report in share(group, action, lambda: {piece.name: small_values(piece) for piece in pieces if piece.state}):
+    for report in share(group, action, lambda: {shard.name: small_values(shard) for shard in shards if shard.state}):
         states.update({name: state for name, state in report.items() if name not in states})
-    return trees.replace(states, spreads)
+    return trees.replace(states, specs)
 
 
 def unpack(saved: dict[str, Any], module: nn.Module, optimizer: Optimizer) -> dict[str, ParamState]:
@@ -114,20 +114,20 @@ class SavedStates:
         self.states = states
         self._shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
 
-    def __call__(self, piece: ParamShard) -> ParamState:
-        state = dict(self.states.get(piece.name, {}))
-        return trees.map_paths(state, lambda keys, leaf: self._read(piece, keys[0], leaf) if keys else leaf)
+    def __call__(self, shard: ParamShard) -> ParamState:
+        state = dict(self.states.get(shard.name, {}))
+        return trees.map_paths(state, lambda keys, leaf: self._read(shard, keys[0], leaf) if keys else leaf)
 
-    def _read(self, piece: ParamShard, key: str | int, saved: object) -> object:
+    def _read(self, shard: ParamShard, key: str | int, saved: object) -> object:
         if not isinstance(saved, Tensor):
             return saved
-        shape = self._shapes[piece.name]
-        if piece.whole or (saved.dim() == 0 and (len(shape) > 0 or key in SCALAR_STATE)):
+        shape = self._shapes[shard.name]
+        if shard.whole or (saved.dim() == 0 and (len(shape) > 0 or key in SCALAR_STATE)):
             return saved.read() if isinstance(saved, LazyTensor) else saved
         if saved.shape != shape:
             raise CheckpointError(
-                f"The saved `{key}` of `{piece.name}` is not elementwise. Resume with sharding_layout='parameter'."
+                f"The saved `{key}` of `{shard.name}` is not elementwise. Resume with sharding_layout='parameter'."
             )
         if isinstance(saved, LazyTensor):
-            return saved.read_flat(piece.start, piece.stop)
-        return saved.reshape(-1)[piece.start : piece.stop]
+            return saved.read_flat(shard.start, shard.stop)
+        return saved.reshape(-1)[shard.start : shard.stop]

@@ -55,29 +55,29 @@ class SavePlanner:
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
-        self._spreads: list[ShardedTensorSpec] = []
+        self._specs: list[ShardedTensorSpec] = []
         self._spec_index: dict[int, int] = {}  # By a tensor's `id`.
         self._handed_out: list[Tensor] = []  # Kept alive, so that their `id`s stay theirs.
 
-    def remember(self, spread: ShardedTensorSpec, tensor: Tensor | None) -> None:
+    def remember(self, spec: ShardedTensorSpec, tensor: Tensor | None) -> None:
         """Let `tensor` stand for the spec. All ranks must remember the same specs in the same order."""
         if tensor is not None:
-            self._spec_index[id(tensor)] = len(self._spreads)
+            self._spec_index[id(tensor)] = len(self._specs)
             self._handed_out.append(tensor)
-        self._spreads.append(spread)
+        self._specs.append(spec)
 
-    def model_state(self, module: nn.Module, pieces: Sequence[ParamShard], action: str) -> tuple[dict[str, Any], Plan]:
+    def model_state(self, module: nn.Module, shards: Sequence[ParamShard], action: str) -> tuple[dict[str, Any], Plan]:
         """Give the module's own state dict, and where the value of each tensor in it is."""
         mesh, group = self.mesh, self.mesh.world_host
         state = agree(group, action, module.state_dict)
         parameters = dict(module.named_parameters())
 
         def own_masters() -> Iterator[tuple[PartReport, Tensor]]:
-            for piece in pieces:
-                if (name := piece.name) not in parameters:
+            for shard in shards:
+                if (name := shard.name) not in parameters:
                     raise CheckpointError(f"The optimizer updates `{name}`, which the module lacks. Register it there.")
                 shape = tuple(parameters[name].shape)
-                yield PartReport((name,), name, shape, piece.master.dtype, piece.start, piece.stop), piece.master
+                yield PartReport((name,), name, shape, shard.master.dtype, shard.start, shard.stop), shard.master
 
         def own_extra_states() -> dict[str, Any]:
             keys = _extra_keys(module, state) if mesh.rank and not mesh.replica else []
@@ -86,7 +86,7 @@ class SavePlanner:
         weights = {key: value for key, value in state.items() if not _is_extra(key)}
         found, listings = self._share_listings(weights, parameters, action)
         extra_states = share(group, action, own_extra_states)
-        by_name = {spread.name: spread for spread in locate_parts(group, action, own_masters).values()}
+        by_name = {spec.name: spec for spec in locate_parts(group, action, own_masters).values()}
         plan = {}
         for keys in listings[0]:
             rank, info = _holder(keys, listings)
@@ -106,7 +106,7 @@ class SavePlanner:
         plan = {}
         for keys, first in listings[0].items():
             if first.spec_index is not None:
-                plan[keys] = self._spreads[first.spec_index]
+                plan[keys] = self._specs[first.spec_index]
                 continue
             divided = any(keys in listing and not listing[keys].has_value for listing in listings)
             weight = len(keys) == 2 and keys[0] == "state_dict" and not _is_extra(keys[1])
@@ -137,8 +137,8 @@ class SavePlanner:
 
         def complete() -> dict[str, Any]:
             memo: dict[int, Tensor] = {}
-            for (module, name), spread in plan.items():
-                old, value = held[module][name], whole[spread]
+            for (module, name), spec in plan.items():
+                old, value = held[module][name], whole[spec]
                 memo[id(old)] = nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
             return trees.map_paths(checkpoint, lambda _, x: copy.deepcopy(x, memo) if isinstance(x, nn.Module) else x)
 

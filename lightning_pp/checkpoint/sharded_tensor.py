@@ -76,52 +76,52 @@ def locate_parts(
         local.update(own_parts())
         return list(local)
 
-    spreads: dict[Path, ShardedTensorSpec] = {}
+    specs: dict[Path, ShardedTensorSpec] = {}
     for rank, reports in enumerate(share_records(group, action, PartReport, own_reports)):
         for report in reports:
-            spread = spreads.setdefault(report.key, ShardedTensorSpec(report.name, report.shape, report.dtype))
-            spread.parts.append(Part(report.start, report.stop, rank))
+            spec = specs.setdefault(report.key, ShardedTensorSpec(report.name, report.shape, report.dtype))
+            spec.parts.append(Part(report.start, report.stop, rank))
             if rank == group.rank():
-                spread.local[report.start] = local[report]
-    for spread in spreads.values():
-        spread.require_whole()
-    return spreads
+                spec.local[report.start] = local[report]
+    for spec in specs.values():
+        spec.require_whole()
+    return specs
 
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_quantized
 
 
-def gather(spreads: Iterable[ShardedTensorSpec], group: ProcessGroup, action: str) -> dict[ShardedTensorSpec, Tensor]:
+def gather(specs: Iterable[ShardedTensorSpec], group: ProcessGroup, action: str) -> dict[ShardedTensorSpec, Tensor]:
     """Copy the tensors to rank 0's host memory. The other ranks get an empty dict, and need one chunk of memory."""
-    spreads, rank = list(dict.fromkeys(spreads)), group.rank()
-    if not spreads:
+    specs, rank = list(dict.fromkeys(specs)), group.rank()
+    if not specs:
         return {}
 
     def allocate() -> tuple[dict[ShardedTensorSpec, Tensor], Tensor]:
-        whole = {s: torch.empty(s.shape, dtype=s.dtype, device="cpu") for s in spreads if rank == 0}
-        sizes = [(p.stop - p.start) * s.dtype.itemsize for s in spreads for p in s.parts if p.rank == rank != 0]
+        whole = {s: torch.empty(s.shape, dtype=s.dtype, device="cpu") for s in specs if rank == 0}
+        sizes = [(p.stop - p.start) * s.dtype.itemsize for s in specs for p in s.parts if p.rank == rank != 0]
         return whole, torch.empty(min(CHUNK_BYTES, max(sizes, default=0)), dtype=torch.uint8, device="cpu")
 
     whole, outbox = agree(group, action, allocate)
     # A rank that fails to read a part still sends, so that no rank is left waiting; the error follows afterwards.
     errors: list[Exception] = []
-    for spread in spreads:
-        for part in spread.parts:
+    for spec in specs:
+        for part in spec.parts:
             if rank not in (0, part.rank):
                 continue
             flat = None
-            for start, stop in spread.chunks(part):
+            for start, stop in spec.chunks(part):
                 if rank == 0:
-                    buffer = whole[spread].view(-1)[start:stop].view(torch.uint8)
+                    buffer = whole[spec].view(-1)[start:stop].view(torch.uint8)
                 else:
-                    buffer = outbox[: (stop - start) * spread.dtype.itemsize]
+                    buffer = outbox[: (stop - start) * spec.dtype.itemsize]
                 if rank != part.rank:
                     dist.recv(buffer, group=group, group_src=part.rank)
                     continue
                 try:
-                    flat = spread.flat(part) if flat is None else flat
-                    buffer.view(spread.dtype).copy_(flat[start - part.start : stop - part.start])
+                    flat = spec.flat(part) if flat is None else flat
+                    buffer.view(spec.dtype).copy_(flat[start - part.start : stop - part.start])
                 except Exception as error:
                     errors.append(error)
                 if rank != 0:

@@ -29,21 +29,21 @@ class BucketParam:
 
     bucket: Bucket
 
-    def __init__(self, name: str, param: nn.Parameter, *, chunk: int, position: int, late: bool) -> None:
+    def __init__(self, name: str, tensor: nn.Parameter, *, chunk: int, position: int, late: bool) -> None:
         self.name = name
-        self.param = param
+        self.tensor = tensor
         self.chunk = chunk
         self.position = position
         self.late = late
-        self.shape = param.shape
-        self.numel = param.numel()
-        self.strides = torch.empty_like(param, device="meta").stride()
+        self.shape = tensor.shape
+        self.numel = tensor.numel()
+        self.strides = torch.empty_like(tensor, device="meta").stride()
         self.owner = self.offset = self.start = self.stop = 0
         self.listed = True  # It is in one of the optimizer's groups.
         self.trainable = True  # It is listed, and required a gradient at the last refresh.
 
     def refresh(self, *, listed: bool) -> None:
-        self.listed, self.trainable = listed, listed and self.param.requires_grad
+        self.listed, self.trainable = listed, listed and self.tensor.requires_grad
 
     def within(self, flat: Tensor) -> Tensor:
         """The whole parameter's view of a tensor laid out as the bucket is."""
@@ -70,7 +70,7 @@ class Bucket:
     dtype: torch.dtype
     whole: bool
     grad_dtype: torch.dtype
-    slots: list[BucketParam] = field(default_factory=list)
+    params: list[BucketParam] = field(default_factory=list)
     bounds: list[int] = field(default_factory=list)
     start: int = 0
     stop: int = 0
@@ -83,19 +83,21 @@ class Bucket:
 
     @property
     def trainable(self) -> bool:
-        return any(slot.trainable for slot in self.slots)
+        return any(param.trainable for param in self.params)
 
     def order(self) -> tuple[bool, int]:
         """Sorts buckets as a backward pass completes them."""
-        return self.late, -min(slot.position for slot in self.slots)
+        return self.late, -min(param.position for param in self.params)
 
 
-def plan(slots: list[BucketParam], loads: list[int], *, flat: bool, mesh: Mesh, config: ShardingConfig) -> list[Bucket]:
+def plan(
+    params: list[BucketParam], loads: list[int], *, flat: bool, mesh: Mesh, config: ShardingConfig
+) -> list[Bucket]:
     """Put new slots into new buckets. `loads` counts the elements of the whole tensors that each rank owns."""
-    buckets = list(_fill(slots, flat, config))
-    whole = [slot for bucket in buckets if bucket.whole for slot in bucket.slots]
-    for slot, owner in zip(whole, assign_to_least_loaded([slot.numel for slot in whole], loads), strict=True):
-        slot.owner = owner
+    buckets = list(_fill(params, flat, config))
+    whole = [param for bucket in buckets if bucket.whole for param in bucket.params]
+    for param, owner in zip(whole, assign_to_least_loaded([param.numel for param in whole], loads), strict=True):
+        param.owner = owner
     for bucket in buckets:
         _lay_out(bucket, mesh.shard_count, mesh.shard_rank)
     return buckets
@@ -110,45 +112,45 @@ def assign_to_least_loaded(sizes: Sequence[int], loads: list[int]) -> list[int]:
     return ranks
 
 
-def _fill(slots: list[BucketParam], flat: bool, config: ShardingConfig) -> Iterator[Bucket]:
+def _fill(params: list[BucketParam], flat: bool, config: ShardingConfig) -> Iterator[Bucket]:
     filling: dict[tuple[int, bool, torch.dtype, bool], Bucket] = {}
     sizes: dict[Bucket, int] = {}
-    for slot in sorted(slots, key=lambda slot: -slot.position):
-        dtype = slot.param.dtype
+    for param in sorted(params, key=lambda param: -param.position):
+        dtype = param.tensor.dtype
         # A slice counts in row-major order, so a parameter can keep another memory format only by staying whole.
-        whole = not flat or not slot.param.is_contiguous()
-        key = (slot.chunk, slot.late, dtype, whole)
+        whole = not flat or not param.tensor.is_contiguous()
+        key = (param.chunk, param.late, dtype, whole)
         if key not in filling:
             filling[key] = Bucket(*key, grad_dtype=config.grad_dtype or widened(dtype))
-        bucket = slot.bucket = filling[key]
-        bucket.slots.append(slot)
-        sizes[bucket] = sizes.get(bucket, 0) + slot.numel * bucket.grad_dtype.itemsize
+        bucket = param.bucket = filling[key]
+        bucket.params.append(param)
+        sizes[bucket] = sizes.get(bucket, 0) + param.numel * bucket.grad_dtype.itemsize
         if sizes[bucket] >= config.bucket_bytes:
             yield filling.pop(key)
     yield from filling.values()
 
 
 def _lay_out(bucket: Bucket, count: int, rank: int) -> None:
-    bucket.slots.sort(key=lambda slot: slot.owner)
+    bucket.params.sort(key=lambda param: param.owner)
     end, ends = 0, [0] * count
-    for slot in bucket.slots:
-        slot.offset = end
-        end += _round_up(slot.numel, _ALIGNMENT)
-        ends[slot.owner] = end
+    for param in bucket.params:
+        param.offset = end
+        end += _round_up(param.numel, _ALIGNMENT)
+        ends[param.owner] = end
     if bucket.whole:
         bucket.bounds = [max(ends[:r], default=0) for r in range(count + 1)]
     else:
         share = _round_up(end, _ALIGNMENT * count) // count
         bucket.bounds = [share * r for r in range(count + 1)]
     bucket.start, bucket.stop = bucket.bounds[rank : rank + 2]
-    following = [slot.offset for slot in bucket.slots[1:]] + [bucket.size]
-    for slot, limit in zip(bucket.slots, following, strict=True):
-        if slot.offset + slot.numel < limit:
-            bucket.gaps.append(slice(slot.offset + slot.numel, limit))
-        slot.start = min(max(bucket.start - slot.offset, 0), slot.numel)
-        slot.stop = min(max(bucket.stop - slot.offset, 0), slot.numel)
-        if slot.start < slot.stop:
-            bucket.local.append(slot)
+    following = [param.offset for param in bucket.params[1:]] + [bucket.size]
+    for param, limit in zip(bucket.params, following, strict=True):
+        if param.offset + param.numel < limit:
+            bucket.gaps.append(slice(param.offset + param.numel, limit))
+        param.start = min(max(bucket.start - param.offset, 0), param.numel)
+        param.stop = min(max(bucket.stop - param.offset, 0), param.numel)
+        if param.start < param.stop:
+            bucket.local.append(param)
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -26,8 +26,8 @@ class Collectives:
 
     def __init__(self, mesh: Mesh, config: ShardingConfig) -> None:
         self._mesh = mesh
-        self._inside_dtype = config.reduce_scatter_dtype or config.all_reduce_dtype
-        self._across_dtype = config.all_reduce_dtype
+        self._reduce_scatter_dtype = config.reduce_scatter_dtype or config.all_reduce_dtype
+        self._all_reduce_dtype = config.all_reduce_dtype
         self.has_replicate_group = mesh.replica_count > mesh.shard_count
         self.native = mesh.device.type != "cpu" and dist.get_backend(mesh.shard_group) != "gloo"
         if self.native:
@@ -37,9 +37,13 @@ class Collectives:
                     dist.all_reduce(torch.zeros(1, device=mesh.device), group=group)
 
     def divides_first(self, bucket: Bucket) -> bool:
-        inside = self._inside_dtype if self._mesh.shard_count > 1 else None
-        across = self._across_dtype if self.has_replicate_group else None
-        return self._mesh.replica_count > 1 and torch.float16 in (bucket.grad_dtype, inside, across)
+        reduce_scatter_dtype = self._reduce_scatter_dtype if self._mesh.shard_count > 1 else None
+        all_reduce_dtype = self._all_reduce_dtype if self.has_replicate_group else None
+        return self._mesh.replica_count > 1 and torch.float16 in (
+            bucket.grad_dtype,
+            reduce_scatter_dtype,
+            all_reduce_dtype,
+        )
 
     def reduce_scatter(self, bucket: Bucket, full: Tensor, *, divided: bool = False) -> Tensor:
         """Sum `full` over the sharding group, overwriting it. Returns this rank's shard, in the wire dtype.
@@ -49,7 +53,7 @@ class Collectives:
         """
         if self._mesh.shard_count == 1:
             return full
-        wire = self._to_wire(bucket, full, self._inside_dtype, first=not divided)
+        wire = self._to_wire(bucket, full, self._reduce_scatter_dtype, first=not divided)
         parts = [wire[start:stop] for start, stop in pairwise(bucket.bounds)]
         own, group = parts[self._mesh.shard_rank], self._mesh.shard_group
         if not self.native:
@@ -66,7 +70,7 @@ class Collectives:
         """Sum a shard over the sharding groups, overwriting it. Returns the sum, in the wire dtype."""
         if not self.has_replicate_group or not shard.numel():
             return shard
-        wire = self._to_wire(bucket, shard, self._across_dtype, first=self._mesh.shard_count == 1)
+        wire = self._to_wire(bucket, shard, self._all_reduce_dtype, first=self._mesh.shard_count == 1)
         dist.all_reduce(wire, group=self._mesh.replicate_group)
         return wire
 

@@ -22,28 +22,28 @@ class FirstStepReducer:
     """Captures the gradients of the trainable `parameters` from its construction until `sums` or `close`."""
 
     def __init__(self, parameters: dict[str, nn.Parameter], mesh: Mesh, config: ShardingConfig) -> None:
-        slots = [
-            BucketParam(name, param, chunk=0, position=position, late=False)
-            for position, (name, param) in enumerate(parameters.items())
-            if param.requires_grad and param.is_floating_point() and param.numel()
+        params = [
+            BucketParam(name, tensor, chunk=0, position=position, late=False)
+            for position, (name, tensor) in enumerate(parameters.items())
+            if tensor.requires_grad and tensor.is_floating_point() and tensor.numel()
         ]
-        buckets = plan(slots, [0] * mesh.shard_count, flat=False, mesh=mesh, config=config)
-        self._reduction = Zero2Reducer(buckets, Collectives(mesh, config), mesh, release=True)
-        self._capture = GradAccumulator(self._reduction, release=True)
-        self._capture.begin()
+        buckets = plan(params, [0] * mesh.shard_count, flat=False, mesh=mesh, config=config)
+        self._reducer = Zero2Reducer(buckets, Collectives(mesh, config), mesh, release=True)
+        self._accumulator = GradAccumulator(self._reducer, release=True)
+        self._accumulator.begin()
 
     def backward_pass(
         self, chunks: Sequence[int], *, last: bool, expected: Iterable[Tensor] | None = None
     ) -> AbstractContextManager[None]:
         """The order of the gradients is not known yet, so no pass has a round."""
-        return self._capture.backward_pass((), last=False)
+        return self._accumulator.backward_pass((), last=False)
 
     def sums(self) -> dict[str, Tensor]:
         """This replica's share of the sums, for `ShardedOptimizer.take_sums`. Collective over the replicas."""
-        self._capture.end()
-        self._reduction.end_batch()
-        return {slot.name: total for slot, total in self._reduction.hand_over().items()}
+        self._accumulator.end()
+        self._reducer.end_batch()
+        return {param.name: total for param, total in self._reducer.pop_sums().items()}
 
     def close(self) -> None:
-        self._capture.abort()
-        self._reduction.close()
+        self._accumulator.abort()
+        self._reducer.close()

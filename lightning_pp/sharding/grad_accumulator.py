@@ -26,130 +26,130 @@ _COPY_FIRST = 2**16
 class GradAccumulator:
     """Watches the trained parameters for the length of one batch."""
 
-    def __init__(self, reduction: Reducer, *, release: bool) -> None:
-        self._reduction = reduction
+    def __init__(self, reducer: Reducer, *, release: bool) -> None:
+        self._reducer = reducer
         self._release = release
         self._bound: dict[BucketParam, tuple[Tensor, int]] = {}
         self._hooks: dict[BucketParam, RemovableHandle] = {}
 
     def begin(self) -> None:
-        reduction = self._reduction
-        reduction.begin_batch()
-        reduction.call_before_launch(self._let_go)
+        reducer = self._reducer
+        reducer.begin_batch()
+        reducer.call_before_launch(self._collect_bucket)
         bound = []
-        for bucket in reduction.buckets:
+        for bucket in reducer.buckets:
             binds = self._can_bind(bucket)
-            for slot in bucket.slots:
-                slot.param.grad = None
-                if not slot.trainable:
+            for param in bucket.params:
+                param.tensor.grad = None
+                if not param.trainable:
                     continue
-                if binds and (slot in reduction.filled or (slot.numel < _COPY_FIRST and not self._release)):
-                    bound.append(slot)
+                if binds and (param in reducer.filled or (param.numel < _COPY_FIRST and not self._release)):
+                    bound.append(param)
                 else:
-                    self._watch(slot)
-        if empty := [reduction.view(slot) for slot in bound if slot not in reduction.filled]:
+                    self._watch(param)
+        if empty := [reducer.view(param) for param in bound if param not in reducer.filled]:
             foreach_zero(empty)
-        for slot in bound:
-            self._bind(slot)
+        for param in bound:
+            self._bind(param)
 
     def end(self) -> None:
         self._unhook()
-        for bucket in self._reduction.buckets:
-            self._let_go(bucket)
+        for bucket in self._reducer.buckets:
+            self._collect_bucket(bucket)
 
     def abort(self) -> None:
         self._unhook()
-        for bucket in self._reduction.buckets:
-            for slot in bucket.slots:
-                self._note_additions(slot)
-                slot.param.grad = None
+        for bucket in self._reducer.buckets:
+            for param in bucket.params:
+                self._note_additions(param)
+                param.tensor.grad = None
         self._bound.clear()
-        self._reduction.abort_batch()
+        self._reducer.abort_batch()
 
     @contextmanager
     def backward_pass(
         self, chunks: Sequence[int], *, last: bool, expected: Iterable[Tensor] | None = None
     ) -> Iterator[None]:
-        for slot in self._reduction.begin_pass(chunks, last, None if expected is None else set(map(id, expected))):
-            self._watch(slot)
+        for param in self._reducer.begin_pass(chunks, last, None if expected is None else set(map(id, expected))):
+            self._watch(param)
         yield
-        self._reduction.end_pass(chunks, last)
+        self._reducer.end_pass(chunks, last)
 
-    def add(self, slot: BucketParam, grad: Tensor) -> None:
-        self._store(slot, grad)
-        self._reduction.arrived(slot)
+    def add(self, param: BucketParam, grad: Tensor) -> None:
+        self._store(param, grad)
+        self._reducer.arrived(param)
 
-    def add_product(self, slot: BucketParam, a: Tensor, b: Tensor) -> None:
+    def add_product(self, param: BucketParam, a: Tensor, b: Tensor) -> None:
         a, b = a.detach(), b.detach()
-        if a.dtype == b.dtype == slot.bucket.grad_dtype and (a.shape[0], b.shape[-1]) == slot.shape:
-            self._note_additions(slot)
-            target, fresh = self._reduction.target(slot)
+        if a.dtype == b.dtype == param.bucket.grad_dtype and (a.shape[0], b.shape[-1]) == param.shape:
+            self._note_additions(param)
+            target, fresh = self._reducer.target(param)
             if fresh:
                 torch.mm(a, b, out=target)
             else:
                 target.addmm_(a, b)
         else:
-            self._store(slot, product(a, b).reshape(slot.shape))
-        self._reduction.arrived(slot)
+            self._store(param, product(a, b).reshape(param.shape))
+        self._reducer.arrived(param)
 
-    def _watch(self, slot: BucketParam) -> None:
-        if slot not in self._hooks and slot.param.requires_grad:
-            self._hooks[slot] = slot.param.register_post_accumulate_grad_hook(OwnHook(self._on_gradient, slot))
+    def _watch(self, param: BucketParam) -> None:
+        if param not in self._hooks and param.tensor.requires_grad:
+            self._hooks[param] = param.tensor.register_post_accumulate_grad_hook(OwnHook(self._on_gradient, param))
 
     def _can_bind(self, bucket: Bucket) -> bool:
-        return bucket.dtype == bucket.grad_dtype and not self._reduction.scatters and self._reduction.is_open(bucket)
+        return bucket.dtype == bucket.grad_dtype and not self._reducer.scatters and self._reducer.is_open(bucket)
 
-    def _bind(self, slot: BucketParam) -> None:
-        view = slot.param.grad = self._reduction.view(slot)
-        self._bound[slot] = (view, version_of(view))
+    def _bind(self, param: BucketParam) -> None:
+        view = param.tensor.grad = self._reducer.view(param)
+        self._bound[param] = (view, version_of(view))
 
     def _unhook(self) -> None:
-        self._reduction.call_before_launch(None)
+        self._reducer.call_before_launch(None)
         for handle in self._hooks.values():
             handle.remove()
         self._hooks.clear()
 
-    def _on_gradient(self, slot: BucketParam, param: Tensor) -> None:
-        view, version = self._bound.get(slot, (None, 0))
+    def _on_gradient(self, param: BucketParam, tensor: Tensor) -> None:
+        view, version = self._bound.get(param, (None, 0))
         # The hook also fires when a backward function returns None for the parameter.
-        if param.grad is None or (param.grad is view and version_of(param.grad) == version):
+        if tensor.grad is None or (tensor.grad is view and version_of(tensor.grad) == version):
             return
-        self._collect(slot)
-        if slot in self._reduction.filled and self._can_bind(slot.bucket):
-            self._bind(slot)
+        self._collect(param)
+        if param in self._reducer.filled and self._can_bind(param.bucket):
+            self._bind(param)
             # The hook comes back for the pass in which the arrival matters.
-            self._hooks.pop(slot).remove()
-        self._reduction.arrived(slot)
+            self._hooks.pop(param).remove()
+        self._reducer.arrived(param)
 
-    def _let_go(self, bucket: Bucket) -> None:
+    def _collect_bucket(self, bucket: Bucket) -> None:
         """Autograd must not add into a bucket that is being reduced; what it makes later stays in `.grad`."""
-        for slot in bucket.slots:
-            self._collect(slot)
+        for param in bucket.params:
+            self._collect(param)
 
-    def _note_additions(self, slot: BucketParam) -> None:
-        if slot in self._bound:
-            view, version = self._bound[slot]
+    def _note_additions(self, param: BucketParam) -> None:
+        if param in self._bound:
+            view, version = self._bound[param]
             if version_of(view) != version:
-                self._reduction.mark_filled(slot)
+                self._reducer.mark_filled(param)
 
-    def _collect(self, slot: BucketParam) -> None:
+    def _collect(self, param: BucketParam) -> None:
         """Account for whatever is in `.grad`, and leave it None."""
-        self._note_additions(slot)
-        view, _ = self._bound.pop(slot, (None, 0))
-        grad = slot.param.grad
+        self._note_additions(param)
+        view, _ = self._bound.pop(param, (None, 0))
+        grad = param.tensor.grad
         if grad is None:
             return
-        slot.param.grad = None
-        if grad is view or not slot.listed:
+        param.tensor.grad = None
+        if grad is view or not param.listed:
             return
         if view is not None and grad.requires_grad:
             # With `create_graph`, autograd adds out of place, so this is the sum and not an addend.
-            self._reduction.mark_empty(slot)
-        self._store(slot, grad)
+            self._reducer.mark_empty(param)
+        self._store(param, grad)
 
-    def _store(self, slot: BucketParam, grad: Tensor) -> None:
-        self._note_additions(slot)
-        target, fresh = self._reduction.target(slot)
+    def _store(self, param: BucketParam, grad: Tensor) -> None:
+        self._note_additions(param)
+        target, fresh = self._reducer.target(param)
         grad = grad.detach()
         if grad.layout != torch.strided:
             (target.zero_() if fresh else target).add_(grad.to(target.dtype))

@@ -45,7 +45,7 @@ _FOREACH = {
 
 
 @dataclass(eq=False)
-class Summary:
+class GradSummary:
     """What every rank knows of one parameter's gradient. The proxy and its views share it.
 
     Attributes:
@@ -76,12 +76,12 @@ class Summary:
 class GradProxy(StoragelessTensor):
     """Answers whole-tensor norms, passes scalar in-place edits on, and raises on everything else."""
 
-    summary: Summary
+    summary: GradSummary
     # A cast makes a copy, and edits to a copy must not reach the gradient.
     is_copy: bool
 
     @staticmethod
-    def __new__(cls, summary: Summary, like: Tensor, device: torch.device, is_copy: bool = False) -> GradProxy:
+    def __new__(cls, summary: GradSummary, like: Tensor, device: torch.device, is_copy: bool = False) -> GradProxy:
         self = cls.make(like.shape, like.dtype, device)
         self.summary, self.is_copy = summary, is_copy
         return self
@@ -126,7 +126,9 @@ class GradProxy(StoragelessTensor):
             self.summary.refuse(f"a cast to {like.dtype}")
         if like.dtype == self.dtype:
             return GradProxy(self.summary, like, self.device, self.is_copy)
-        return GradProxy(Summary(self.summary.name, self.summary.norms, self.summary.apply), like, self.device, True)
+        return GradProxy(
+            GradSummary(self.summary.name, self.summary.norms, self.summary.apply), like, self.device, True
+        )
 
     def _call(self, name: str, args: Args, kwargs: Kwargs) -> Tensor:
         summary = self.summary

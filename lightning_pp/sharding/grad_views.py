@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.sharding.buckets import BucketParam
-from lightning_pp.sharding.grad_proxy import REMEDY, GradProxy, Summary
+from lightning_pp.sharding.grad_proxy import REMEDY, GradProxy, GradSummary
 from lightning_pp.sharding.gradients import ORDERS, ReducedGrads
 from lightning_pp.sharding.reducers import Reducer
 
@@ -23,35 +23,35 @@ class GradView:
     """
 
     def __init__(
-        self, parameters: dict[str, nn.Parameter], slots: dict[int, BucketParam], source: Reducer | ReducedGrads
+        self, parameters: dict[str, nn.Parameter], params: dict[int, BucketParam], source: Reducer | ReducedGrads
     ) -> None:
         unique: dict[int, tuple[str, nn.Parameter]] = {}
-        for name, param in parameters.items():
-            unique.setdefault(id(param), (name, param))
+        for name, tensor in parameters.items():
+            unique.setdefault(id(tensor), (name, tensor))
         self._parameters = dict(unique.values())
-        self._slots = {name: slots.get(id(param)) for name, param in self._parameters.items()}
+        self._params = {name: params.get(id(tensor)) for name, tensor in self._parameters.items()}
         self._source = source
-        self._summaries: dict[str, Summary] = {}
+        self._summaries: dict[str, GradSummary] = {}
 
     def open(self) -> None:
-        for name, param in self._parameters.items():
-            param.grad = None
-            if param.requires_grad:
-                self._stand_in(Summary(name))
+        for name, tensor in self._parameters.items():
+            tensor.grad = None
+            if tensor.requires_grad:
+                self._set_proxy(GradSummary(name))
 
     def close(self) -> None:
-        for param in self._parameters.values():
-            param.grad = None
+        for tensor in self._parameters.values():
+            tensor.grad = None
         for summary in self._summaries.values():
             summary.revoke()
 
     def take_changes(self) -> None:
         """Act on assignments to `.grad`."""
-        for name, param in self._parameters.items():
-            grad, summary = param.grad, self._summaries.get(name)
+        for name, tensor in self._parameters.items():
+            grad, summary = tensor.grad, self._summaries.get(name)
             if grad is None and summary is not None:
                 self._summaries.pop(name).revoke()
-                if not self._source.discard(self._slots[name]):
+                if not self._source.discard(self._params[name]):
                     raise PipelineError(
                         f"A hook set the gradient of `{name}` to None while it was being reduced. "
                         "Do that in on_before_optimizer_step instead."
@@ -75,10 +75,10 @@ class GradView:
         for summary in self._summaries.values():
             summary.clamped()
 
-    def _stand_in(self, summary: Summary) -> None:
-        param = self._parameters[summary.name]
+    def _set_proxy(self, summary: GradSummary) -> None:
+        tensor = self._parameters[summary.name]
         self._summaries[summary.name] = summary
-        param.grad = GradProxy(summary, param, param.device)
+        tensor.grad = GradProxy(summary, tensor, tensor.device)
 
 
 class NormGradView(GradView):
@@ -87,11 +87,11 @@ class NormGradView(GradView):
     _source: ReducedGrads
 
     def open(self) -> None:
-        table = self._source.table(list(self._slots.values()))
-        for (name, param), norms in zip(self._parameters.items(), table, strict=True):
-            param.grad = None
+        table = self._source.table(list(self._params.values()))
+        for (name, tensor), norms in zip(self._parameters.items(), table, strict=True):
+            tensor.grad = None
             if norms is not None:
-                self._stand_in(Summary(name, norms, partial(self._source.edit, self._slots[name])))
+                self._set_proxy(GradSummary(name, norms, partial(self._source.edit, self._params[name])))
 
     def known_norm(self, order: float) -> Tensor | None:
         rows = [summary.norms for summary in self._summaries.values() if summary.norms is not None]
@@ -108,21 +108,21 @@ class RealGradView(GradView):
     _source: ReducedGrads
 
     def open(self) -> None:
-        for name, param in self._parameters.items():
-            slot = self._slots[name]
-            param.grad = self._view(slot) if slot is not None and slot in self._source.reduction.used else None
+        for name, tensor in self._parameters.items():
+            param = self._params[name]
+            tensor.grad = self._view(param) if param is not None and param in self._source.reducer.used else None
 
     def take_changes(self) -> None:
         self._source.forget_norms()
-        for slot in self._slots.values():
-            if slot is None or not slot.listed:
+        for param in self._params.values():
+            if param is None or not param.listed:
                 continue
-            grad = slot.param.grad
-            self._source.reduction.set_used(slot, grad is not None)
+            grad = param.tensor.grad
+            self._source.reducer.set_used(param, grad is not None)
             if grad is not None:
-                view = self._view(slot)
+                view = self._view(param)
                 if grad.layout != torch.strided or not grad.is_set_to(view):
-                    slot.param.grad = view.copy_(grad.detach().to_dense().clone())
+                    param.tensor.grad = view.copy_(grad.detach().to_dense().clone())
 
-    def _view(self, slot: BucketParam) -> Tensor:
-        return slot.within(self._source.reduction.ensure_shard(slot.bucket)).data
+    def _view(self, param: BucketParam) -> Tensor:
+        return param.within(self._source.reducer.ensure_shard(param.bucket)).data

@@ -31,8 +31,8 @@ class ReducedGrads:
         complete: Every rank has every whole gradient, as its parameter's `.grad` could hold it.
     """
 
-    def __init__(self, reduction: Reducer, collectives: Collectives, mesh: Mesh) -> None:
-        self.reduction = reduction
+    def __init__(self, reducer: Reducer, collectives: Collectives, mesh: Mesh) -> None:
+        self.reducer = reducer
         self.device = mesh.device
         self.complete = False
         self._collectives = collectives
@@ -44,11 +44,11 @@ class ReducedGrads:
         """Take over the reducer's finished sums: average them, and divide them by the loss scale."""
         mesh = self._mesh
         self.complete = mesh.pipeline_size == mesh.shard_count == 1 and all(
-            bucket.dtype == bucket.grad_dtype != torch.float16 for bucket in self.reduction.buckets
+            bucket.dtype == bucket.grad_dtype != torch.float16 for bucket in self.reducer.buckets
         )
         self.forget_norms()
         self._deferred.clear()
-        for bucket in self.reduction.shards:
+        for bucket in self.reducer.shards:
             divisor = scale if self._collectives.divides_first(bucket) else scale * mesh.replica_count
             if divisor != 1:
                 self._edit_bucket(bucket, multiply(1 / divisor))
@@ -57,61 +57,61 @@ class ReducedGrads:
         """Call this on all ranks alike, since a cached norm saves a collective."""
         self._cached_norms.clear()
 
-    def discard(self, slot: BucketParam | None) -> bool:
+    def discard(self, param: BucketParam | None) -> bool:
         """Like `Reducer.discard`, but it never fails."""
         self.forget_norms()
-        if slot is not None:
-            self.reduction.set_used(slot, False)
+        if param is not None:
+            self.reducer.set_used(param, False)
         return True
 
-    def value(self, slot: BucketParam) -> Tensor:
+    def value(self, param: BucketParam) -> Tensor:
         """This rank's part of a used slot's gradient, in at least fp32."""
-        value = slot.within_shard(self.reduction.shards[slot.bucket])
+        value = param.within_shard(self.reducer.shards[param.bucket])
         value = value.to(widened(value.dtype))
-        for edit in self._deferred.get(slot, ()):
+        for edit in self._deferred.get(param, ()):
             edit(value)
         return value
 
     def non_finite(self) -> list[str]:
         """The parameters of which this rank's part is not finite."""
-        shards = [shard for shard in self.reduction.shards.values() if shard.numel()]
+        shards = [shard for shard in self.reducer.shards.values() if shard.numel()]
         extremes = [extreme.double() for shard in shards for extreme in torch.aminmax(shard)]
         if not extremes or torch.stack(extremes).isfinite().all():
             return []
-        return [slot.name for slots in self._used() for slot in slots if not self.value(slot).isfinite().all()]
+        return [param.name for params in self._used() for param in params if not self.value(param).isfinite().all()]
 
-    def edit(self, slot: BucketParam | None, edit: Edit) -> None:
+    def edit(self, param: BucketParam | None, edit: Edit) -> None:
         """Edit one parameter's gradient. None stands for a parameter that is not trained on this rank."""
         self.forget_norms()
-        if slot is None or slot not in self.reduction.used or slot.start == slot.stop:
+        if param is None or param not in self.reducer.used or param.start == param.stop:
             return
-        if self._defers(slot.bucket):
-            self._deferred.setdefault(slot, []).append(edit)
+        if self._defers(param.bucket):
+            self._deferred.setdefault(param, []).append(edit)
         else:
-            edit(slot.within_shard(self.reduction.shards[slot.bucket]))
+            edit(param.within_shard(self.reducer.shards[param.bucket]))
 
     def edit_all(self, edit: Edit) -> None:
         self.forget_norms()
-        for bucket in self.reduction.shards:
+        for bucket in self.reducer.shards:
             self._edit_bucket(bucket, edit)
 
     def norm(self, order: float) -> Tensor:
         """The norm over the whole model. Collective unless it is cached."""
         if order not in self._cached_norms:
-            norms = [norm for slots in self._used() for norm in self._norms(slots, order)]
+            norms = [norm for params in self._used() for norm in self._norms(params, order)]
             local = torch.linalg.vector_norm(torch.stack(norms), order) if norms else torch.zeros(())
             # The ranks' parameters may differ in dtype, and the collective needs one.
             ranks = self._collectives.stack_shards(local.to(self.device, torch.float64))
             self._cached_norms[order] = torch.linalg.vector_norm(ranks, order).to(self._norm_dtype())
         return self._cached_norms[order]
 
-    def table(self, slots: list[BucketParam | None]) -> list[Tensor | None]:
+    def table(self, params: list[BucketParam | None]) -> list[Tensor | None]:
         """For each parameter of the model, its global norms in `ORDERS`, or None if it has no gradient. Collective."""
-        rows = {slot: row for row, slot in enumerate(slots) if slot is not None}
-        local = torch.zeros(len(ORDERS) + 1, len(slots), dtype=torch.float64, device=self.device)
+        rows = {param: row for row, param in enumerate(params) if param is not None}
+        local = torch.zeros(len(ORDERS) + 1, len(params), dtype=torch.float64, device=self.device)
         for used in self._used():
-            if used := [slot for slot in used if slot in rows]:
-                index = [rows[slot] for slot in used]
+            if used := [param for param in used if param in rows]:
+                index = [rows[param] for param in used]
                 for column, order in enumerate(ORDERS):
                     local[column, index] = torch.stack(self._norms(used, order)).double()
                 local[-1, index] = 1
@@ -121,27 +121,27 @@ class ReducedGrads:
         return [row if used else None for row, used in zip(norms, ranks[:, -1].sum(0).tolist(), strict=True)]
 
     def _norm_dtype(self) -> torch.dtype:
-        dtypes = {bucket.grad_dtype for bucket in self.reduction.buckets}
+        dtypes = {bucket.grad_dtype for bucket in self.reducer.buckets}
         return torch.float64 if dtypes == {torch.float64} else torch.float32
 
-    def _norms(self, slots: list[BucketParam], order: float) -> list[Tensor]:
-        return list(foreach_norm([self.value(slot) for slot in slots], order))
+    def _norms(self, params: list[BucketParam], order: float) -> list[Tensor]:
+        return list(foreach_norm([self.value(param) for param in params], order))
 
     def _used(self) -> Iterator[list[BucketParam]]:
         """The local slots with a gradient, a bucket at a time, which bounds the fp32 copies."""
-        for bucket in self.reduction.buckets:
-            if slots := [slot for slot in bucket.local if slot in self.reduction.used]:
-                yield slots
+        for bucket in self.reducer.buckets:
+            if params := [param for param in bucket.local if param in self.reducer.used]:
+                yield params
 
     def _defers(self, bucket: Bucket) -> bool:
         return bucket.grad_dtype in HALF and not self.complete
 
     def _edit_bucket(self, bucket: Bucket, edit: Edit) -> None:
         if self._defers(bucket):
-            for slot in bucket.local:
-                self.edit(slot, edit)
+            for param in bucket.local:
+                self.edit(param, edit)
         else:
-            edit(self.reduction.shards[bucket])
+            edit(self.reducer.shards[bucket])
 
 
 def multiply(factor: float | Tensor) -> Edit:

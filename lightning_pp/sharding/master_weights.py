@@ -29,19 +29,19 @@ class MasterWeights:
 
     def add(self, bucket: Bucket, given: dict[str, Tensor]) -> None:
         self._flatten(bucket)
-        for slot in bucket.local:
-            value = weight = self._weight(slot)
+        for param in bucket.local:
+            value = weight = self._weight(param)
             if self.has_copies(bucket):
                 device = torch.device("cpu") if self._offload else self._device
                 pinned = self._offload and self._device.type == "cuda"
                 value = torch.empty_like(weight, dtype=widened(bucket.dtype), device=device, pin_memory=pinned)
-                source = given.get(slot.name)
-                value.copy_(weight if source is None or source.shape != slot.shape else slot.part_of(source.detach()))
-            self.masters[slot] = nn.Parameter(value)
+                source = given.get(param.name)
+                value.copy_(weight if source is None or source.shape != param.shape else param.part_of(source.detach()))
+            self.masters[param] = nn.Parameter(value)
             # Some optimizers read marks that the user has put on a parameter.
-            vars(self.masters[slot]).update(vars(slot.param))
-        for slot in bucket.slots:
-            given.pop(slot.name, None)
+            vars(self.masters[param]).update(vars(param.tensor))
+        for param in bucket.params:
+            given.pop(param.name, None)
         self._reconcile(bucket)
 
     def has_copies(self, bucket: Bucket) -> bool:
@@ -50,23 +50,23 @@ class MasterWeights:
     def has_views(self, bucket: Bucket) -> bool:
         """Whether a tensor other than the parameters and their masters has the bucket's memory."""
         storage = self.flat[bucket].untyped_storage()
-        ours = [storage, self.flat[bucket], *bucket.slots, *([] if self.has_copies(bucket) else bucket.local)]
+        ours = [storage, self.flat[bucket], *bucket.params, *([] if self.has_copies(bucket) else bucket.local)]
         return storage_use_count(storage) > len(ours)
 
     def take_edits(self, bucket: Bucket) -> None:
         """Make the masters agree with whatever the user has done to the parameters."""
-        if not all(self._is_in_place(slot) for slot in bucket.slots):
+        if not all(self._is_in_place(param) for param in bucket.params):
             # New storage, because the user may have kept a view of the old in order to swap it back.
             self._flatten(bucket)
             if not self.has_copies(bucket):
-                for slot in bucket.local:
-                    self.masters[slot].data = self._weight(slot)
+                for param in bucket.local:
+                    self.masters[param].data = self._weight(param)
         self._reconcile(bucket)
 
     def publish(self, bucket: Bucket) -> None:
         """Round the updated masters into this rank's shard of the working weights."""
-        for slot in bucket.local:
-            master, weight = self.masters[slot], self._weight(slot)
+        for param in bucket.local:
+            master, weight = self.masters[param], self._weight(param)
             if self.has_copies(bucket):
                 weight.copy_(master)
             elif master.data_ptr() != weight.data_ptr():
@@ -81,47 +81,47 @@ class MasterWeights:
                 continue
             self._reconcile(bucket)
             full = torch.empty(bucket.size, dtype=torch.float32, device=self._device)
-            for slot in bucket.local:
-                slot.within_shard(full[bucket.start : bucket.stop]).copy_(self.masters[slot])
+            for param in bucket.local:
+                param.within_shard(full[bucket.start : bucket.stop]).copy_(self.masters[param])
             for work in collectives.gather(bucket, full):
                 work.wait()
-            for slot in bucket.slots:
-                masters[slot.name] = slot.within(full).to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for param in bucket.params:
+                masters[param.name] = param.within(full).to("cpu", copy=True, memory_format=torch.contiguous_format)
         return masters
 
     def close(self) -> None:
         self.masters.clear()
         while self.flat:
             bucket, flat = self.flat.popitem()
-            for slot in bucket.slots:
-                if slot.param.untyped_storage().data_ptr() == flat.untyped_storage().data_ptr():
-                    slot.param.data = slot.param.detach().clone()
+            for param in bucket.params:
+                if param.tensor.untyped_storage().data_ptr() == flat.untyped_storage().data_ptr():
+                    param.tensor.data = param.tensor.detach().clone()
 
-    def _weight(self, slot: BucketParam) -> Tensor:
-        bucket = slot.bucket
-        return slot.within_shard(self.flat[bucket][bucket.start : bucket.stop])
+    def _weight(self, param: BucketParam) -> Tensor:
+        bucket = param.bucket
+        return param.within_shard(self.flat[bucket][bucket.start : bucket.stop])
 
-    def _is_in_place(self, slot: BucketParam) -> bool:
-        param, flat = slot.param, self.flat[slot.bucket]
-        address = flat.data_ptr() + slot.offset * flat.element_size()
-        return param.data_ptr() == address and param.stride() == slot.strides and param.shape == slot.shape
+    def _is_in_place(self, param: BucketParam) -> bool:
+        tensor, flat = param.tensor, self.flat[param.bucket]
+        address = flat.data_ptr() + param.offset * flat.element_size()
+        return tensor.data_ptr() == address and tensor.stride() == param.strides and tensor.shape == param.shape
 
     def _flatten(self, bucket: Bucket) -> None:
-        for slot in bucket.slots:
-            if slot.param.shape != slot.shape or slot.param.dtype != bucket.dtype:
+        for param in bucket.params:
+            if param.tensor.shape != param.shape or param.tensor.dtype != bucket.dtype:
                 raise PipelineError(
-                    f"`{slot.name}` changed from {bucket.dtype} {tuple(slot.shape)} to {slot.param.dtype} "
-                    f"{tuple(slot.param.shape)} during training. Resize or cast parameters before `fit`."
+                    f"`{param.name}` changed from {bucket.dtype} {tuple(param.shape)} to {param.tensor.dtype} "
+                    f"{tuple(param.tensor.shape)} during training. Resize or cast parameters before `fit`."
                 )
         flat = self.flat[bucket] = torch.zeros(bucket.size, dtype=bucket.dtype, device=self._device)
-        for slot in bucket.slots:
-            slot.param.data = slot.within(flat).copy_(slot.param.detach())
+        for param in bucket.params:
+            param.tensor.data = param.within(flat).copy_(param.tensor.detach())
 
     def _reconcile(self, bucket: Bucket) -> None:
         if not self.has_copies(bucket):
             return
-        for slot in bucket.local:
-            master, weight = self.masters[slot].detach(), slot.part_of(slot.param.detach())
+        for param in bucket.local:
+            master, weight = self.masters[param].detach(), param.part_of(param.tensor.detach())
             if bucket.dtype not in HALF:
                 master.copy_(weight)
                 continue

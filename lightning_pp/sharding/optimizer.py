@@ -81,44 +81,44 @@ class ShardedOptimizer:
         self._mesh = mesh
         self._collectives = Collectives(mesh, config)
         self._weights = MasterWeights(mesh.device, offload=config.offload_optimizer)
-        self._arrivals = PendingGathers(model if mesh.shard_count > 1 else None, mesh.device)
-        self._roster = ParamRegistry(optimizer, chunks, late, self._weights, mesh, config)
+        self._gathers = PendingGathers(model if mesh.shard_count > 1 else None, mesh.device)
+        self._registry = ParamRegistry(optimizer, chunks, late, self._weights, mesh, config)
         kind = Zero2Reducer if config.scatters(mesh) else Zero1Reducer
-        self._reduction = kind(self._roster.buckets, self._collectives, mesh, release=config.release_grads)
-        self._capture = GradAccumulator(self._reduction, release=config.release_grads)
-        self._gradients = ReducedGrads(self._reduction, self._collectives, mesh)
+        self._reducer = kind(self._registry.buckets, self._collectives, mesh, release=config.release_grads)
+        self._accumulator = GradAccumulator(self._reducer, release=config.release_grads)
+        self._gradients = ReducedGrads(self._reducer, self._collectives, mesh)
         self._updater = Updater(optimizer, self._weights, self._gradients, self._collectives)
         self._state = StepState.IDLE
-        self._display: GradView | None = None
+        self._grad_view: GradView | None = None
         self._non_finite: list[str] = []
-        self._roster.refresh(masters)
-        self._guard = optimizer.register_state_dict_pre_hook(_refuse_state_dict)
+        self._registry.refresh(masters)
+        self._state_dict_guard = optimizer.register_state_dict_pre_hook(_refuse_state_dict)
 
     @_untracked()
     def refresh(self) -> None:
         """Pick up new groups and changes to `requires_grad`, which must be the same on all replicas."""
-        self._roster.refresh({})
+        self._registry.refresh({})
 
     def begin_batch(self) -> None:
         """Capture the gradients of the backward passes that follow, discarding any `.grad` that is already there."""
         if self._state is StepState.REDUCED:
             raise PipelineError("A batch began after the gradients were reduced. Call `step` or `zero` first.")
-        self._roster.clear_idle_grads()
-        self._capture.begin()
+        self._registry.clear_unbucketed_grads()
+        self._accumulator.begin()
         self._state = StepState.PRE_BACKWARD
 
     def end_batch(self) -> None:
         """Stop capturing, and leave every `.grad` None. Collective over the replicas under stage 2."""
-        self._arrivals.wait()
-        if self._roster.has_thawed():
+        self._gathers.wait()
+        if self._registry.has_unfrozen():
             self.refresh()
-        self._capture.end()
+        self._accumulator.end()
         self._leave_batch()
-        self._reduction.end_batch()
+        self._reducer.end_batch()
 
     def abort_batch(self) -> None:
         """Stop capturing after an exception, without communication."""
-        self._capture.abort()
+        self._accumulator.abort()
         self._leave_batch()
 
     def backward_pass(
@@ -132,48 +132,50 @@ class ShardedOptimizer:
             expected: The only parameters that will get a gradient in this pass.
         """
         if self._state is StepState.PRE_BACKWARD:
-            if self._reduction.scatters and self._step_has_thawed():
-                self._roster.refresh_slots()
+            if self._reducer.scatters and self._replicas_unfroze_alike():
+                self._registry.refresh_buckets()
                 self.begin_batch()
             self._state = StepState.BACKWARD
-        return self._capture.backward_pass(chunks, last=last, expected=expected)
+        return self._accumulator.backward_pass(chunks, last=last, expected=expected)
 
-    def _step_has_thawed(self) -> bool:
+    def _replicas_unfroze_alike(self) -> bool:
         """Whether the steps of all replicas have unfrozen the same parameters. Others wait for the batch's end."""
-        if not (dormant := self._roster.dormant()):
+        if not (frozen := self._registry.frozen()):
             return False
-        states = [param.requires_grad for param in (*dormant, *(slot.param for slot in self._roster.slots.values()))]
+        states = [
+            tensor.requires_grad for tensor in (*frozen, *(param.tensor for param in self._registry.params.values()))
+        ]
         flags = any_rank(states + [not state for state in states], self._mesh.replicas_host)
-        return any(states[: len(dormant)]) and sum(flags) == len(states)
+        return any(states[: len(frozen)]) and sum(flags) == len(states)
 
     def take_sums(self, sums: dict[str, Tensor]) -> None:
         """Before a batch's first pass: consume a `FirstStepReducer`'s sums. Collective over the sharding group."""
-        assert isinstance(self._reduction, Zero2Reducer)
-        slots = [slot for slot in self._roster.slots.values() if slot.trainable and slot.name in sums]
-        taken = {slot: sums.pop(slot.name) for slot in slots}
+        assert isinstance(self._reducer, Zero2Reducer)
+        params = [param for param in self._registry.params.values() if param.trainable and param.name in sums]
+        taken = {param: sums.pop(param.name) for param in params}
         sums.clear()
-        self._reduction.take_sums(taken)
+        self._reducer.take_sums(taken)
 
-    def add(self, param: nn.Parameter, grad: Tensor) -> None:
+    def add(self, tensor: nn.Parameter, grad: Tensor) -> None:
         """Accumulate a gradient given by hand. Parameters that are not trained here are ignored."""
-        if (slot := self._roster.trained(param)) is not None:
-            self._capture.add(slot, grad)
-        elif self._roster.is_thawed(param):
-            grad = grad.detach().to(param.dtype, copy=True)
-            param.grad = grad if param.grad is None else param.grad + grad
+        if (param := self._registry.trained(tensor)) is not None:
+            self._accumulator.add(param, grad)
+        elif self._registry.is_unfrozen(tensor):
+            grad = grad.detach().to(tensor.dtype, copy=True)
+            tensor.grad = grad if tensor.grad is None else tensor.grad + grad
 
-    def add_product(self, param: nn.Parameter, a: Tensor, b: Tensor) -> None:
+    def add_product(self, tensor: nn.Parameter, a: Tensor, b: Tensor) -> None:
         """Accumulate the matrix product ``a @ b``, without a temporary where the dtypes allow."""
-        if (slot := self._roster.trained(param)) is not None:
-            self._capture.add_product(slot, a, b)
-        elif self._roster.is_thawed(param):
-            self.add(param, product(a, b).reshape(param.shape))
+        if (param := self._registry.trained(tensor)) is not None:
+            self._accumulator.add_product(param, a, b)
+        elif self._registry.is_unfrozen(tensor):
+            self.add(tensor, product(a, b).reshape(tensor.shape))
 
     @phase(Phase.REDUCE_GRADIENTS)
     def finish(self, scale: float, *, check: bool) -> bool:
         """Average over the replicas and divide by `scale`. With `check`: did any rank see a non-finite gradient?"""
         if self._state is not StepState.REDUCED:
-            self._reduction.finish()
+            self._reducer.finish()
             self._gradients.begin_step(scale)
             self._state = StepState.REDUCED
         if not check:
@@ -183,7 +185,7 @@ class ShardedOptimizer:
 
     def non_finite_names(self) -> list[str]:
         """The parameters that the last check found non-finite, in forward order by rank. Collective over the world."""
-        names = sorted(self._non_finite, key=self._roster.positions.__getitem__)
+        names = sorted(self._non_finite, key=self._registry.positions.__getitem__)
         return list(dict.fromkeys(name for found in all_gather_values(names, self._mesh.world_host) for name in found))
 
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:
@@ -192,7 +194,7 @@ class ShardedOptimizer:
         if not order > 0:
             raise ValueError(f"norm_type must be a positive number or 'inf', not {norm_type}.")
         gradients = self._finished()
-        known = self._display.known_norm(order) if self._display else None
+        known = self._grad_view.known_norm(order) if self._grad_view else None
         return gradients.norm(order).clone() if known is None else known
 
     def clip_by_norm(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -202,8 +204,8 @@ class ShardedOptimizer:
         # On the host, looking costs nothing and saves a pass over the gradients.
         if factor.device.type != "cpu" or factor.item() != 1:
             self._finished().edit_all(multiply(factor))
-            if self._display:
-                self._display.scaled(factor)
+            if self._grad_view:
+                self._grad_view.scaled(factor)
         else:
             # Whether a norm is cached decides whether it is a collective, so that must not depend on rounding.
             self._finished().forget_norms()
@@ -211,13 +213,13 @@ class ShardedOptimizer:
 
     def clip_by_value(self, value: float) -> None:
         self._finished().edit_all(clamp(-float(value), float(value)))
-        if self._display:
-            self._display.clamped()
+        if self._grad_view:
+            self._grad_view.clamped()
 
     @contextmanager
     def show_gradients(self, parameters: dict[str, nn.Parameter], *, ready: bool) -> Iterator[None]:
         """Give a user's hook something truthful in `.grad`. With `ready`, entering is collective over the world."""
-        if self._display is not None:
+        if self._grad_view is not None:
             yield
             return
         if self._state in (StepState.PRE_BACKWARD, StepState.BACKWARD):
@@ -235,20 +237,20 @@ class ShardedOptimizer:
         Args:
             overlap: Return before the other ranks' shards have come, if whatever reads one can be made to wait for it.
         """
-        self._arrivals.wait()
-        gradients, optimizer, buckets = self._finished(), self.optimizer, self._roster.buckets
+        self._gathers.wait()
+        gradients, optimizer, buckets = self._finished(), self.optimizer, self._registry.buckets
         args: tuple[Any, ...] = (optimizer,)
         if hooks := self._updater.pre_hooks():
             # A step hook may be registered on one rank only, so its view of the gradients cannot need a collective.
             kind = RealGradView if gradients.complete else GradView
-            with self._showing(kind, self._roster.listed_by_name()):
+            with self._showing(kind, self._registry.listed_by_name()):
                 for hook in hooks:
                     if (result := hook(optimizer, args, kwargs)) is not None:
                         args, kwargs = result
-        guard = overlap and not self._updater.post_hooks() and self._arrivals.can_guard(buckets)
+        guard = overlap and not self._updater.post_hooks() and self._gathers.can_guard(buckets)
         guard = guard and not any(map(self._weights.has_views, buckets))  # Asked now, as the gathers make views.
         with _untracked():
-            self._arrivals.expect(self._updater.update(args[1:], kwargs), guard=guard)
+            self._gathers.expect(self._updater.update(args[1:], kwargs), guard=guard)
         self.zero()
         for hook in self._updater.post_hooks():
             hook(optimizer, args, kwargs)
@@ -257,53 +259,53 @@ class ShardedOptimizer:
         """Drop the gradients without an update."""
         if self._state is StepState.REDUCED:
             self._state = StepState.IDLE
-        self._reduction.reset()
+        self._reducer.reset()
         mark_stepped(self.optimizer)
 
     @_untracked()
-    def pieces(self) -> list[ParamShard]:
+    def param_shards(self) -> list[ParamShard]:
         """Everything that this rank updates, in forward order. Then, on one rank, frozen parameters that have state."""
-        self._arrivals.wait()
-        updated = self._roster.updated_pieces()
-        frozen = {} if self._mesh.shard_rank else self._roster.frozen_pieces()
-        return [*updated.values(), *(piece for piece in frozen.values() if piece.has_stepped)]
+        self._gathers.wait()
+        updated = self._registry.updated_shards()
+        frozen = {} if self._mesh.shard_rank else self._registry.frozen_shards()
+        return [*updated.values(), *(shard for shard in frozen.values() if shard.has_stepped)]
 
     @_untracked()
     def load_state(self, reader: StateReader) -> None:
         """Replace each piece's optimizer state by a copy of what `reader` gives for it."""
-        self._arrivals.wait()
-        self._roster.load_state(reader)
+        self._gathers.wait()
+        self._registry.load_state(reader)
 
     @_untracked()
     def full_masters(self) -> dict[str, Tensor]:
         """The fp32 values of the trained half parameters, on the host. Collective over the sharding group."""
-        self._arrivals.wait()
-        return self._weights.full_masters(self._roster.buckets, self._collectives)
+        self._gathers.wait()
+        return self._weights.full_masters(self._registry.buckets, self._collectives)
 
     def rest(self) -> None:
         """Complete the weights, and end the background thread until the next reduction. Starts no communication."""
-        self._reduction.rest()
-        self._arrivals.wait()
+        self._reducer.rest()
+        self._gathers.wait()
 
     def give_up(self) -> None:
         """After a failure: do not wait for peers any more."""
-        self._arrivals.abandon()
+        self._gathers.abandon()
 
     @_untracked()
     def close(self) -> None:
         """Detach without communication. Parameters get storage of their own; the optimizer's state is freed."""
         self.give_up()
         self.abort_batch()
-        self._guard.remove()
+        self._state_dict_guard.remove()
         self._state = StepState.IDLE
-        self._reduction.close()
+        self._reducer.close()
         for master in self._weights.masters.values():
             self.optimizer.state.pop(master, None)
         self._weights.close()
-        self._roster.close()
+        self._registry.close()
 
     def _leave_batch(self) -> None:
-        self._roster.clear_idle_grads()
+        self._registry.clear_unbucketed_grads()
         if self._state is not StepState.REDUCED:
             self._state = StepState.IDLE
 
@@ -313,22 +315,22 @@ class ShardedOptimizer:
                 "The gradients are complete only just before the optimizer step. "
                 "Read or clip them in on_before_optimizer_step or configure_gradient_clipping."
             )
-        if self._display is not None:
-            self._display.take_changes()
+        if self._grad_view is not None:
+            self._grad_view.take_changes()
         return self._gradients
 
     @contextmanager
     def _showing(self, kind: type[GradView], parameters: dict[str, nn.Parameter]) -> Iterator[None]:
-        source = self._gradients if self._state is StepState.REDUCED else self._reduction
-        display = kind(parameters, self._roster.slots, source)
+        source = self._gradients if self._state is StepState.REDUCED else self._reducer
+        view = kind(parameters, self._registry.params, source)
         try:
-            display.open()
-            self._display = display
+            view.open()
+            self._grad_view = view
             yield
-            display.take_changes()
+            view.take_changes()
         finally:
-            self._display = None
-            display.close()
+            self._grad_view = None
+            view.close()
 
 
 def _refuse_state_dict(optimizer: Optimizer) -> NoReturn:

@@ -13,7 +13,7 @@ from lightning_pp.errors import UnsupportedError
 from lightning_pp.sharding.buckets import Bucket, BucketParam, plan
 from lightning_pp.sharding.config import ShardingConfig, is_elementwise
 from lightning_pp.sharding.master_weights import MasterWeights
-from lightning_pp.sharding.param_shard import ParamShard, ParamState, StateReader, parked, placed, sliced
+from lightning_pp.sharding.param_shard import ParamShard, ParamState, StateReader, copied_for, offloaded, sliced
 
 
 class _Owned(NamedTuple):
@@ -41,14 +41,14 @@ class ParamRegistry:
         config: ShardingConfig,
     ) -> None:
         self.buckets: list[Bucket] = []
-        self.slots: dict[int, BucketParam] = {}
-        self.idle: dict[int, nn.Parameter] = {}
+        self.params: dict[int, BucketParam] = {}
+        self.unbucketed: dict[int, nn.Parameter] = {}
         self.positions: dict[str, int] = {}
         self._owned: dict[int, _Owned] = {}
         for chunk, parameters in enumerate(chunks):
-            for name, param in parameters.items():
-                self.idle[id(param)] = param
-                self._owned.setdefault(id(param), _Owned(name, chunk))
+            for name, tensor in parameters.items():
+                self.unbucketed[id(tensor)] = tensor
+                self._owned.setdefault(id(tensor), _Owned(name, chunk))
                 self.positions.setdefault(name, len(self.positions))
         self._optimizer = optimizer
         self._late = set(late)
@@ -60,136 +60,144 @@ class ParamRegistry:
         )
         self._loads = [0] * mesh.shard_count
         self._groups: dict[int, dict[str, Any]] = {}
-        self._parked: dict[int, ParamState] = {}
-        self._unplaced: list[Bucket] = []  # Those whose weights are not in them yet.
+        self._frozen_state: dict[int, ParamState] = {}
+        self._unflattened: list[Bucket] = []  # Those whose weights are not in them yet.
 
     def refresh(self, masters: dict[str, Tensor]) -> None:
-        self.refresh_slots()
-        while self._unplaced:
-            self._weights.add(bucket := self._unplaced.pop(), masters)
-            for slot in bucket.slots:
-                if id(slot.param) in self._parked:
-                    self._give_state(slot, self._parked.pop(id(slot.param)))
+        self.refresh_buckets()
+        while self._unflattened:
+            self._weights.add(bucket := self._unflattened.pop(), masters)
+            for param in bucket.params:
+                if id(param.tensor) in self._frozen_state:
+                    self._give_state(param, self._frozen_state.pop(id(param.tensor)))
         if masters:
             for name in self.positions:
                 masters.pop(name, None)
         self._take_state()
 
-    def refresh_slots(self) -> None:
+    def refresh_buckets(self) -> None:
         """The part of `refresh` that gradients need. It copies no weights, of which a graph would keep the old."""
-        self._groups = {id(param): group for group in self._optimizer.param_groups for param in group["params"]}
-        for key, slot in self.slots.items():
-            slot.refresh(listed=key in self._groups)
-        if thawed := [param for param in self.idle.values() if self.is_thawed(param)]:
-            self._enrol(thawed)
+        self._groups = {id(tensor): group for group in self._optimizer.param_groups for tensor in group["params"]}
+        for key, param in self.params.items():
+            param.refresh(listed=key in self._groups)
+        if unfrozen := [tensor for tensor in self.unbucketed.values() if self.is_unfrozen(tensor)]:
+            self._register(unfrozen)
 
-    def trained(self, param: nn.Parameter) -> BucketParam | None:
-        slot = self.slots.get(id(param))
-        return slot if slot is not None and slot.listed and (slot.trainable or param.requires_grad) else None
+    def trained(self, tensor: nn.Parameter) -> BucketParam | None:
+        param = self.params.get(id(tensor))
+        return param if param is not None and param.listed and (param.trainable or tensor.requires_grad) else None
 
-    def is_thawed(self, param: nn.Parameter) -> bool:
+    def is_unfrozen(self, tensor: nn.Parameter) -> bool:
         """Whether the parameter is to be trained but has no slot yet."""
-        return id(param) in self.idle and id(param) in self._groups and param.requires_grad and param.numel() > 0
+        return (
+            id(tensor) in self.unbucketed and id(tensor) in self._groups and tensor.requires_grad and tensor.numel() > 0
+        )
 
-    def has_thawed(self) -> bool:
+    def has_unfrozen(self) -> bool:
         """Whether a step has unfrozen a parameter since `refresh`."""
-        return bool(self._unplaced) or any(map(self.is_thawed, self.idle.values()))
+        return bool(self._unflattened) or any(map(self.is_unfrozen, self.unbucketed.values()))
 
-    def dormant(self) -> list[nn.Parameter]:
+    def frozen(self) -> list[nn.Parameter]:
         """The optimizer's parameters that were frozen at the last `refresh`."""
-        refrozen = [slot.param for slot in self.slots.values() if slot.listed and not slot.trainable]
-        return refrozen + [param for key, param in self.idle.items() if key in self._groups]
+        refrozen = [param.tensor for param in self.params.values() if param.listed and not param.trainable]
+        return refrozen + [tensor for key, tensor in self.unbucketed.items() if key in self._groups]
 
-    def clear_idle_grads(self) -> None:
-        for param in self.idle.values():
-            param.grad = None
+    def clear_unbucketed_grads(self) -> None:
+        for tensor in self.unbucketed.values():
+            tensor.grad = None
 
     def listed_by_name(self) -> dict[str, nn.Parameter]:
         """The optimizer's parameters. Those of other ranks are named by their place in it."""
         return {
-            self._owned[id(param)].name if id(param) in self._owned else f"param_groups[{number}][{index}]": param
+            self._owned[id(tensor)].name if id(tensor) in self._owned else f"param_groups[{number}][{index}]": tensor
             for number, group in enumerate(self._optimizer.param_groups)
-            for index, param in enumerate(group["params"])
+            for index, tensor in enumerate(group["params"])
         }
 
-    def frozen_pieces(self) -> dict[int, ParamShard]:
+    def frozen_shards(self) -> dict[int, ParamShard]:
         """The optimizer's parameters that have no slot yet, with any state that waits for them to thaw."""
         return {
-            key: ParamShard(self._owned[key].name, 0, param.numel(), True, param.detach(), self._parked.get(key, {}))
-            for key, param in self.idle.items()
-            if key in self._groups and param.numel()
+            key: ParamShard(
+                self._owned[key].name, 0, tensor.numel(), True, tensor.detach(), self._frozen_state.get(key, {})
+            )
+            for key, tensor in self.unbucketed.items()
+            if key in self._groups and tensor.numel()
         }
 
-    def updated_pieces(self) -> dict[BucketParam, ParamShard]:
+    def updated_shards(self) -> dict[BucketParam, ParamShard]:
         """What this rank updates, in forward order."""
         self.refresh({})
         for bucket in self.buckets:
             self._weights.take_edits(bucket)
         state = self._optimizer.state
         return {
-            slot: ParamShard(
-                slot.name, slot.start, slot.stop, slot.bucket.whole, master.detach(), state.get(master, {})
+            param: ParamShard(
+                param.name, param.start, param.stop, param.bucket.whole, master.detach(), state.get(master, {})
             )
-            for slot, master in sorted(self._weights.masters.items(), key=lambda item: item[0].position)
+            for param, master in sorted(self._weights.masters.items(), key=lambda item: item[0].position)
         }
 
     def load_state(self, reader: StateReader) -> None:
-        updated = self.updated_pieces()
-        for key, piece in self.frozen_pieces().items():
-            if saved := reader(piece):
-                self._parked[key] = parked(placed(saved, piece.master.float(), self._groups[key]), self.idle[key])
-        for slot, piece in updated.items():
-            if saved := reader(piece):
-                self._set_state(slot, saved)
-            elif piece.has_stepped:  # Initial state stays, as the optimizer may create it only in its constructor.
-                self._optimizer.state.pop(self._weights.masters[slot], None)
+        updated = self.updated_shards()
+        for key, shard in self.frozen_shards().items():
+            if saved := reader(shard):
+                self._frozen_state[key] = offloaded(
+                    copied_for(saved, shard.master.float(), self._groups[key]), self.unbucketed[key]
+                )
+        for param, shard in updated.items():
+            if saved := reader(shard):
+                self._set_state(param, saved)
+            elif shard.has_stepped:  # Initial state stays, as the optimizer may create it only in its constructor.
+                self._optimizer.state.pop(self._weights.masters[param], None)
 
     def close(self) -> None:
         self.buckets.clear()
-        self.slots.clear()
-        self.idle.clear()
-        self._parked.clear()
-        self._unplaced.clear()
+        self.params.clear()
+        self.unbucketed.clear()
+        self._frozen_state.clear()
+        self._unflattened.clear()
 
-    def _enrol(self, params: list[nn.Parameter]) -> None:
-        everyone = [*self.idle.values(), *(slot.param for slot in self.slots.values())]
-        addresses = Counter(param.data_ptr() for param in everyone if param.numel())
-        slots = []
-        for param in params:
-            name, chunk = self._owned[id(param)]
-            if not param.is_floating_point():
-                raise UnsupportedError(f"`{name}` is {param.dtype}. Store it as a real tensor (`torch.view_as_real`).")
-            if addresses[param.data_ptr()] > 1:
+    def _register(self, tensors: list[nn.Parameter]) -> None:
+        everyone = [*self.unbucketed.values(), *(param.tensor for param in self.params.values())]
+        addresses = Counter(tensor.data_ptr() for tensor in everyone if tensor.numel())
+        params = []
+        for tensor in tensors:
+            name, chunk = self._owned[id(tensor)]
+            if not tensor.is_floating_point():
+                raise UnsupportedError(f"`{name}` is {tensor.dtype}. Store it as a real tensor (`torch.view_as_real`).")
+            if addresses[tensor.data_ptr()] > 1:
                 raise UnsupportedError(
                     f"`{name}` shares its memory with another parameter, and sharding would untie them. "
                     "Tie weights by assigning the same Parameter object to both modules."
                 )
-            slots.append(BucketParam(name, param, chunk=chunk, position=self.positions[name], late=name in self._late))
-        for bucket in plan(slots, self._loads, flat=self._flat, mesh=self._mesh, config=self._config):
-            self._unplaced.append(bucket)
+            params.append(
+                BucketParam(name, tensor, chunk=chunk, position=self.positions[name], late=name in self._late)
+            )
+        for bucket in plan(params, self._loads, flat=self._flat, mesh=self._mesh, config=self._config):
+            self._unflattened.append(bucket)
             self.buckets.append(bucket)
         self.buckets.sort(key=Bucket.order)
-        for slot in slots:
-            key = id(slot.param)
-            self.slots[key] = slot
-            del self.idle[key]
+        for param in params:
+            key = id(param.tensor)
+            self.params[key] = param
+            del self.unbucketed[key]
 
     def _take_state(self) -> None:
         """Move state that is keyed by a whole parameter, from a constructor or `load_state_dict`, to the shard."""
         state = self._optimizer.state
-        for param in [key for key in state if id(key) in self._groups]:
-            whole = state.pop(param)
+        for tensor in [key for key in state if id(key) in self._groups]:
+            whole = state.pop(tensor)
             if not whole:
                 continue
-            if id(param) in self.slots:
-                self._give_state(self.slots[id(param)], whole)
-            elif id(param) in self.idle and param.numel():
-                self._parked[id(param)] = parked(whole, param)
+            if id(tensor) in self.params:
+                self._give_state(self.params[id(tensor)], whole)
+            elif id(tensor) in self.unbucketed and tensor.numel():
+                self._frozen_state[id(tensor)] = offloaded(whole, tensor)
 
-    def _give_state(self, slot: BucketParam, whole: ParamState) -> None:
-        if slot in self._weights.masters:
-            self._set_state(slot, sliced(whole, slot))
+    def _give_state(self, param: BucketParam, whole: ParamState) -> None:
+        if param in self._weights.masters:
+            self._set_state(param, sliced(whole, param))
 
-    def _set_state(self, slot: BucketParam, state: ParamState) -> None:
-        master, group = self._weights.masters[slot], self._groups.get(id(slot.param), self._optimizer.defaults)
-        self._optimizer.state[master] = placed(state, master, group)
+    def _set_state(self, param: BucketParam, state: ParamState) -> None:
+        master, group = self._weights.masters[param], self._groups.get(id(param.tensor), self._optimizer.defaults)
+        self._optimizer.state[master] = copied_for(state, master, group)

@@ -45,22 +45,22 @@ StateReader = Callable[[ParamShard], ParamState]
 """Gives the saved optimizer state of a piece, shaped as ``ParamShard.state`` is; empty if none was saved."""
 
 
-def sliced(state: ParamState, slot: BucketParam) -> ParamState:
+def sliced(state: ParamState, param: BucketParam) -> ParamState:
     """This rank's part of a whole parameter's state."""
-    return {key: slot.part_of(value) if _has_shape(key, value, slot.shape) else value for key, value in state.items()}
+    return {key: param.part_of(value) if _has_shape(key, value, param.shape) else value for key, value in state.items()}
 
 
-def placed(state: ParamState, master: Tensor, group: dict[str, Any]) -> ParamState:
+def copied_for(state: ParamState, master: Tensor, group: dict[str, Any]) -> ParamState:
     """A copy of a shard's state, with the devices and dtypes that the optimizer would have given it."""
 
-    def place(value: Tensor) -> Tensor:
+    def convert(value: Tensor) -> Tensor:
         dtype = master.dtype if value.is_floating_point() else value.dtype
         if value.shape == master.shape:
             # Fused kernels need the master's strides.
             return torch.empty_like(master, dtype=dtype).copy_(value.detach())
         return value.detach().to(master.device, dtype, copy=True)
 
-    result = {key: map_leaves(value, Tensor, place) for key, value in state.items() if key != "step"}
+    result = {key: map_leaves(value, Tensor, convert) for key, value in state.items() if key != "step"}
     if "step" in state:
         step = state["step"]
         if group.get("fused") or group.get("capturable"):
@@ -71,13 +71,13 @@ def placed(state: ParamState, master: Tensor, group: dict[str, Any]) -> ParamSta
     return result
 
 
-def parked(state: ParamState, param: Tensor) -> ParamState:
+def offloaded(state: ParamState, tensor: Tensor) -> ParamState:
     """A frozen parameter's state, on the host. A constant, such as Adagrad's initial sum, takes no memory."""
     result = dict(state)
     for key, value in state.items():
-        if _has_shape(key, value, param.shape):
+        if _has_shape(key, value, tensor.shape):
             first = value.reshape(-1)[0]
-            result[key] = first.to("cpu", copy=True).expand(param.shape) if (value == first).all() else value.cpu()
+            result[key] = first.to("cpu", copy=True).expand(tensor.shape) if (value == first).all() else value.cpu()
     return result
 
 

@@ -50,7 +50,7 @@ def _wait_for_all(*_: object) -> None:
         wait()
 
 
-class _Arriving(nn.Parameter):
+class _PendingParameter(nn.Parameter):
     _pp_goes_first = True  # A placeholder in the same call leaves the call to this class.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:  # Copies are made by `type(self)(...)`.
@@ -70,7 +70,7 @@ class _Arriving(nn.Parameter):
         return func(*args, **(kwargs or {}))
 
 
-class _Parameters(UserDict[str, nn.Parameter | None]):
+class _PendingParameters(UserDict[str, nn.Parameter | None]):
     """A view of a module's parameters."""
 
     def __init__(self, parameters: dict[str, nn.Parameter | None]) -> None:
@@ -96,7 +96,7 @@ class PendingGathers:
         self._reference_counts: list[int] = []
         self._keeps_reference = False
         self._works: dict[Bucket, list[Work]] = {}
-        self._homes: dict[Bucket, list[nn.Module] | None] = {}
+        self._modules_of: dict[Bucket, list[nn.Module] | None] = {}
         self._stream: torch.cuda.Stream | None = None
         self._lock = threading.RLock()
 
@@ -104,26 +104,26 @@ class PendingGathers:
         """Whether all code that could read these weights can be made to wait, given that they have no views."""
         if self._model is None or has_compiled_anything() or torch.cuda.graph.default_capture_stream is not None:
             return False
-        if any(bucket not in self._homes for bucket in buckets):
-            self._find_homes(self._model, buckets)
-        parameters = [slot.param for bucket in buckets for slot in bucket.slots]
-        if any(type(p) is not nn.Parameter for p in parameters) or any(self._homes[b] is None for b in buckets):
+        if any(bucket not in self._modules_of for bucket in buckets):
+            self._find_modules(self._model, buckets)
+        parameters = [param.tensor for bucket in buckets for param in bucket.params]
+        if any(type(p) is not nn.Parameter for p in parameters) or any(self._modules_of[b] is None for b in buckets):
             return False
         # The search is slow, so it is repeated only when the number of references to a parameter has changed.
         if (counts := list(map(sys.getrefcount, parameters))) != self._reference_counts:
             self._reference_counts, self._keeps_reference = counts, keeps_reference(self._model, parameters)
         return not self._keeps_reference
 
-    def _find_homes(self, model: nn.Module, buckets: list[Bucket]) -> None:
-        homes: dict[int, list[nn.Module]] = {}
+    def _find_modules(self, model: nn.Module, buckets: list[Bucket]) -> None:
+        modules_of: dict[int, list[nn.Module]] = {}
         for module in model.modules():
             for parameter in module.parameters(recurse=False):
-                homes.setdefault(id(parameter), []).append(module)
+                modules_of.setdefault(id(parameter), []).append(module)
         for bucket in buckets:
-            modules = [module for slot in bucket.slots for module in homes.get(id(slot.param), ())]
+            modules = [module for param in bucket.params for module in modules_of.get(id(param.tensor), ())]
             # A scripted module reads its parameters without Python.
             known = all(isinstance(vars(module).get(PARAMETERS), dict) for module in modules)
-            self._homes[bucket] = modules if known else None
+            self._modules_of[bucket] = modules if known else None
 
     @phase(Phase.ALL_GATHER_WEIGHTS)
     def expect(self, gathers: dict[Bucket, list[Work]], *, guard: bool) -> None:
@@ -136,11 +136,11 @@ class PendingGathers:
         self._stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
         for bucket, works in gathers.items():
             self._works[bucket], wait = works, partial(self._wait, bucket)
-            for slot in bucket.slots:
-                _waits[id(slot.param)], slot.param.__class__ = wait, _Arriving
-            for fields in map(vars, self._homes[bucket] or ()):
-                if type(fields[PARAMETERS]) is not _Parameters:
-                    fields[PARAMETERS] = _Parameters(fields[PARAMETERS])
+            for param in bucket.params:
+                _waits[id(param.tensor)], param.tensor.__class__ = wait, _PendingParameter
+            for fields in map(vars, self._modules_of[bucket] or ()):
+                if type(fields[PARAMETERS]) is not _PendingParameters:
+                    fields[PARAMETERS] = _PendingParameters(fields[PARAMETERS])
 
     def wait(self) -> None:
         for bucket in list(self._works):
@@ -169,10 +169,12 @@ class PendingGathers:
     def _release(self, bucket: Bucket) -> None:
         if self._works.pop(bucket, None) is None:
             return
-        for slot in bucket.slots:
-            slot.param.__class__ = nn.Parameter
-            del _waits[id(slot.param)]
-        for fields in map(vars, self._homes[bucket] or ()):
+        for param in bucket.params:
+            param.tensor.__class__ = nn.Parameter
+            del _waits[id(param.tensor)]
+        for fields in map(vars, self._modules_of[bucket] or ()):
             view = fields[PARAMETERS]
-            if type(view) is _Parameters and not any(id(parameter) in _waits for parameter in view.data.values()):
+            if type(view) is _PendingParameters and not any(
+                id(parameter) in _waits for parameter in view.data.values()
+            ):
                 fields[PARAMETERS] = view.data

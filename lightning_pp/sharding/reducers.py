@@ -56,7 +56,7 @@ class Reducer(ABC):
         self._collectives = collectives
         self._mesh = mesh
         self._release = release
-        self._lane = CommStream(mesh.device, threaded=not collectives.native)
+        self._stream = CommStream(mesh.device, threaded=not collectives.native)
         self._storage: dict[Bucket, Tensor] = {}  # What is kept between steps, unless it is released.
         self._views: dict[BucketParam, Tensor] = {}
         self._aside: dict[BucketParam, Tensor] = {}
@@ -96,46 +96,46 @@ class Reducer(ABC):
         """`callback` gets each bucket that is about to close, while gradients can still be put into it."""
         self._before_launch = callback
 
-    def set_used(self, slot: BucketParam, used: bool) -> None:
-        (self.used.add if used else self.used.discard)(slot)
+    def set_used(self, param: BucketParam, used: bool) -> None:
+        (self.used.add if used else self.used.discard)(param)
 
-    def mark_filled(self, slot: BucketParam) -> None:
+    def mark_filled(self, param: BucketParam) -> None:
         """The caller has put a gradient into the parameter's `view`."""
-        self.used.add(slot)
-        self.filled.add(slot)
+        self.used.add(param)
+        self.filled.add(param)
 
-    def mark_empty(self, slot: BucketParam) -> None:
+    def mark_empty(self, param: BucketParam) -> None:
         """The next gradient is to overwrite the parameter's `view`."""
-        self.filled.discard(slot)
+        self.filled.discard(param)
 
     def used_buckets(self) -> list[Bucket]:
-        return [bucket for bucket in self.buckets if not self.used.isdisjoint(bucket.slots)]
+        return [bucket for bucket in self.buckets if not self.used.isdisjoint(bucket.params)]
 
-    def view(self, slot: BucketParam) -> Tensor:
+    def view(self, param: BucketParam) -> Tensor:
         """The slot's place in its bucket, with a version counter of its own."""
-        view = self._views.get(slot)
+        view = self._views.get(param)
         if view is None:
-            view = self._views[slot] = slot.within(self._full(slot.bucket)).data
+            view = self._views[param] = param.within(self._full(param.bucket)).data
         return view
 
-    def target(self, slot: BucketParam) -> tuple[Tensor, bool]:
+    def target(self, param: BucketParam) -> tuple[Tensor, bool]:
         """Where the slot's next gradient belongs, and whether it is to overwrite what is there."""
-        self.used.add(slot)
-        if self.is_open(slot.bucket):
-            fresh = slot not in self.filled
-            self.filled.add(slot)
-            return self.view(slot), fresh
-        fresh = slot not in self._aside
+        self.used.add(param)
+        if self.is_open(param.bucket):
+            fresh = param not in self.filled
+            self.filled.add(param)
+            return self.view(param), fresh
+        fresh = param not in self._aside
         if fresh:
-            dtype, device = slot.bucket.grad_dtype, self._mesh.device
-            self._aside[slot] = torch.empty_strided(slot.shape, slot.strides, dtype=dtype, device=device)
-            self._aside_bytes += self._aside[slot].nbytes
-        return self._aside[slot], fresh
+            dtype, device = param.bucket.grad_dtype, self._mesh.device
+            self._aside[param] = torch.empty_strided(param.shape, param.strides, dtype=dtype, device=device)
+            self._aside_bytes += self._aside[param].nbytes
+        return self._aside[param], fresh
 
-    def arrived(self, slot: BucketParam) -> None:
-        waiting = self._waiting.get(slot.bucket)
+    def arrived(self, param: BucketParam) -> None:
+        waiting = self._waiting.get(param.bucket)
         if waiting:
-            waiting.discard(slot)
+            waiting.discard(param)
             if not waiting:
                 self._advance()
 
@@ -151,34 +151,34 @@ class Reducer(ABC):
             self.shards[bucket] = self._shard_storage(bucket).zero_()
         return self.shards[bucket]
 
-    def discard(self, slot: BucketParam | None) -> bool:
+    def discard(self, param: BucketParam | None) -> bool:
         """Between batches: forget the slot's gradient. Fails if it is being reduced, as the peers may not be there."""
-        if slot is None:
+        if param is None:
             return True
-        if slot.bucket in self.shards:
+        if param.bucket in self.shards:
             if not self.scatters:
                 return False
-            if slot.start < slot.stop:
-                slot.within_shard(self.shards[slot.bucket]).zero_()
-        self.used.discard(slot)
-        self.filled.discard(slot)
-        self._take_aside(slot)
+            if param.start < param.stop:
+                param.within_shard(self.shards[param.bucket]).zero_()
+        self.used.discard(param)
+        self.filled.discard(param)
+        self._take_aside(param)
         return True
 
     def reset(self) -> None:
-        self._lane.wait()
+        self._stream.wait()
         self._forget()
         for bucket in self.buckets:
             if self._release or not bucket.trainable:
                 self._storage.pop(bucket, None)
-                for slot in bucket.slots:
-                    self._views.pop(slot, None)
+                for param in bucket.params:
+                    self._views.pop(param, None)
 
     def rest(self) -> None:
-        self._lane.rest()
+        self._stream.rest()
 
     def close(self) -> None:
-        self._lane.close()
+        self._stream.close()
         self._forget()
         self._storage.clear()
         self._views.clear()
@@ -208,12 +208,12 @@ class Reducer(ABC):
 
     def _await(self, buckets: list[Bucket], expected: set[int] | None, skipped: set[BucketParam]) -> list[BucketParam]:
         for bucket in buckets:
-            slots = {slot for slot in bucket.slots if slot.trainable}
+            params = {param for param in bucket.params if param.trainable}
             self._waiting[bucket] = (
-                slots - skipped if expected is None else {s for s in slots if id(s.param) in expected}
+                params - skipped if expected is None else {s for s in params if id(s.tensor) in expected}
             )
         self._advance()
-        return [slot for bucket in buckets for slot in self._waiting.get(bucket, ())]
+        return [param for bucket in buckets for param in self._waiting.get(bucket, ())]
 
     def _advance(self) -> None:
         queue = self._queue
@@ -228,13 +228,13 @@ class Reducer(ABC):
             buffers[bucket] = self._allocate(bucket, size)
         return buffers[bucket]
 
-    def _take_aside(self, slot: BucketParam) -> Tensor | None:
-        if (aside := self._aside.pop(slot, None)) is not None:
+    def _take_aside(self, param: BucketParam) -> Tensor | None:
+        if (aside := self._aside.pop(param, None)) is not None:
             self._aside_bytes -= aside.nbytes
         return aside
 
     def _leftovers(self) -> list[bool]:
-        buckets = {slot.bucket for slot in self._aside}
+        buckets = {param.bucket for param in self._aside}
         return [bucket in buckets for bucket in self.buckets]
 
     def _launch_flagged(self, flags: Sequence[bool]) -> None:
@@ -243,10 +243,10 @@ class Reducer(ABC):
 
     def _agree_on_use(self) -> list[bool]:
         """Make `used` the union over the replicas. Returns, for each bucket, whether any replica has leftovers."""
-        slots = [slot for bucket in self.buckets for slot in bucket.slots]
-        flags = any_rank([slot in self.used for slot in slots] + self._leftovers(), self._mesh.replicas_host)
-        self.used.update(compress(slots, flags))
-        return flags[len(slots) :]
+        params = [param for bucket in self.buckets for param in bucket.params]
+        flags = any_rank([param in self.used for param in params] + self._leftovers(), self._mesh.replicas_host)
+        self.used.update(compress(params, flags))
+        return flags[len(params) :]
 
     def _seal(self, bucket: Bucket, full: Tensor) -> None:
         """Close the bucket: bring in what was set aside, and zero whatever holds no gradient."""
@@ -254,16 +254,16 @@ class Reducer(ABC):
             self._before_launch(bucket)
         self._waiting.pop(bucket, None)
         empty = [full[gap] for gap in bucket.gaps]
-        for slot in bucket.slots:
-            aside = self._take_aside(slot)
-            if slot in self.filled:
-                self.filled.remove(slot)
+        for param in bucket.params:
+            aside = self._take_aside(param)
+            if param in self.filled:
+                self.filled.remove(param)
                 if aside is not None:
-                    slot.within(full).add_(aside)
+                    param.within(full).add_(aside)
             elif aside is not None:
-                slot.within(full).copy_(aside)
+                param.within(full).copy_(aside)
             else:
-                empty.append(slot.within(full))
+                empty.append(param.within(full))
         if empty:
             foreach_zero(empty)
 
@@ -281,9 +281,9 @@ class Reducer(ABC):
             elif total.data_ptr() != shard.data_ptr():
                 shard.copy_(total)
 
-        self._lane.submit(reduce, full)
+        self._stream.submit(reduce, full)
         if throttle:
-            self._lane.wait(keep=_BUCKETS_IN_FLIGHT)
+            self._stream.wait(keep=_BUCKETS_IN_FLIGHT)
 
 
 class Zero1Reducer(Reducer):
@@ -310,7 +310,7 @@ class Zero1Reducer(Reducer):
         for bucket in filter(self.is_open, self.used_buckets()):
             self._launch(bucket)
         self._launch_flagged(leftovers)
-        self._lane.wait()
+        self._stream.wait()
 
     def is_open(self, bucket: Bucket) -> bool:
         return bucket not in self.shards

@@ -46,39 +46,39 @@ class Updater:
 
     def update(self, args: Args, kwargs: Kwargs) -> dict[Bucket, list[Work]]:
         """Update the weights, without calling the step hooks, and start to gather them in the order of their use."""
-        reduction = self._gradients.reduction
-        places = {
-            id(param): _GroupIndex(number, index)
+        reducer = self._gradients.reducer
+        indices = {
+            id(tensor): _GroupIndex(number, index)
             for number, group in enumerate(self._optimizer.param_groups)
-            for index, param in enumerate(group["params"])
+            for index, tensor in enumerate(group["params"])
         }
-        used = dict.fromkeys(reversed(reduction.used_buckets()))
+        used = dict.fromkeys(reversed(reducer.used_buckets()))
         # Any other optimizer may count its calls, so it gets exactly one, even with nothing to update.
-        calls = [[bucket] for bucket in used] if self._elementwise else [reduction.buckets[::-1]]
+        calls = [[bucket] for bucket in used] if self._elementwise else [reducer.buckets[::-1]]
         gathers: dict[Bucket, list[Work]] = {}
         with self._hooks_muted():
             for call in calls:
                 for bucket in call:
                     self._weights.take_edits(bucket)
-                slots = [slot for bucket in call for slot in bucket.local if id(slot.param) in places]
-                slots.sort(key=lambda slot: places[id(slot.param)])
-                if slots or not self._elementwise:
-                    with self._swapped_in(slots, places):
-                        self._step(slots, args, kwargs)
+                params = [param for bucket in call for param in bucket.local if id(param.tensor) in indices]
+                params.sort(key=lambda param: indices[id(param.tensor)])
+                if params or not self._elementwise:
+                    with self._swapped_in(params, indices):
+                        self._step(params, args, kwargs)
                 for bucket in call:
                     if bucket in used:
                         self._weights.publish(bucket)
                         gathers[bucket] = self._collectives.gather(bucket, self._weights.flat[bucket])
         return gathers
 
-    def _step(self, slots: list[BucketParam], args: Args, kwargs: Kwargs) -> None:
+    def _step(self, params: list[BucketParam], args: Args, kwargs: Kwargs) -> None:
         state = self._optimizer.state
         given = {}
         try:
-            for slot in slots:
-                if slot in self._gradients.reduction.used:
-                    master = self._weights.masters[slot]
-                    given[master] = master.grad = self._gradients.value(slot).to(master.device, master.dtype)
+            for param in params:
+                if param in self._gradients.reducer.used:
+                    master = self._weights.masters[param]
+                    given[master] = master.grad = self._gradients.value(param).to(master.device, master.dtype)
             self._optimizer.step(*args, **kwargs)
         finally:
             for master in given:
@@ -89,20 +89,20 @@ class Updater:
                     state[master] = unshared(state[master], gradient)
 
     @contextmanager
-    def _swapped_in(self, slots: list[BucketParam], places: dict[int, _GroupIndex]) -> Iterator[None]:
+    def _swapped_in(self, params: list[BucketParam], indices: dict[int, _GroupIndex]) -> Iterator[None]:
         optimizer = self._optimizer
         groups = optimizer.param_groups
         members: dict[int, list[BucketParam]] = {} if self._elementwise else {n: [] for n in range(len(groups))}
-        for slot in slots:
-            members.setdefault(places[id(slot.param)].group, []).append(slot)
+        for param in params:
+            members.setdefault(indices[id(param.tensor)].group, []).append(param)
         keys: list[str] = ["params", "param_names"]
         originals = {n: {key: groups[n][key] for key in keys if key in groups[n]} for n in members}
         try:
             # The group dicts themselves stay, so that what the optimizer writes into them survives.
             for number, chosen in members.items():
-                groups[number]["params"] = [self._weights.masters[slot] for slot in chosen]
+                groups[number]["params"] = [self._weights.masters[param] for param in chosen]
                 if names := originals[number].get("param_names"):
-                    groups[number]["param_names"] = [names[places[id(slot.param)].position] for slot in chosen]
+                    groups[number]["param_names"] = [names[indices[id(param.tensor)].position] for param in chosen]
             if self._elementwise:
                 optimizer.param_groups = [groups[number] for number in members]
             yield

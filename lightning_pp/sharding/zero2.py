@@ -39,7 +39,7 @@ class Zero2Reducer(Reducer):
         self._budget: float | None = None  # None if all the gradients fit into it.
         # Waiting for a parameter that is never used would hold every later bucket up, so a round learns from the last.
         self._missed: set[BucketParam] = set()
-        self._heard = False
+        self._saw_gradient = False
 
     def begin_batch(self) -> None:
         sizes = [bucket.size * bucket.grad_dtype.itemsize for bucket in self._activate()]
@@ -49,7 +49,7 @@ class Zero2Reducer(Reducer):
     @phase(Phase.REDUCE_GRADIENTS)
     def end_batch(self) -> None:
         self._launch_flagged(any_rank(self._leftovers(), self._mesh.replicas_host))
-        self._lane.wait()
+        self._stream.wait()
 
     def abort_batch(self) -> None:
         super().abort_batch()
@@ -57,14 +57,14 @@ class Zero2Reducer(Reducer):
         self._state = ReducerState.ACCUMULATING
 
     def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[BucketParam]:
-        self._state, self._heard = ReducerState.IN_PASS, False
+        self._state, self._saw_gradient = ReducerState.IN_PASS, False
         self._queue.extend(buckets := self._buckets_of(chunks))
         return self._await(buckets, expected, self._missed)
 
-    def arrived(self, slot: BucketParam) -> None:
-        self._heard = True
-        self._missed.discard(slot)
-        super().arrived(slot)
+    def arrived(self, param: BucketParam) -> None:
+        self._saw_gradient = True
+        self._missed.discard(param)
+        super().arrived(param)
         if self._budget is None or self._state is not ReducerState.IN_PASS:
             return
         # Reducing a bucket incomplete, and later again, is better than letting whole gradients pile up behind it.
@@ -85,29 +85,29 @@ class Zero2Reducer(Reducer):
     def take_sums(self, sums: dict[BucketParam, Tensor]) -> None:
         """Before a batch's first pass: add gradients that are reduced already, each of which one replica has."""
         for bucket in self.buckets:
-            for slot in bucket.slots:
-                if slot in sums:
-                    self.mark_filled(slot)
-                    self.view(slot).copy_(sums.pop(slot))
+            for param in bucket.params:
+                if param in sums:
+                    self.mark_filled(param)
+                    self.view(param).copy_(sums.pop(param))
             self._launch(bucket, divided=True)
 
     @phase(Phase.REDUCE_GRADIENTS)
-    def hand_over(self) -> dict[BucketParam, Tensor]:
+    def pop_sums(self) -> dict[BucketParam, Tensor]:
         """After `end_batch`: give up this rank's shards as one tensor for each used slot, freeing them one by one."""
         self._agree_on_use()
         sums: dict[BucketParam, Tensor] = {}
         while self.shards:
             bucket, shard = self.shards.popitem()
             del self._storage[bucket]
-            sums.update({slot: slot.within_shard(shard).clone() for slot in bucket.local if slot in self.used})
+            sums.update({param: param.within_shard(shard).clone() for param in bucket.local if param in self.used})
         return sums
 
     def finish(self) -> None:
         self._launch_flagged(self._agree_on_use())
         for bucket in self.used_buckets() if self._collectives.has_replicate_group else ():
             shard = self.ensure_shard(bucket)
-            self._lane.submit(partial(self._all_reduce, bucket, shard), shard)
-        self._lane.wait()
+            self._stream.submit(partial(self._all_reduce, bucket, shard), shard)
+        self._stream.wait()
 
     def is_open(self, bucket: Bucket) -> bool:
         return bucket in self._waiting
@@ -119,8 +119,8 @@ class Zero2Reducer(Reducer):
     def _heaviest(self, excess: float) -> set[Bucket]:
         """The fewest buckets that have `excess` bytes set aside."""
         sizes: Counter[Bucket] = Counter()
-        for slot, aside in self._aside.items():
-            sizes[slot.bucket] += aside.nbytes
+        for param, aside in self._aside.items():
+            sizes[param.bucket] += aside.nbytes
         chosen = set()
         for bucket, size in sizes.most_common():
             if excess > 0:
@@ -147,12 +147,12 @@ class Zero2Reducer(Reducer):
         return self._buffer(self._storage, bucket, bucket.stop - bucket.start)
 
     def _launch(self, bucket: Bucket, *, divided: bool = False) -> None:
-        if self._heard:  # A pass without any gradient says nothing about the next.
+        if self._saw_gradient:  # A pass without any gradient says nothing about the next.
             self._missed.update(self._waiting.get(bucket, ()))
         self._seal(bucket, full := self._full(bucket))
         del self._open[bucket]
-        for slot in bucket.slots:
-            self._views.pop(slot, None)
+        for param in bucket.params:
+            self._views.pop(param, None)
         summed = partial(self._collectives.reduce_scatter, bucket, full, divided=divided)
         self._submit(bucket, full, summed, throttle=True)
 

@@ -92,10 +92,10 @@ class Rank:
         self.model.to(torch.float16 if half else torch.float32)
         self.optimizer = optimizer_for(self.model, kind)
         self.optimizer.param_groups[0]["lr"] = 0.5 if steps else 0.01
-        self._pieces = []
+        self._shards = []
         for index, (name, parameter) in enumerate(reference.named_parameters()):
             if self.owns(int(name[0])) and parameter.requires_grad:
-                self._pieces += self.cut(index, name, parameter.detach(), optimizer.state[parameter], flat)
+                self._shards += self.cut(index, name, parameter.detach(), optimizer.state[parameter], flat)
         for index, block in enumerate(self.model):
             if not self.owns(index):
                 block.calls = 0
@@ -116,15 +116,15 @@ class Rank:
         part = {k: v if k == "step" else v.reshape(-1)[start:stop] for k, v in state.items()}
         return [ParamShard(name, start, stop, False, master.reshape(-1)[start:stop], part)] if stop > start else []
 
-    def pieces(self):
-        return self._pieces
+    def param_shards(self):
+        return self._shards
 
-    def save(self, path, hook=None, engine=True):
-        engine = self if engine else None
+    def save(self, path, hook=None, sharded=True):
+        sharded = self if sharded else None
         checkpoint = {
             "global_step": self.steps,
-            "state_dict": self.checkpoints.model_state(self.model, engine, self.mesh),
-            "optimizer_states": [self.checkpoints.optimizer_state(self.model, self.optimizer, engine, self.mesh)],
+            "state_dict": self.checkpoints.model_state(self.model, sharded, self.mesh),
+            "optimizer_states": [self.checkpoints.optimizer_state(self.model, self.optimizer, sharded, self.mesh)],
         }
         if hook:
             hook(checkpoint)
@@ -146,5 +146,5 @@ class Rank:
             if isinstance(value, torch.Tensor) and not is_placeholder(value):
                 assert_same(value, reference[name], name)
         assert self.optimizer.param_groups[0]["lr"] == 0.5
-        for piece in expected.pieces():
-            assert_same(reader(piece), piece.state, piece.name)
+        for shard in expected.param_shards():
+            assert_same(reader(shard), shard.state, shard.name)

@@ -30,12 +30,12 @@ def held_bytes(optimizer):
         storages = [tensor.untyped_storage() for tensor in tensors]
         return sum({(storage.device, storage.data_ptr()): storage.nbytes() for storage in storages}.values())
 
-    reduction, weights = optimizer._reduction, optimizer._weights
-    buffers = [reduction._storage, reduction._aside, getattr(reduction, "_open", {})]
-    in_flight = [job.held for job in reduction._lane._jobs]
+    reducer, weights = optimizer._reducer, optimizer._weights
+    buffers = [reducer._storage, reducer._aside, getattr(reducer, "_open", {})]
+    in_flight = [job.held for job in reducer._stream._jobs]
     return {
         "gradients": size(tensors_in([buffers, in_flight])),
-        "masters": size(master for slot, master in weights.masters.items() if weights.has_copies(slot.bucket)),
+        "masters": size(master for param, master in weights.masters.items() if weights.has_copies(param.bucket)),
         "state": size(tensors_in(list(optimizer.optimizer.state.values()))),
     }
 

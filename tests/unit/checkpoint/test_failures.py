@@ -249,8 +249,8 @@ def _asynchronous(form):
     inner.gate.clear()
     rank.save("d/new.ckpt")
     rank.checkpoints.remove("d/old.ckpt", mesh, CheckpointIOView(rank.io))
-    for piece in rank.pieces():
-        piece.master.zero_()
+    for shard in rank.param_shards():
+        shard.master.zero_()
     assert os.path.exists("d/old.ckpt") and not os.path.exists("d/new.ckpt")
     dist.barrier()
     inner.gate.set()

@@ -67,8 +67,8 @@ def _masters_and_odd_optimizers(form):
     Rank(mesh, form, flat=False, kind=kind).save("factored.ckpt")
     assert_same(ordinary("factored.ckpt", form, mesh.rank), plain_checkpoint(kind=kind))
     reader = Rank(mesh, form, steps=0, kind=kind).load("factored.ckpt")
-    for piece in Rank(mesh, form, flat=False, kind=kind).pieces():
-        assert_same(reader(piece), piece.state)
+    for shard in Rank(mesh, form, flat=False, kind=kind).param_shards():
+        assert_same(reader(shard), shard.state)
 
     rank = Rank(mesh, form)
     rank.model.register_buffer("edges", torch.eye(3).to_sparse())
@@ -80,10 +80,10 @@ def _masters_and_odd_optimizers(form):
     Rank(mesh, form).save("first.ckpt")
     reader = rank.load("first.ckpt")
     rank.steps = 2
-    rank.save("first.ckpt", engine=False)
+    rank.save("first.ckpt", sharded=False)
     assert_same(ordinary("first.ckpt", form, mesh.rank), plain_checkpoint())
-    for piece in Rank(mesh, form).pieces():
-        assert_same(reader(piece), piece.state)
+    for shard in Rank(mesh, form).param_shards():
+        assert_same(reader(shard), shard.state)
     assert pickle.loads(pickle.dumps(rank.checkpoints)).state_dict_type == form
 
 
@@ -153,7 +153,7 @@ def _memory():
     assert not is_placeholder(state["2.cube"])
     if mesh.rank == 0:
         state["1.cube"].zero_()
-        assert all(piece.master.any() for piece in rank.pieces())
+        assert all(shard.master.any() for shard in rank.param_shards())
 
     bucket = torch.zeros(10**6)
     rank.save("full.ckpt", lambda checkpoint: checkpoint.update(view=bucket[:3]))

@@ -89,7 +89,7 @@ def _optimizers():
     Rig(lambda model: optim.Muon([model.extra.weight])).train().check()
 
     rig = Rig(lambda model: optim.Adam(model.parameters(), lr=0.01), build=lambda: Net().double())
-    assert rig.train().check().sharded.pieces()[0].master.dtype == torch.float64
+    assert rig.train().check().sharded.param_shards()[0].master.dtype == torch.float64
 
 
 def test_optimizers():
@@ -124,8 +124,8 @@ def _irregular_gradients():
             rig.train(2, loss=lambda model, seed, replica: model(seed, extra=replica == 1 and seed % 2 == 1)).check()
             rig.train(2, loss=lambda model, seed, replica: model(seed, extra=False)).check()
             rig.train(1).check()
-            for piece in rig.sharded.pieces():
-                assert piece.state["step"] == (3 if piece.name.startswith("extra") else 5)
+            for shard in rig.sharded.param_shards():
+                assert shard.state["step"] == (3 if shard.name.startswith("extra") else 5)
 
             Rig(build=Reused, stage=stage, layout=layout).train().check()
             Rig(stage=stage, layout=layout, arms=stage == 1 and rig.mesh.replica == 0).train().check()
@@ -181,7 +181,7 @@ def _changes():
     for stage, layout in STAGES_AND_LAYOUTS:
         with case(stage, layout):
             rig = Rig(_frozen_first, stage=stage, layout=layout).train(2).check()
-            assert all(piece.name.startswith("last") for piece in rig.sharded.pieces())
+            assert all(shard.name.startswith("last") for shard in rig.sharded.param_shards())
             rig.train(2, loss=_thaw_in_step).check()
 
             rig = Rig(lambda model: adam(model.last), stage=stage, layout=layout).train(2)
@@ -229,14 +229,14 @@ def _edits():
             weight = rig.model.extra.weight
             trained, expected = weight.data, weight.detach().clone()
             weight.data = torch.zeros_like(weight)
-            assert not any(piece.master.any() for piece in rig.sharded.pieces() if piece.name == "extra.weight")
+            assert not any(shard.master.any() for shard in rig.sharded.param_shards() if shard.name == "extra.weight")
             weight.data = trained
             rig.twin.extra.weight.data.copy_(expected)
             rig.train(1).check()
 
     rig.model.gain.data = torch.ones(2, dtype=dtype)
     with pytest.raises(PipelineError, match=r"`gain` changed"):
-        rig.sharded.pieces()
+        rig.sharded.param_shards()
 
 
 def test_edited_weights_are_the_ones_trained():
@@ -297,9 +297,9 @@ def _life_cycle():
             model.load_state_dict(rig.twin.state_dict())
         resumed.twin_optimizer.load_state_dict(rig.twin_optimizer.state_dict())
 
-        def read(piece, twin=resumed.twin, state=resumed.twin_optimizer.state):
-            whole = state[twin.get_parameter(piece.name)]
-            cut = (lambda value: value) if piece.whole else lambda value: value.flatten()[piece.start : piece.stop]
+        def read(shard, twin=resumed.twin, state=resumed.twin_optimizer.state):
+            whole = state[twin.get_parameter(shard.name)]
+            cut = (lambda value: value) if shard.whole else lambda value: value.flatten()[shard.start : shard.stop]
             return {key: value if key == "step" else cut(value) for key, value in whole.items()}
 
         with torch.inference_mode():

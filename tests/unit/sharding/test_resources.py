@@ -20,7 +20,7 @@ def sent(calls, group):
 
 def _wire():
     fp32, fp16, bf16 = torch.float32, torch.float16, torch.bfloat16
-    for options, inside, across in [
+    for options, scattered, all_reduced in [
         ({}, fp32, fp32),
         ({"all_reduce_dtype": fp16}, fp16, fp16),
         ({"all_reduce_dtype": bf16, "reduce_scatter_dtype": fp32}, fp32, bf16),
@@ -32,8 +32,8 @@ def _wire():
                 rig = Layers(shard_count=2, stage=stage, **options)
                 with traffic() as calls:
                     rig.train(1, batches=2, microbatches=2).check()
-                assert sent(calls, rig.mesh.shard_group) == ({inside}, rounds * ELEMENTS // 2 * inside.itemsize)
-                assert sent(calls, rig.mesh.replicate_group) == ({across}, ELEMENTS // 2 * across.itemsize)
+                assert sent(calls, rig.mesh.shard_group) == ({scattered}, rounds * ELEMENTS // 2 * scattered.itemsize)
+                assert sent(calls, rig.mesh.replicate_group) == ({all_reduced}, ELEMENTS // 2 * all_reduced.itemsize)
 
     rig = Layers(stage=0, shard_count=1)
     with traffic() as calls:
@@ -61,7 +61,7 @@ def _overlap():
         assert not any(param._post_accumulate_grad_hooks for param in rig.model.parameters())
         with rig.sharded.backward_pass([0], last=True, expected=rig.model.weights[1:]):
             sum(weight.sum() for weight in rig.model.weights[1:]).backward()
-            rig.sharded._reduction._lane.wait()
+            rig.sharded._reducer._stream.wait()
             assert sent(calls, rig.mesh.shard_group)[1] == ELEMENTS * 2
         rig.sharded.end_batch()
         rig.sharded.finish(1.0, check=False)
@@ -86,7 +86,7 @@ def _memory():
             assert held_bytes(rig.sharded) == {
                 "gradients": 0 if release else ELEMENTS * gradient // stage,
                 "masters": ELEMENTS * master // 2,
-                "state": ELEMENTS * 8 // 2 + 4 * len(rig.sharded.pieces()),
+                "state": ELEMENTS * 8 // 2 + 4 * len(rig.sharded.param_shards()),
             }
 
     def freeze(model):
