@@ -6,7 +6,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lightning_pp import PipelineError, check, consolidate, plan
+from lightning_pp.checkpoint import consolidate
+from lightning_pp.commands.checking import check
+from lightning_pp.commands.planning import plan
+from lightning_pp.errors import PipelineError
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -177,12 +177,13 @@ class Engine:
         # All replicas must choose alike, so the count is the options' and not this batch's.
         model.move(self._make_plan(profile, max(model.dims.microbatches(self._options), 2), None), gradients, sums)
         sink = self._begin_batch(settings, reduces_early)
+        optimizer = model.start_optimizer(settings.optimizer)
         if self._lockstep.binding:
-            model.start_optimizer(settings.optimizer).take_sums(sums)
+            optimizer.take_sums(sums)
         with sink.backward_pass():
             for name, parameter in reversed(model.parameters().items()):
                 if name in gradients:
-                    sink.add(parameter, gradients.pop(name).to(self.mesh.device))
+                    optimizer.add(parameter, gradients.pop(name).to(self.mesh.device))
         return sink
 
     def _profile(
@@ -193,7 +194,7 @@ class Engine:
         step, tensors, factor, watcher = microbatch
         run = self._session.new_run(step, nothing := StepProfile(), watcher=watcher, profiled_batch=tensors)
         with torch.compiler.set_stance("force_eager"):  # Also for what the backward pass recomputes.
-            outputs.append(self._run_alone(BatchState([run], [factor], sink)))
+            outputs.append(self._run_alone(BatchState([run], [factor] if sink else [], sink)))
         assert run.recorder.profiler is not None
         group = self.mesh.world_host if with_replicas else self.mesh.pipeline_host
         found = all_gather_values(tuple(run.recorder.profiler.findings(nothing.requested)), group)
@@ -255,9 +256,9 @@ class Engine:
         return LocalRun(run_here, watcher)
 
     def _run_alone(self, batch: BatchState) -> Any:
-        """One micro-batch goes round the ring and, if there is a sink, back."""
+        """One micro-batch goes round the ring and, in training, back."""
         self.runtime.forward_on_ring(batch)
-        if batch.sink is not None:
+        if batch.factors:
             self._run_way_back(batch, self._lockstep)
         return batch.runs[0].output
 
@@ -349,7 +350,7 @@ class Engine:
 
         def backward(factor: float) -> None:
             with self.runtime.batch(context):
-                self._run_way_back(BatchState([run], [factor], GradientSink(self.model, trial=True)), Lockstep(None))
+                self._run_way_back(BatchState([run], [factor]), Lockstep(None))
 
         return run.output, backward
 

@@ -4,32 +4,24 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import cast
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from lightning_pp.engine.model import PartitionedModel
+from lightning_pp.pipeline.executor import Sink
+from lightning_pp.pipeline.split_backward import Product
 from lightning_pp.sharding.first_step import FirstStepReducer
 from lightning_pp.sharding.optimizer import ShardedOptimizer
 
 
-class GradientSink:
-    """Passes gradients to the `receiver`. Without one, they stay in `.grad`.
-
-    With `last`, buckets are reduced as the final pass completes them. With `trial`, tied copies keep theirs too.
-    """
+class GradientSink(Sink):
+    """Passes gradients to the `receiver`, if any. With `last`, buckets are reduced as the final pass completes them."""
 
     def __init__(
-        self,
-        model: PartitionedModel,
-        receiver: ShardedOptimizer | FirstStepReducer | None = None,
-        *,
-        last: bool = False,
-        trial: bool = False,
+        self, model: PartitionedModel, receiver: ShardedOptimizer | FirstStepReducer | None = None, last: bool = False
     ) -> None:
-        self.takes_products = isinstance(receiver, ShardedOptimizer)
-        self._receiver, self._last = receiver, last
-        self._tied_weights = None if trial else model.tied_weights
+        self._model, self._receiver, self._last = model, receiver, last
         self._indices = {chunk: index for index, chunk in enumerate(model.chunks())}
 
     def backward_pass(
@@ -40,12 +32,14 @@ class GradientSink:
         indices = [self._indices[chunk] for chunk in chunks]
         return self._receiver.backward_pass(indices, last=final and self._last, expected=expected)
 
-    def add(self, parameter: nn.Parameter, gradient: Tensor) -> None:
-        cast(ShardedOptimizer, self._receiver).add(parameter, gradient)
-
-    def add_product(self, parameter: nn.Parameter, left: Tensor, right: Tensor) -> None:
-        cast(ShardedOptimizer, self._receiver).add_product(parameter, left, right)
+    @torch.no_grad()
+    def take_product(self, product: Product) -> bool:
+        if not isinstance(self._receiver, ShardedOptimizer):
+            return False
+        if product.bias is not None and product.bias.requires_grad:
+            self._receiver.add(product.bias, product.output_grad.sum(0))
+        self._receiver.add_product(product.weight, product.output_grad.t(), product.inputs)
+        return True
 
     def after_backward(self) -> None:
-        if self._tied_weights is not None:
-            self._tied_weights.collect()
+        self._model.tied_weights.collect()

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol, cast
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_pp.distributed.p2p import Message, MessageKey, Transport
 from lightning_pp.errors import add_context
@@ -67,34 +66,35 @@ class LocalRun:
             run_backward((loss,), (gradient,))
 
 
-class Sink(Protocol):
-    """Takes the gradients of this rank's parameters. Unless it `takes_products`, autograd has to compute them all."""
-
-    takes_products: bool
+class Sink:
+    """Takes the gradients of this rank's parameters. This one leaves them to autograd, and so in `.grad`."""
 
     def backward_pass(
         self, chunks: Sequence[int] = (), final: bool = False, expected: Sequence[Tensor] | None = None
     ) -> contextlib.AbstractContextManager[None]:
         """Surrounds a pass, which completes a micro-batch's gradients for `chunks`. `final` marks a batch's last."""
+        return contextlib.nullcontext()
 
-    def add(self, parameter: nn.Parameter, gradient: Tensor) -> None: ...
+    def take_product(self, product: Product) -> bool:
+        """Compute and accumulate a linear layer's gradients. Returns False if autograd has to."""
+        return False
 
-    def add_product(self, parameter: nn.Parameter, left: Tensor, right: Tensor) -> None: ...
-
-    def after_backward(self) -> None: ...
+    def after_backward(self) -> None:
+        pass
 
 
 class BatchState:
     """What a program works on. Its micro-batch `m` is `runs[m]`, and is known to other ranks as `first + m`.
 
     Attributes:
-        factors: Those of the losses.
+        factors: Those of the losses. Empty for a forward-only program.
         unfinished: The micro-batches whose step had not ended where the program's route does, in order.
     """
 
-    def __init__(self, runs: Sequence[Run], factors: Sequence[float] = (), sink: Sink | None = None, first: int = 0):
-        self.runs, self.factors, self.first = runs, factors, first
-        self.sink = cast(Sink, sink)  # A forward-only program needs none.
+    def __init__(
+        self, runs: Sequence[Run], factors: Sequence[float] = (), sink: Sink | None = None, first: int = 0
+    ) -> None:
+        self.runs, self.factors, self.sink, self.first = runs, factors, sink or Sink(), first
         self.unfinished: dict[int, None] = {}
         self.deferred: dict[tuple[int, int], list[Product]] = {}
         self.open_pass = contextlib.ExitStack()
@@ -152,9 +152,9 @@ class Executor:
 
     def _backward(self, action: Action, batch: BatchState) -> None:
         run, sink, linear_grads = batch.runs[action.microbatch], batch.sink, self._linear_grads()
-        take: Callable[[Product], None] | None = partial(_add_product, sink) if sink.takes_products else None
+        take: Callable[[Product], bool] = sink.take_product
         if action.kind is ActionKind.BACKWARD_INPUT:
-            take = batch.deferred.setdefault((action.stage, action.microbatch), []).append
+            take = partial(_defer, batch.deferred.setdefault((action.stage, action.microbatch), []))
         if run.last_rank is None:
             batch.unfinished[action.microbatch] = None
         batch.begin_pass(action)
@@ -169,7 +169,7 @@ class Executor:
             action, [parameter for product in products for parameter in product[:2] if parameter is not None]
         )
         while products:  # Each is freed as soon as it has been used.
-            _add_product(batch.sink, products.pop())
+            batch.sink.take_product(products.pop())
 
     def _send_activations(self, action: Action, batch: BatchState) -> None:
         message = _replayed(action, batch).activations_for(action.peer)
@@ -200,9 +200,6 @@ def _key(what: str, action: Action, batch: BatchState) -> MessageKey:
     return MessageKey(what, action.stage, batch.first + action.microbatch)
 
 
-@torch.no_grad()
-def _add_product(sink: Sink, product: Product) -> None:
-    weight, bias, output_grad, inputs = product
-    if bias is not None and bias.requires_grad:
-        sink.add(bias, output_grad.sum(0))
-    sink.add_product(weight, output_grad.t(), inputs)
+def _defer(products: list[Product], product: Product) -> bool:
+    products.append(product)
+    return True

@@ -84,7 +84,7 @@ class LinearGrads:
         self.enabled: dict[_SplitLinear, tuple[int, ...]] = {}
         self._blocks: dict[_SplitLinear, set[int]] = {}
         self._calls: Counter[_SplitLinear] | None = Counter() if direct else None
-        self._take: Callable[[Product], None] | None = None
+        self._take: Callable[[Product], bool] | None = None
         model = model_blocks.model
         owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
         for index, block in enumerate([model] if direct else [block for _, block in model_blocks.blocks]):
@@ -114,7 +114,7 @@ class LinearGrads:
         return _trained(covered.values()) / max(_trained(owned), 1)
 
     @contextlib.contextmanager
-    def handing_to(self, take: Callable[[Product], None] | None) -> Iterator[None]:
+    def handing_to(self, take: Callable[[Product], bool]) -> Iterator[None]:
         """Around a backward pass. At any other time, as when the step differentiates, autograd gets all gradients."""
         self._take = take
         try:
@@ -132,8 +132,7 @@ class LinearGrads:
         # A direct gradient may be reduced as soon as it is written, so that of a second call must not come apart.
         if self._take is None or (self._calls and self._calls[layer] > 1):
             return False
-        self._take(product._replace(inputs=product.inputs.detach()))
-        return True
+        return self._take(product._replace(inputs=product.inputs.detach()))
 
 
 def _parameters(layer: nn.Linear) -> tuple[Tensor | None, Tensor | None]:

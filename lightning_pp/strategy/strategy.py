@@ -24,6 +24,7 @@ from lightning_pp.distributed.collectives import any_rank
 from lightning_pp.distributed.context import DistributedContext
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.engine.config import PARSERS, check_devices, parse_options, parse_timeout
+from lightning_pp.engine.self_test import check_torch
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.sharding.loss_scaler import LossScaler
 from lightning_pp.strategy import lightning_compat, validation
@@ -199,6 +200,7 @@ class PipelineShardingStrategy(DDPStrategy):
     def setup_environment(self) -> None:
         assert self.lightning_module is not None and self._timeout is not None
         trainer = self.lightning_module.trainer
+        check_torch()
         super().setup_environment()
         distributed = DistributedContext.join(self.root_device, self._timeout)
         self._current = Session(self._options, self.lightning_module, self.num_processes, self.world_size, distributed)

@@ -1,0 +1,235 @@
+"""What the package relies on, for each private name of Lightning's and of torchmetrics', under both packages."""
+
+import ast
+import contextlib
+import inspect
+import signal
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_pp.replay.profiler import has_inner_hooks
+from lightning_pp.strategy import lightning_compat as compat
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def test_every_function_has_a_test():
+    names = {node.name for node in ast.parse(inspect.getsource(compat)).body if hasattr(node, "name")}
+    tests = ast.walk(ast.parse(inspect.getsource(sys.modules[__name__])))
+    used = {node.attr for node in tests if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "compat"}
+    assert {name for name in names if not name.startswith("_")} - used == set()
+
+
+@pytest.fixture(params=compat.PACKAGES, ids=lambda package: package.__name__)
+def package(request):
+    return request.param
+
+
+@pytest.fixture
+def model(package):
+    class Model(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Linear(1, 1))
+            self.probe, self.seen = lambda trainer: None, []
+
+        def training_step(self, batch, batch_idx):
+            self.seen.append(self.probe(self.trainer))
+            return self.layers(batch).sum()
+
+        def validation_step(self, batch, batch_idx):
+            self.inference = torch.is_inference_mode_enabled()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    return Model()
+
+
+def make_trainer(model, **flags):
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    return compat.package_of(model).Trainer(accelerator="cpu", max_epochs=1, num_sanity_val_steps=0, **quiet, **flags)
+
+
+def in_each_step(model, probe, loader=None, **flags):
+    model.probe = probe
+    make_trainer(model, **flags).fit(model, loader or DataLoader(torch.ones(4, 1)), DataLoader(torch.ones(1, 1)))
+    return model.seen
+
+
+def test_the_loops_position(model):
+    def probe(trainer):
+        position = compat.batch_index(trainer), compat.accumulating(trainer), compat.batches_before_validation(trainer)
+        return *position, compat.batch_counts(trainer), compat.fetcher(trainer).length
+
+    found = in_each_step(model, probe, accumulate_grad_batches=2, val_check_interval=3)
+    assert found == [(0, True, 2, [4], 4), (1, False, 1, [4], 4), (2, True, 0, [4], 4), (3, False, 2, [4], 4)]
+
+
+def test_which_hook_is_running(model):
+    assert all(in_each_step(model, lambda trainer: compat.is_hook_call(model, "training_step")))
+
+
+def test_whose_hooks_run_between_steps(model, package):
+    assert in_each_step(model, compat.hooks_follow_update) == [False, False, False, True]
+    assert compat.hooks_between_batches(model.trainer) == [] and compat.is_lightnings(package.Trainer)
+    model.on_after_backward = lambda: None
+    assert compat.hooks_between_batches(model.trainer) == ["Model.on_after_backward"]
+    assert compat.overrides(model, "on_after_backward") and not compat.anyone_overrides(
+        model.trainer, "on_before_backward"
+    )
+
+
+def test_optimizers(model):
+    model.trainer = make_trainer(model)
+    assert not compat.is_mock(model, compat.create_optimizers(model)[0][0])
+    model.configure_optimizers = lambda: None
+    assert compat.is_mock(model, compat.create_optimizers(model)[0][0])
+
+
+def test_the_hooks_before_an_optimizer_step(model):
+    model.trainer, calls = make_trainer(model), mock.Mock()
+    model.trainer.strategy.connect(model)
+    model.on_before_optimizer_step, model.configure_gradient_clipping = calls.before, calls.clip
+    compat.before_optimizer_step(model.trainer.precision_plugin, model, None)
+    assert [call[0] for call in calls.mock_calls] == ["before", "clip"]
+
+
+def test_a_modules_trainer_and_mesh(model):
+    model.trainer = trainer = make_trainer(model)
+    with compat.trainer_replaced([model], "view"):
+        assert model.trainer == "view"
+    compat.set_device_mesh(model, "mesh")
+    assert (model.trainer, model.device_mesh) == (trainer, "mesh")
+    assert compat.is_lightning_module(model) and not compat.is_lightning_module(model.layers)
+
+
+def test_a_batch_is_prepared_as_the_loop_does(model):
+    model.on_before_batch_transfer = lambda batch, dataloader_idx: batch + 1
+    found = in_each_step(model, lambda trainer: compat.prepare_batch(trainer, torch.zeros(())), precision="64-true")
+    assert (found[0].item(), found[0].dtype) == (1, torch.float64)
+
+
+def test_the_fetchers_iterator_can_be_wrapped(model):
+    class Counting:
+        taken = 0
+
+        def __init__(self, iterator, loader):
+            self.iterator = iterator
+
+        def __next__(self):
+            self.taken += 1
+            return next(self.iterator)
+
+    assert in_each_step(model, lambda trainer: compat.wrap_iterator(trainer, Counting).taken) == [0, 1, 2, 3]
+
+
+def test_a_checkpoint_saves_pinned_loader_states(model):
+    class Stateful(DataLoader):
+        def state_dict(self):
+            return {"position": "own"}
+
+        def load_state_dict(self, state):
+            pass
+
+    def probe(trainer):
+        loader = compat.fetcher(trainer).combined_loader
+        with compat.pin_loader_states(loader, ["pinned"]):
+            saved = trainer.fit_loop.on_save_checkpoint()["combined_loader"]
+        return saved, compat.loader_states(loader)
+
+    assert in_each_step(model, probe, Stateful(torch.ones(1, 1))) == [(["pinned"], [{"position": "own"}])]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_shuffling_sampler(model, shuffle):
+    loader = DataLoader(data := torch.ones(1, 1), sampler=DistributedSampler(data, 1, 0, shuffle))
+    assert in_each_step(model, compat.sampler_shuffles, loader) == [shuffle]
+
+
+def test_timed_validation(model):
+    assert compat.has_timed_validation(make_trainer(model, val_check_interval="00:00:01:00"))
+    assert not compat.has_timed_validation(make_trainer(model))
+
+
+def test_inference_mode_can_be_avoided(model):
+    compat.avoid_inference_mode(trainer := make_trainer(model))
+    trainer.validate(model, DataLoader(torch.ones(1, 1)), verbose=False)
+    assert model.inference is False
+
+
+def test_signals_stay_local(model):
+    trainer, signals = make_trainer(model), []
+    connector, loop = trainer._signal_connector, trainer.fit_loop.epoch_loop
+    compat.keep_signals_local(trainer, signals.append)
+    for owner, name in [(connector, "_sigterm_notifier_fn"), (loop, "_broadcast_sigterm_tensor")]:
+        assert f"self.{name}" in inspect.getsource(type(owner)) and name in vars(owner)
+    connector._slurm_sigusr_handler_fn(signal.SIGUSR1, None)
+    connector._sigterm_notifier_fn(signal.SIGTERM, None)
+    assert signals == [signal.SIGUSR1] and trainer.received_sigterm
+    with mock.patch.object(type(connector), "_slurm_sigusr_handler_fn") as requeue:
+        compat.save_and_requeue(trainer, signal.SIGUSR1)
+    assert requeue.called
+
+
+def test_finetuning_finds_parameters_by_identity(model, package):
+    listed, twin = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+    with compat.finetuning_by_identity(model):
+        (found,) = package.callbacks.BaseFinetuning.filter_on_optimizer(torch.optim.SGD([listed]), [listed, twin])
+    assert found is twin
+
+
+def test_an_asynchronous_checkpoint_plugin(package, tmp_path):
+    class Failing(package.plugins.TorchCheckpointIO):
+        def save_checkpoint(self, *args, **kwargs):
+            raise OSError("full")
+
+    plain, view = (
+        package.plugins.TorchCheckpointIO(),
+        compat.CheckpointIOView(package.plugins.AsyncCheckpointIO(Failing())),
+    )
+    assert compat.CheckpointIOView(plain).executor is None and compat.CheckpointIOView(plain).is_stock(
+        "save_checkpoint"
+    )
+    assert view.is_stock("load_checkpoint") and not view.is_stock("save_checkpoint")
+    with contextlib.suppress(OSError):  # If the thread is quick, it is raised here too.
+        view.plugin.save_checkpoint({}, tmp_path / "a.ckpt")
+    view.executor.submit(int).result()
+    assert isinstance(view.take_error(), OSError) and view.take_error() is None
+    view.plugin.teardown()
+
+
+@pytest.mark.parametrize("ranges", compat.MODULE_RANGES)
+def test_the_profilers_hooks_do_not_make_a_block_traced(ranges):
+    with ranges(block := nn.Sequential(nn.Linear(1, 1))):
+        assert block[0]._forward_hooks and not has_inner_hooks(block)
+        block[0].register_forward_hook(print)
+        assert has_inner_hooks(block)
+
+
+def test_a_reduction_without_a_process_group_changes_nothing():
+    assert compat.all_reduce(torch.tensor(2), group=None, reduce_op="mean") == 2
+
+
+def test_a_metrics_value_from_the_states_of_its_batches():
+    metric, states = torchmetrics.classification.BinaryF1Score(), []
+    predictions, targets = torch.tensor([[1, 1, 0], [0, 0, 1]]), torch.tensor([[1, 0, 1], [1, 1, 1]])
+    compute = metric.compute
+    metric.compute = lambda: states.append(compat.batch_state(metric)) or compute()
+    values = [metric(*pair) for pair in zip(predictions, targets, strict=True)]
+    assert compat.batch_value(metric) is values[-1]
+    compat.set_batch_value(metric, values[0])
+    assert compat.batch_value(metric) is values[0] and compat.batch_state(metric) is None
+    assert compat.compute_from(metric, states) == torchmetrics.functional.f1_score(predictions, targets, "binary")
+    assert compat.compute_from(metric, states[:1]) == values[0]
