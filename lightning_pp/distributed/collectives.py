@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import zlib
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import TypeVar
@@ -47,3 +48,9 @@ def all_reduce_max(
 def any_rank(flags: Sequence[bool], group: ProcessGroup) -> list[bool]:
     """For each flag, whether it is set on any rank."""
     return list(map(bool, all_reduce_max(flags, group, dtype=torch.uint8)))
+
+
+def all_agree(text: str, group: ProcessGroup, limit: timedelta | None = None) -> bool:
+    """Whether all ranks have the same text."""
+    code = zlib.crc32(text.encode())
+    return all_reduce_max([code, -code], group, limit=limit) == [code, -code]

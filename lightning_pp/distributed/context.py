@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import threading
 import traceback
-import zlib
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -13,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from lightning_pp.distributed.collectives import all_gather_values, all_reduce_max
+from lightning_pp.distributed.collectives import all_agree, all_gather_values
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.distributed.p2p import Transport, connect
 from lightning_pp.distributed.rank_status import RankState, RankStatus, describe_wait, status_of
@@ -78,17 +77,16 @@ class DistributedContext:
     def checked_barrier(self, mesh: Mesh, what: str, remedy: str) -> None:
         """Wait, briefly, for the ranks of this pipeline to come to the same call, which users may make on one alone."""
         limit = min(self.timeout, _LONGEST_MEETING)
-        code = zlib.crc32(what.encode())
         try:
             if not self.usable:
                 raise RuntimeError("the ranks are no longer connected")
-            codes = all_reduce_max([code, -code], self._meetings[mesh.pipeline_size], limit=limit)
+            same = all_agree(what, self._meetings[mesh.pipeline_size], limit)
         except RuntimeError as error:
             raise PipelineError(
                 f"Rank {mesh.rank} came to {what}, which needs all ranks of its pipeline, and the others did not come "
                 f"within {limit.total_seconds():.0f} s. {remedy} ({error})"
             ) from None
-        if codes != [code, -code]:
+        if not same:
             raise PipelineError(f"Rank {mesh.rank} came to {what} and another rank to something else. {remedy}")
 
     def watch(self, group: dist.ProcessGroup) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import Any, Literal
 
-from lightning_pp.pipeline.schedules import SCHEDULES
+from lightning_pp.pipeline.schedules import FIXED_STAGES_PER_RANK, SCHEDULES
 from lightning_pp.sharding.config import ShardingConfig
 from lightning_pp.utils import parsing
 from lightning_pp.utils.parsing import Auto, option
@@ -86,7 +86,6 @@ def parse_timeout(value: timedelta | float | str) -> timedelta:
     return timedelta(seconds=seconds)
 
 
-_FIXED_STAGES_PER_RANK = {"gpipe": 1, "1f1b": 1, "zero_bubble": 1, "zero_bubble_v": 2}
 _CLOCK = re.compile(r"(?:(\d+) days?, *)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 
 
@@ -98,11 +97,11 @@ def _required_stages_per_rank(options: Options) -> tuple[int | None, str]:
     """The number of stages on each rank, if the options settle it, and the option that does."""
     if options.stages_per_rank != "auto":
         return options.stages_per_rank, f"stages_per_rank={options.stages_per_rank}"
-    return _FIXED_STAGES_PER_RANK.get(options.schedule), f"schedule={options.schedule!r}"
+    return FIXED_STAGES_PER_RANK.get(options.schedule), f"schedule={options.schedule!r}"
 
 
 def _check_stages_per_rank(options: Options) -> None:
-    fixed = _FIXED_STAGES_PER_RANK.get(options.schedule)
+    fixed = FIXED_STAGES_PER_RANK.get(options.schedule)
     if fixed is not None and options.stages_per_rank not in ("auto", fixed):
         raise ValueError(
             f"stages_per_rank={options.stages_per_rank} contradicts schedule={options.schedule!r}, which puts "

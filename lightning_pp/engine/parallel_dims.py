@@ -12,7 +12,7 @@ from lightning_pp.distributed.mesh import rank_grid
 from lightning_pp.engine.config import Options
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.pipeline.planner import Candidate
-from lightning_pp.pipeline.schedules import stage_ranks
+from lightning_pp.pipeline.schedules import FIXED_STAGES_PER_RANK, stage_ranks
 
 _MICROBATCHES_PER_RANK = 4
 
@@ -54,7 +54,7 @@ class ParallelDims:
 
 def resolve_dims(options: Options, model: nn.Module | None, node_size: int, world_size: int) -> ParallelDims:
     """`model` may be None if `needs_model(options)` is false."""
-    per_rank = {"interleaved": None, "auto": None, "zero_bubble_v": 2}.get(options.schedule, 1)
+    per_rank = FIXED_STAGES_PER_RANK.get(options.schedule)
     per_rank = per_rank if options.stages_per_rank == "auto" else options.stages_per_rank
     usual = per_rank or (2 if options.schedule == "interleaved" else 1)
     stages = None if options.split_points is None else len(options.split_points) + 1

@@ -19,7 +19,7 @@ class Route:
 
     ranks: tuple[int, ...]
     chunks: tuple[int | None, ...]
-    cuts: tuple[int, ...] = ()
+    boundaries: tuple[int, ...] = ()
 
     @classmethod
     def through(cls, ranks: Sequence[int]) -> Route:
@@ -41,7 +41,7 @@ class Route:
         return (*(chunk if rank == following else None for rank, following, chunk in pairs), None)
 
     def separates(self, first: int, last: int) -> bool:
-        return any(first < cut <= last for cut in self.cuts)
+        return any(first < boundary <= last for boundary in self.boundaries)
 
 
 class _Builder:
@@ -49,7 +49,7 @@ class _Builder:
         self.size = size
         self.ranks = [0]
         self.chunks: list[int | None] = [None]
-        self.cuts: list[int] = []
+        self.boundaries: list[int] = []
 
     def visit(self, rank: int, chunk: int | None, position: int) -> None:
         if rank == self.ranks[-1] and (chunk is None or self.chunks[-1] in (None, chunk)):
@@ -61,13 +61,13 @@ class _Builder:
             self.chunks.append(None)
         self.ranks.append(rank)
         self.chunks.append(chunk)
-        self.cuts.append(position)
+        self.boundaries.append(position)
 
     def finish(self) -> Route:
         while len(set(self.ranks)) < self.size:
             self.ranks.append((self.ranks[-1] + 1) % self.size)
             self.chunks.append(None)
-        return Route(tuple(self.ranks), tuple(self.chunks), tuple(self.cuts))
+        return Route(tuple(self.ranks), tuple(self.chunks), tuple(self.boundaries))
 
 
 def find_route(uses: Sequence[Use], placement: Placement) -> Route:
@@ -86,7 +86,7 @@ def find_route(uses: Sequence[Use], placement: Placement) -> Route:
 def extend_route(route: Route, ranks: Sequence[int]) -> Route:
     """The route of a step that went on through `ranks` after the end of `route`."""
     builder = _Builder(max(route.ranks) + 1)
-    builder.ranks, builder.chunks, builder.cuts = list(route.ranks), list(route.chunks), list(route.cuts)
+    builder.ranks, builder.chunks, builder.boundaries = list(route.ranks), list(route.chunks), list(route.boundaries)
     for rank in ranks:
-        builder.visit(rank, None, route.cuts[-1] if route.cuts else 0)
+        builder.visit(rank, None, route.boundaries[-1] if route.boundaries else 0)
     return builder.finish()

@@ -87,7 +87,7 @@ class ActivationStore:
             self.add(tensor := RemoteTensor.make(shape, dtype, device), number, NOWHERE)
         return tensor
 
-    def learn(self, segment: Segment, stage: int) -> None:
+    def note_segment(self, segment: Segment, stage: int) -> None:
         """Take note of another rank's segment, or of this rank's own."""
         for number, requires_grad in segment.withheld.items():
             self._holders[number] = stage, requires_grad

@@ -369,7 +369,7 @@ class StepRecorder:
             self._check_progress()
         number, spoiled = self.cursor.next_number, list(activations.spoiled)
         segment = Segment(self.local.rank, self.entries, self._pending, number, withheld, spoiled, delivered)
-        activations.learn(segment, activations.stage)
+        activations.note_segment(segment, activations.stage)
         self.tape.extend(segment, replay=False)
         self.entries, self._pending = [], None
         return output

@@ -100,5 +100,5 @@ class MicrobatchRun:
         else:
             self._gradients = message.gradients
         for segment in message.segments[len(self.tape.segments) - message.first_stage :]:  # Some may be known already.
-            self._activations.learn(segment, len(self.tape.segments))
+            self._activations.note_segment(segment, len(self.tape.segments))
             self.tape.extend(segment, replay=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_pp.distributed.collectives import all_gather_values
@@ -26,7 +27,7 @@ from lightning_pp.strategy.precision import PrecisionSteps
 
 class Fitting:
     def __init__(
-        self, trainer: Any, host: StepHost, precision: PrecisionSteps, to_device: Callable[[Any], Any]
+        self, trainer: Trainer, host: StepHost, precision: PrecisionSteps, to_device: Callable[[Any], Any]
     ) -> None:
         self.precision = precision
         self._trainer, self._engine, self._model, self._to_device = trainer, host.engine, host.engine.model, to_device
@@ -67,7 +68,7 @@ class Fitting:
         scale = self.precision.begin(window_start=index % accumulation == 0)
         cutting, dims, options = self.cutting, self._model.dims, self._model.options
         count = dims.microbatches(options, accumulation if self.overlap.on else 1)
-        # Batches that are cut only as far as that is exact fill the pipeline by themselves.
+        # Overlapping is for whole batches. Those that are cut exactly fill the pipeline by themselves.
         overlap = self.overlap.on and (count == 1 or cutting.asked_for or cutting.whole is not None)
         count = count if overlap else dims.microbatches(options)
         later, last = prefetch.rest_of_window(trainer) if overlap else ([], not lightning_compat.accumulating(trainer))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -28,7 +29,7 @@ _SUSPICIOUS_STREAK = 4
 class PrecisionSteps:
     """The precision plugin stays Lightning's own. For one fit, its clipping is redirected and its scaler is steered."""
 
-    def __init__(self, engine: Engine, trainer: Any, scale: LossScaler | None) -> None:
+    def __init__(self, engine: Engine, trainer: Trainer, scale: LossScaler | None) -> None:
         self._engine, self._model, self._trainer, self.scale = engine, engine.model, trainer, scale
         self._plugin = trainer.precision_plugin
         self._scaler = getattr(self._plugin, "scaler", None)
@@ -61,7 +62,7 @@ class PrecisionSteps:
 
     def after_backward(self, loss: Tensor, *, last: bool) -> Tensor:
         """Lightning's backward hooks. The passes themselves were part of the step."""
-        model = self._model.module
+        model = self._trainer.lightning_module
         loss = self._plugin.pre_backward(loss, model)
         if last:
             self._reduce()

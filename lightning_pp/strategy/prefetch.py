@@ -6,6 +6,8 @@ import copy
 from collections import deque
 from typing import Any
 
+from lightning.pytorch import Trainer
+
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.utils.patching import Patches
 
@@ -47,7 +49,7 @@ class _Peekable:
         return item
 
 
-def rest_of_window(trainer: Any) -> tuple[list[Any], bool]:
+def rest_of_window(trainer: Trainer) -> tuple[list[Any], bool]:
     """The batches that follow the current one before the next update or validation, and whether an update ends them."""
     if not lightning_compat.accumulating(trainer):
         return [], True

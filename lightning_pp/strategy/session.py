@@ -8,11 +8,12 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch.distributed as dist
+from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_pp.checkpoint.manager import CheckpointManager
 from lightning_pp.deferred_init.context import DeferredInit
-from lightning_pp.distributed.collectives import all_gather_values, all_reduce_max
+from lightning_pp.distributed.collectives import all_reduce_max, any_rank
 from lightning_pp.distributed.context import DistributedContext
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.engine.batch_sharing import DataPosition
@@ -57,10 +58,10 @@ class Session:
             not lightning_compat.overrides(model, "configure_model") or PartitionedModel.of(model) is not None
         )
         self._undo = contextlib.ExitStack()
-        self._checked_epoch: int | None = None
+        self._epoch: int | None = None
 
     @property
-    def trainer(self) -> Any:
+    def trainer(self) -> Trainer:
         return self._model.trainer
 
     @property
@@ -114,7 +115,7 @@ class Session:
             yield
         self._built = True
 
-    def start(self, trainer: Any, convert: Callable[[nn.Module], Any]) -> None:
+    def start(self, trainer: Trainer, convert: Callable[[nn.Module], Any]) -> None:
         self.engine = Engine(self.partitioned, self.partitioned.settle(convert, keep_masters=trainer.state.fn == "fit"))
         self._logs = LogCollector(self.engine)
         replicas = self.mesh.replicas if self.mesh.pipeline_size > 1 else None
@@ -125,7 +126,7 @@ class Session:
                 if isinstance(module, nn.SyncBatchNorm) and module.process_group is None:
                     module.process_group = replicas
 
-    def start_fitting(self, trainer: Any, scale: LossScaler | None, to_device: Callable[[Any], Any]) -> None:
+    def start_fitting(self, trainer: Trainer, scale: LossScaler | None, to_device: Callable[[Any], Any]) -> None:
         partitioned, optimizer = self.partitioned, trainer.optimizers[0]
         if lightning_compat.is_mock(self._model, optimizer):
             raise UnsupportedError("`configure_optimizers` returned None. Return an optimizer, or call `validate`.")
@@ -135,25 +136,20 @@ class Session:
             partitioned.stop_optimizer(widen=False)
         elif partitioned.optimizer is not None:
             partitioned.optimizer.zero()
-        self.fitting = Fitting(
-            trainer, StepHost(trainer, self.engine, self._logs), PrecisionSteps(self.engine, trainer, scale), to_device
-        )
-        self._undo.callback(self.fitting.precision.close)
+        self._undo.callback((precision := PrecisionSteps(self.engine, trainer, scale)).close)
+        self.fitting = Fitting(trainer, StepHost(trainer, self.engine, self._logs), precision, to_device)
         self._undo.enter_context(lightning_compat.finetuning_by_identity(self._model))
 
     def optimizer_for_saving(self) -> ShardedOptimizer | None:
         """Master weights are saved through the sharded optimizer, so a save before the first step starts it early."""
         partitioned = self.partitioned
-        if (
-            partitioned.optimizer is None
-            and self.trainer.optimizers
-            and any(all_gather_values(bool(partitioned.masters), self.world_host))
-        ):
+        waiting = partitioned.optimizer is None and self.trainer.optimizers
+        if waiting and any_rank([bool(partitioned.masters)], self.world_host)[0]:
             partitioned.start_optimizer(self.trainer.optimizers[0])
         return partitioned.optimizer
 
     def start_loop(self) -> None:
-        validation.check_same_loaders(self.trainer, lightning_compat.batch_counts(self.trainer), self.mesh)
+        validation.check_same_loaders(self.trainer, self.mesh)
         self.engine.broadcast_buffers()
         self.partitioned.tied_weights.refresh(frozen=True)  # A hook may have changed only some copies.
 
@@ -176,12 +172,13 @@ class Session:
         trainer = self.trainer
         fetcher = lightning_compat.fetcher(trainer)
         if trainer.training:
-            self._check_length(trainer, fetcher)
+            validation.check_training_batch(trainer, self.mesh, new_epoch=self._epoch != trainer.current_epoch)
+            self._epoch = trainer.current_epoch
             if ahead := self.fitting.take_batch():
                 return ahead[0]
         # A limit may end the loop before the loader, and only its end has to agree.
         done = fetcher.done and fetcher.length is None
-        loop = f"loader {loader} of {trainer.state.stage.value}"
+        loop = f"loader {loader} of {trainer.state.stage and trainer.state.stage.value}"
         return self.engine.share_batch(move(batch), DataPosition(loop, fetcher.fetched - len(fetcher.batches), done))
 
     def requeue_if_signalled(self) -> None:
@@ -192,19 +189,6 @@ class Session:
             if signum:
                 self.requeue_signals.clear()
                 lightning_compat.save_and_requeue(trainer, int(signum))
-
-    def _check_length(self, trainer: Any, fetcher: Any) -> None:
-        if self.mesh.world_size == 1:
-            return
-        rank, count = self.mesh.rank, trainer.num_training_batches
-        if self._checked_epoch != trainer.current_epoch:
-            self._checked_epoch = trainer.current_epoch
-            what = f"training loaders have different lengths: {count} batches on rank {rank}"
-            validation.check_same_length(count, what, self.world_host)
-        if fetcher.length is None:
-            last = fetcher.done or lightning_compat.batch_index(trainer) + 2 == count
-            what = f"training loaders end at different times: rank {rank}'s {'ends' if last else 'goes on'} here"
-            validation.check_same_length(last, what, self.world_host)
 
     def collective(self, function: Callable[..., Any], tensor: Tensor, group: Any, **options: Any) -> Any:
         """A collective over the replicas. In a step it is one call, which only the rank that computes makes."""

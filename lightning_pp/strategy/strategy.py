@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
 from lightning.pytorch.strategies import DDPStrategy
@@ -227,7 +228,7 @@ class PipelineShardingStrategy(DDPStrategy):
         return self._state.building()
 
     @override
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.model is not None
         self.accelerator.setup(trainer)
         state, fitting = self._state, trainer.state.fn == "fit"
@@ -240,7 +241,7 @@ class PipelineShardingStrategy(DDPStrategy):
         self.setup_precision_plugin()
 
     @override
-    def setup_optimizers(self, trainer: Any) -> None:
+    def setup_optimizers(self, trainer: Trainer) -> None:
         self.optimizers, self.lr_scheduler_configs = lightning_compat.create_optimizers(self.lightning_module)
 
     @override

@@ -83,7 +83,7 @@ def plan_warnings(model: PartitionedModel, plan: Plan | None, run: Batching) -> 
         return warnings
     if plan.serial and (run.parts > 1 or run.overlap):
         warnings.append(
-            f"Micro-batches run one after another, because {plan.serial}, with a cut between stages in the way. "
+            f"Micro-batches run one after another, because {plan.serial}, and a stage ends in between. "
             "Memory is divided, but there is no speed-up. Move that work to a hook or one stage."
         )
     elif run.parts < size and not (run.overlap and run.accumulation > 1):

@@ -8,18 +8,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
+from lightning.pytorch import Trainer
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_pp.distributed.collectives import all_gather_values, all_reduce_max
+from lightning_pp.distributed.collectives import all_agree, all_gather_values
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.engine.config import Options
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.utils.profiling import Phase, phase
 
-_STEPS = {"fit": ("training_step", "validation_step"), "validate": ("validation_step",)}
-_STEPS.update(test=("test_step",), predict=("predict_step",))  # type: ignore[call-overload]
+_STEPS: dict[str, tuple[str, ...]] = {
+    "fit": ("training_step", "validation_step"),
+    "validate": ("validation_step",),
+    "test": ("test_step",),
+    "predict": ("predict_step",),
+}
 _SAME_LENGTH = (
     "Give every rank the same number of batches, or cap them with `limit_train_batches` or `limit_val_batches`; "
     "divide data by `trainer.strategy.data_parallel_rank`, not by the global rank."
@@ -37,13 +42,13 @@ _SHARED_FLAGS = (
 )
 
 
-def check_trainer(trainer: Any, world_size: int) -> None:
+def check_trainer(trainer: Trainer, world_size: int) -> None:
     model = trainer.lightning_module
     package = lightning_compat.package_of(model)
     if trainer.strategy.root_device.type not in ("cpu", "cuda"):
         raise UnsupportedError('This strategy runs on CPU and CUDA. Pass `accelerator="cpu"` or `accelerator="cuda"`.')
     _check_precision(trainer.precision_plugin, package.plugins)
-    for name in _STEPS[trainer.state.fn.value]:
+    for name in _STEPS[_running(trainer)]:
         if "dataloader_iter" in inspect.signature(getattr(model, name)).parameters:
             raise UnsupportedError(
                 f"`{name}(dataloader_iter)` takes batches by itself, so they cannot be cut or shared between stages. "
@@ -66,8 +71,13 @@ def check_trainer(trainer: Any, world_size: int) -> None:
             "A `val_check_interval` in time follows each rank's own clock, so the ranks would part ways and hang. "
             "Give it in batches or as a fraction of an epoch."
         )
-    for callback in trainer.callbacks:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
         _check_callback(callback, package.callbacks, world_size)
+
+
+def _running(trainer: Trainer) -> str:
+    assert trainer.state.fn is not None
+    return trainer.state.fn.value
 
 
 def _check_precision(plugin: Any, plugins: Any) -> None:
@@ -103,10 +113,10 @@ def _check_callback(callback: Any, callbacks: Any, world_size: int) -> None:
 
 
 @phase(Phase.VALIDATE_SETUP)
-def check_same_options(options: Options, trainer: Any, group: dist.ProcessGroup) -> None:
+def check_same_options(options: Options, trainer: Trainer, group: dist.ProcessGroup) -> None:
     ours = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
     ours["microbatch_weight"] = ours["microbatch_weight"] is not None
-    ours["Trainer.state.fn"] = trainer.state.fn.value
+    ours["Trainer.state.fn"] = _running(trainer)
     ours.update({name: getattr(trainer, name, None) for name in _SHARED_FLAGS})
     first, *others = all_gather_values({name: str(value) for name, value in ours.items()}, group)
     for rank, theirs in enumerate(others, 1):
@@ -136,24 +146,27 @@ def check_parameters(model: nn.Module, optimizer: Optimizer) -> None:
             )
 
 
-@phase(Phase.VALIDATE_SETUP)
-def check_same_length(length: float, what: str, group: dist.ProcessGroup) -> None:
-    if all_reduce_max([length, -length], group) != [length, -length]:
-        raise PipelineError(f"The ranks' {what}. {_SAME_LENGTH}")
-
-
-@phase(Phase.VALIDATE_SETUP)
-def check_same_loaders(trainer: Any, counts: Sequence[float], mesh: Mesh) -> None:
+def check_same_loaders(trainer: Trainer, mesh: Mesh) -> None:
     """At a loop's start, because a rank whose loader is empty never comes to a batch, where the other checks are.
 
     Replicas may evaluate on different amounts of data, but the ranks of a pipeline may not.
     """
-    fetcher = lightning_compat.fetcher(trainer)
+    fetcher, counts = lightning_compat.fetcher(trainer), lightning_compat.batch_counts(trainer)
     own = _describe_loaders(counts, sized=fetcher.length is not None, empty=fetcher.done and not fetcher.fetched)
     if trainer.training:
-        _check_same("training", own, mesh.world_host)
+        _check_same("training loaders have different lengths", own, mesh.world_host)
         own = _describe_loaders(trainer.num_val_batches if trainer.enable_validation else [])
-    _check_same("evaluation", own, mesh.pipeline_host)
+    _check_same("evaluation loaders have different lengths", own, mesh.pipeline_host)
+
+
+def check_training_batch(trainer: Trainer, mesh: Mesh, *, new_epoch: bool) -> None:
+    """Loaders may be made anew for each epoch, and one without a length may end at any batch."""
+    fetcher, count = lightning_compat.fetcher(trainer), trainer.num_training_batches
+    if new_epoch:
+        _check_same("training loaders have different lengths", _describe_loaders([count]), mesh.world_host)
+    if fetcher.length is None:
+        last = fetcher.done or lightning_compat.batch_index(trainer) + 2 == count
+        _check_same("training loaders end at different times", "it ends" if last else "it goes on", mesh.world_host)
 
 
 def _describe_loaders(counts: Sequence[float], *, sized: bool = True, empty: bool = False) -> str:
@@ -163,11 +176,11 @@ def _describe_loaders(counts: Sequence[float], *, sized: bool = True, empty: boo
     return f"{known} batches{'' if sized else ' from a loader without a length'}"
 
 
-def _check_same(kind: str, own: str, group: dist.ProcessGroup) -> None:
-    (first_rank, first), *others = zip(dist.get_process_group_ranks(group), all_gather_values(own, group), strict=True)
-    for rank, theirs in others:
-        if theirs != first:
-            raise PipelineError(
-                f"The ranks' {kind} loaders have different lengths: {first} on rank {first_rank}, and {theirs} on "
-                f"rank {rank}. {_SAME_LENGTH}"
-            )
+@phase(Phase.VALIDATE_SETUP)
+def _check_same(problem: str, own: str, group: dist.ProcessGroup) -> None:
+    if not all_agree(own, group):
+        (rank, first), *others = zip(dist.get_process_group_ranks(group), all_gather_values(own, group), strict=True)
+        other, theirs = next((other, theirs) for other, theirs in others if theirs != first)
+        raise PipelineError(
+            f"The ranks' {problem}: {first} on rank {rank}, and {theirs} on rank {other}. {_SAME_LENGTH}"
+        )
