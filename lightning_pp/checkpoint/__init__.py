@@ -1,4 +1,4 @@
-"""Checkpoints that belong to no layout and no path. `docs/checkpoints.md` describes the formats."""
+"""Checkpoints that load under any parallel layout. `docs/checkpoints.md` describes the formats."""
 
 from lightning_pp.checkpoint.formats import consolidate
 

@@ -1,4 +1,4 @@
-"""Local work whose failure becomes every rank's failure."""
+"""Runs local work so that a failure on one rank raises on all, instead of leaving the others waiting."""
 
 from __future__ import annotations
 

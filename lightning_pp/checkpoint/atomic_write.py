@@ -1,6 +1,6 @@
 """Put a new checkpoint at a path in one step, so that a kill or a full disk leaves the old one whole.
 
-A draft is written beside its path, on the same filesystem, and renamed. A folder cannot be renamed over another, so
+It is written beside its path, on the same filesystem, and renamed. A folder cannot be renamed over another, so
 every save gives its files new names: they join the old ones, and replacing the index switches over.
 """
 
@@ -22,7 +22,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 class AtomicWrite:
-    """One save. The file, or the folder's files, are to be written at ``place``."""
+    """One save. The file, or the folder's files, are to be written at ``write_path``."""
 
     def __init__(self, target: FsPath, token: str | None = None, *, in_place: bool = False) -> None:
         self.target, self.token, self.in_place = target, token or uuid.uuid4().hex[:12], in_place
@@ -90,7 +90,7 @@ class AtomicWrite:
         return index.is_file() and self.token.encode() in index.fs.cat_file(index.path)
 
     def _replace_target(self, *, by_folder: bool) -> None:
-        """A rename cannot replace a folder, or by one. Where no atomic exchange can, `current` bridges the gap."""
+        """A file and a folder cannot be renamed over each other. Unless they can be exchanged, see `current`."""
         if not (self.target.exists() if by_folder else self.target.is_folder()):
             self.write_path.move(self.target)
             return

@@ -105,7 +105,7 @@ def write_shard(folder: FsPath, token: str, rank: int, specs: Sequence[ShardedTe
 def encode_index(
     token: str, named: dict[str, ShardedTensorSpec], specs: list[ShardedTensorSpec], written: list[WrittenChunk]
 ) -> bytes:
-    """The index of what `write_shard` has written for `spreads`. Tied weights are several names for one spec."""
+    """The index of what `write_shard` has written for `specs`. Tied weights are several names for one spec."""
     # The import takes about a second, and only sharded saves need it.
     from torch.distributed.checkpoint import metadata as dcp
 

@@ -271,7 +271,7 @@ class CheckpointManager:
             agree(group, "finish saving", wait)
 
     def _begin_file(self, path: PathLike, checkpoint_io: CheckpointPlugin) -> AtomicWrite | None:
-        """Stage a file, unless a custom CheckpointIO might give its path a meaning of its own."""
+        """Write beside the path and rename, unless a custom CheckpointIO may give the path another meaning."""
         fs_path, stock = FsPath.if_known(path), checkpoint_io.is_stock("save_checkpoint")
         if fs_path is None:
             return None
@@ -377,7 +377,7 @@ class CheckpointManager:
 
 
 def _own_shards(sharded_optimizer: ShardedOptimizer | None, mesh: Mesh) -> list[ParamShard]:
-    # Every rank asks, in case the engine has ranks agree on something first.
+    # Every rank asks, since that also refreshes its buckets. Only the first sharding group's shards are saved.
     shards = sharded_optimizer.param_shards() if sharded_optimizer is not None else []
     return shards if mesh.replicate_group.rank() == 0 else []
 

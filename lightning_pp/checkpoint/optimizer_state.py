@@ -1,4 +1,4 @@
-"""Translate between the ranks' pieces and the state dict of an ordinary `torch.optim` optimizer."""
+"""Translate between the ranks' shards and the state dict of an ordinary `torch.optim` optimizer."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Work out which ranks hold the tensors of a checkpoint.
 
 Rank 0's dict decides what is saved. The user's hooks may rearrange it, so a tensor in it is traced by its identity
-if the catalog handed it out, and otherwise by looking under the same keys on the other ranks of its pipeline.
+if the planner handed it out, and otherwise by looking under the same keys on the other ranks of its pipeline.
 Every rank derives the same plan from the same exchanged listings, so an error here is raised on all of them.
 """
 

@@ -1,1 +1,1 @@
-"""ZeRO: gradient reduction, master weights and optimizer state, divided between the replicas of a stage."""
+"""ZeRO: gradient reduction, master weights and optimizer state, divided between data-parallel replicas."""

@@ -1,11 +1,12 @@
 """Where each trained parameter lies in a flat bucket, and which rank of the sharding group updates which part.
 
-    bucket     | a a a a a . | b b b b b b b b b . | c c c . |      "." pads a slot to its alignment
-    flat       |        rank 0        |        rank 1        |      equal shards, which cut through slots
-    parameter  |   rank 0    |            rank 1             |      whole slots, sorted by owner
+    bucket     | a a a a a . | b b b b b b b b b . | c c c . |      "." pads a parameter to its alignment
+    flat       |        rank 0        |        rank 1        |      equal shards, which cut through parameters
+    parameter  |   rank 0    |            rank 1             |      whole parameters, sorted by owner
 
-Weights and gradients share one layout, which is the same on every replica. A slot never moves: parameters that
-start training later get new buckets, so gradients and state never have to change rank.
+Weights and gradients share one layout, which is the same on every replica. Parameters that start training later get
+new buckets, so gradients and state never have to change rank. In this package `param` is a `BucketParam`, `tensor` is
+the user's `nn.Parameter`, and a *chunk* is a run of blocks on one pipeline rank (Megatron's model chunk).
 """
 
 from __future__ import annotations
@@ -33,8 +34,8 @@ class BucketParam:
         self.name = name
         self.tensor = tensor
         self.chunk = chunk
-        self.position = position
-        self.late = late
+        self.position = position  # In forward order.
+        self.late = late  # It gets more gradient after the last backward pass, as a tied weight does.
         self.shape = tensor.shape
         self.numel = tensor.numel()
         self.strides = torch.empty_like(tensor, device="meta").stride()
@@ -63,19 +64,19 @@ class BucketParam:
 
 @dataclass(eq=False)
 class Bucket:
-    """Slots that are reduced and gathered together. Rank ``r`` updates ``bounds[r]:bounds[r + 1]``."""
+    """Parameters that are reduced and gathered together. Rank ``r`` updates ``bounds[r]:bounds[r + 1]``."""
 
     chunk: int
     late: bool
     dtype: torch.dtype
-    whole: bool
+    whole: bool  # Each parameter is updated by one rank: the "parameter" layout.
     grad_dtype: torch.dtype
     params: list[BucketParam] = field(default_factory=list)
     bounds: list[int] = field(default_factory=list)
     start: int = 0
     stop: int = 0
-    gaps: list[slice] = field(default_factory=list)
-    local: list[BucketParam] = field(default_factory=list)
+    gaps: list[slice] = field(default_factory=list)  # The padding.
+    local: list[BucketParam] = field(default_factory=list)  # Those of which this rank updates a part.
 
     @property
     def size(self) -> int:
@@ -93,7 +94,7 @@ class Bucket:
 def plan(
     params: list[BucketParam], loads: list[int], *, flat: bool, mesh: Mesh, config: ShardingConfig
 ) -> list[Bucket]:
-    """Put new slots into new buckets. `loads` counts the elements of the whole tensors that each rank owns."""
+    """Put new parameters into new buckets. `loads` counts the elements of the whole tensors that each rank owns."""
     buckets = list(_fill(params, flat, config))
     whole = [param for bucket in buckets if bucket.whole for param in bucket.params]
     for param, owner in zip(whole, assign_to_least_loaded([param.numel for param in whole], loads), strict=True):

@@ -37,19 +37,15 @@ class Collectives:
                     dist.all_reduce(torch.zeros(1, device=mesh.device), group=group)
 
     def divides_first(self, bucket: Bucket) -> bool:
-        reduce_scatter_dtype = self._reduce_scatter_dtype if self._mesh.shard_count > 1 else None
-        all_reduce_dtype = self._all_reduce_dtype if self.has_replicate_group else None
-        return self._mesh.replica_count > 1 and torch.float16 in (
-            bucket.grad_dtype,
-            reduce_scatter_dtype,
-            all_reduce_dtype,
-        )
+        scattered = self._reduce_scatter_dtype if self._mesh.shard_count > 1 else None
+        all_reduced = self._all_reduce_dtype if self.has_replicate_group else None
+        return self._mesh.replica_count > 1 and torch.float16 in (bucket.grad_dtype, scattered, all_reduced)
 
     def reduce_scatter(self, bucket: Bucket, full: Tensor, *, divided: bool = False) -> Tensor:
         """Sum `full` over the sharding group, overwriting it. Returns this rank's shard, in the wire dtype.
 
         Args:
-            divided: `full` comes from an earlier sum, so it has had any division already.
+            divided: `full` comes from an earlier sum, so it must not be divided again.
         """
         if self._mesh.shard_count == 1:
             return full

@@ -1,4 +1,4 @@
-"""Runs reductions one after another, behind the backward pass."""
+"""Runs reductions in order, overlapped with the backward pass."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LONGEST_JOIN = 2.0
 @dataclass
 class _Job:
     run: Callable[[], None] | None
-    held: Tensor | None
+    held: Tensor | None  # The buffer that it works on.
     done: threading.Event = field(default_factory=threading.Event)
     event: torch.cuda.Event | None = None
     error: BaseException | None = None

@@ -61,7 +61,7 @@ class ShardingConfig:
         return (self.bucket_cap_mb or 16.0) * 2**20
 
     def scatters(self, mesh: Mesh) -> bool:
-        """Whether gradients are sharded. In a sharding group of one, stage 2 would only add traffic."""
+        """Whether gradients are sharded. In a sharding group of one, ZeRO-2 would only add traffic."""
         return self.sharding_stage == 2 and mesh.shard_count > 1
 
 

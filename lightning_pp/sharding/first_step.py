@@ -1,4 +1,4 @@
-"""Stage 2 for the backward pass that comes before the weights have their final ranks, and so before the optimizer.
+"""ZeRO-2 for the first backward pass, when the weights may still change rank and there is no sharded optimizer yet.
 
 Each gradient is summed whole on one replica. In that form it can follow its weight to another rank of the pipeline.
 """
@@ -19,7 +19,7 @@ from lightning_pp.sharding.zero2 import Zero2Reducer
 
 
 class FirstStepReducer:
-    """Captures the gradients of the trainable `parameters` from its construction until `sums` or `close`."""
+    """Accumulates the gradients of the trainable `parameters` from its construction until `sums` or `close`."""
 
     def __init__(self, parameters: dict[str, nn.Parameter], mesh: Mesh, config: ShardingConfig) -> None:
         params = [
@@ -35,7 +35,7 @@ class FirstStepReducer:
     def backward_pass(
         self, chunks: Sequence[int], *, last: bool, expected: Iterable[Tensor] | None = None
     ) -> AbstractContextManager[None]:
-        """The order of the gradients is not known yet, so no pass has a round."""
+        """The order of the gradients is not known yet, so no bucket is opened: all are reduced by vote."""
         return self._accumulator.backward_pass((), last=False)
 
     def sums(self) -> dict[str, Tensor]:

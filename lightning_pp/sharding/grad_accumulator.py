@@ -1,8 +1,8 @@
-"""Takes gradients from autograd into the buckets, with as few Python hooks as possible.
+"""Moves gradients from autograd into the buckets, with as few Python hooks as possible.
 
-A slot is *bound* when its `.grad` is its place in the bucket: autograd then adds in place, and the view's version
+A parameter is *bound* when its `.grad` is a view of the bucket: autograd then adds in place, and the view's version
 counter tells afterwards whether it did. A hook is needed only where that cannot work: for another dtype, under
-stage 2, for a first gradient that is to overwrite, and to see a bucket become ready.
+ZeRO-2, for a first gradient that is to overwrite, and to learn that a bucket is ready to be reduced.
 """
 
 from __future__ import annotations
@@ -117,12 +117,12 @@ class GradAccumulator:
         self._collect(param)
         if param in self._reducer.filled and self._can_bind(param.bucket):
             self._bind(param)
-            # The hook comes back for the pass in which the arrival matters.
+            # Autograd adds in place from now on. `backward_pass` hooks it again for the pass that launches the bucket.
             self._hooks.pop(param).remove()
         self._reducer.arrived(param)
 
     def _collect_bucket(self, bucket: Bucket) -> None:
-        """Autograd must not add into a bucket that is being reduced; what it makes later stays in `.grad`."""
+        """Unbind the bucket's parameters, since autograd must not add into a bucket that is being reduced."""
         for param in bucket.params:
             self._collect(param)
 
@@ -133,7 +133,7 @@ class GradAccumulator:
                 self._reducer.mark_filled(param)
 
     def _collect(self, param: BucketParam) -> None:
-        """Account for whatever is in `.grad`, and leave it None."""
+        """Hand whatever is in `.grad` to the reducer, and leave it None."""
         self._note_additions(param)
         view, _ = self._bound.pop(param, (None, 0))
         grad = param.tensor.grad

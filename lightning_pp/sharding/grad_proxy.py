@@ -1,4 +1,4 @@
-"""A storage-less tensor that stands in for a gradient which is spread over several ranks."""
+"""What a user's hook finds in `.grad` when the gradient is sharded over several ranks."""
 
 from __future__ import annotations
 
@@ -126,9 +126,8 @@ class GradProxy(StoragelessTensor):
             self.summary.refuse(f"a cast to {like.dtype}")
         if like.dtype == self.dtype:
             return GradProxy(self.summary, like, self.device, self.is_copy)
-        return GradProxy(
-            GradSummary(self.summary.name, self.summary.norms, self.summary.apply), like, self.device, True
-        )
+        summary = GradSummary(self.summary.name, self.summary.norms, self.summary.apply)
+        return GradProxy(summary, like, self.device, is_copy=True)
 
     def _call(self, name: str, args: Args, kwargs: Kwargs) -> Tensor:
         summary = self.summary

@@ -18,7 +18,7 @@ class GradView:
     """Gives each trainable parameter a `GradProxy` that raises on every read. Needs no communication.
 
     Args:
-        slots: This rank's trained parameters, by `id`.
+        params: This rank's trained parameters, by `id`.
         source: Holds the gradients: the reducer until `finish`, and the reduced gradients after it.
     """
 

@@ -65,7 +65,7 @@ class ReducedGrads:
         return True
 
     def value(self, param: BucketParam) -> Tensor:
-        """This rank's part of a used slot's gradient, in at least fp32."""
+        """This rank's part of a used parameter's gradient, in at least fp32."""
         value = param.within_shard(self.reducer.shards[param.bucket])
         value = value.to(widened(value.dtype))
         for edit in self._deferred.get(param, ()):
@@ -128,7 +128,7 @@ class ReducedGrads:
         return list(foreach_norm([self.value(param) for param in params], order))
 
     def _used(self) -> Iterator[list[BucketParam]]:
-        """The local slots with a gradient, a bucket at a time, which bounds the fp32 copies."""
+        """The local parameters that have a gradient. A bucket at a time, so that few fp32 copies exist at once."""
         for bucket in self.reducer.buckets:
             if params := [param for param in bucket.local if param in self.reducer.used]:
                 yield params

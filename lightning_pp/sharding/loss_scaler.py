@@ -9,9 +9,9 @@ import torch
 
 # A gradient that overflows at this scale exceeds 6e7, which no smaller scale makes trainable.
 _FLOOR = 2.0**-10
-# A few bad batches in a row are not yet a verdict, even at the floor.
+# Overflows in a row that are tolerated at the floor, since a few bad batches can cause them.
 _PATIENCE = 8
-# Ends the skipping where a loaded backoff factor is too close to one to reach the floor.
+# The limit above the floor, which a loaded backoff factor close to one may never reach.
 _LONGEST_STREAK = 200
 
 

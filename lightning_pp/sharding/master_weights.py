@@ -14,11 +14,11 @@ from lightning_pp.utils.torch_compat import storage_use_count
 
 
 class MasterWeights:
-    """The parameters are the truth: a master only adds the low bits of elements that still round to their weight.
+    """The user may edit a weight at any time, so a master's element is kept only while it rounds to the weight's.
 
     Attributes:
         flat: Each bucket's working weights, of which the parameters are views.
-        masters: What the optimizer updates for each local slot. A view of the weight unless that is half or offloaded.
+        masters: What the optimizer updates on this rank. A view of the weight, unless that is half or offloaded.
     """
 
     def __init__(self, device: torch.device, *, offload: bool) -> None:

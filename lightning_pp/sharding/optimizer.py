@@ -1,6 +1,6 @@
 """The sharded optimizer. One step is:
 
-for each batch:  refresh, begin_batch, a backward_pass for each micro-batch and stage, end_batch
+for each batch:  refresh, begin_batch, a backward_pass for each micro-batch and chunk, end_batch
 finish; then grad_norm, clip_by_norm, clip_by_value or show_gradients at will; then step or zero
 """
 
@@ -58,10 +58,10 @@ class ShardedOptimizer:
     Args:
         optimizer: Lists the whole model. Its groups keep the user's parameters except during the update; its `state`
             is keyed by this rank's shards.
-        chunks: The parameters that this pipeline rank owns, in forward order, for each of its stages.
+        chunks: The parameters that this pipeline rank owns, in forward order, for each of its chunks.
         late: Parameters that get more gradient through `add` just before `finish`.
         masters: Values of half parameters from before rounding. Consumed.
-        model: Has the parameters. Without it, a step always waits for the new weights.
+        model: Needed to overlap the all-gather with the next forward pass. Without it, `step` waits.
     """
 
     @_untracked()
@@ -100,7 +100,7 @@ class ShardedOptimizer:
         self._registry.refresh({})
 
     def begin_batch(self) -> None:
-        """Capture the gradients of the backward passes that follow, discarding any `.grad` that is already there."""
+        """Accumulate the gradients of the backward passes that follow, discarding any `.grad` that is already there."""
         if self._state is StepState.REDUCED:
             raise PipelineError("A batch began after the gradients were reduced. Call `step` or `zero` first.")
         self._registry.clear_unbucketed_grads()
@@ -108,7 +108,7 @@ class ShardedOptimizer:
         self._state = StepState.PRE_BACKWARD
 
     def end_batch(self) -> None:
-        """Stop capturing, and leave every `.grad` None. Collective over the replicas under stage 2."""
+        """Stop accumulating, and leave every `.grad` None. Collective over the replicas under ZeRO-2."""
         self._gathers.wait()
         if self._registry.has_unfrozen():
             self.refresh()
@@ -117,14 +117,14 @@ class ShardedOptimizer:
         self._reducer.end_batch()
 
     def abort_batch(self) -> None:
-        """Stop capturing after an exception, without communication."""
+        """Stop accumulating after an exception, without communication."""
         self._accumulator.abort()
         self._leave_batch()
 
     def backward_pass(
         self, chunks: Sequence[int], *, last: bool, expected: Iterable[Tensor] | None = None
     ) -> AbstractContextManager[None]:
-        """Surrounds each pass that makes gradients. Under stage 2, all replicas must make it, with the same `chunks`.
+        """Surrounds each pass that makes gradients. Under ZeRO-2, all replicas must make it, with the same `chunks`.
 
         Args:
             chunks: Those whose gradients for one micro-batch are complete after this pass.
@@ -139,12 +139,11 @@ class ShardedOptimizer:
         return self._accumulator.backward_pass(chunks, last=last, expected=expected)
 
     def _replicas_unfroze_alike(self) -> bool:
-        """Whether the steps of all replicas have unfrozen the same parameters. Others wait for the batch's end."""
+        """Whether all replicas have unfrozen the same parameters in this batch. If not, `end_batch` adds them."""
         if not (frozen := self._registry.frozen()):
             return False
-        states = [
-            tensor.requires_grad for tensor in (*frozen, *(param.tensor for param in self._registry.params.values()))
-        ]
+        bucketed = [param.tensor for param in self._registry.params.values()]
+        states = [tensor.requires_grad for tensor in frozen + bucketed]
         flags = any_rank(states + [not state for state in states], self._mesh.replicas_host)
         return any(states[: len(frozen)]) and sum(flags) == len(states)
 
@@ -201,7 +200,7 @@ class ShardedOptimizer:
         """Clip as `torch.nn.utils.clip_grad_norm_` does, and return the norm from before. Collective over the world."""
         norm = self.grad_norm(norm_type)
         factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
-        # On the host, looking costs nothing and saves a pass over the gradients.
+        # On the CPU, reading the factor needs no synchronisation, and may save a pass over the gradients.
         if factor.device.type != "cpu" or factor.item() != 1:
             self._finished().edit_all(multiply(factor))
             if self._grad_view:
@@ -218,7 +217,7 @@ class ShardedOptimizer:
 
     @contextmanager
     def show_gradients(self, parameters: dict[str, nn.Parameter], *, ready: bool) -> Iterator[None]:
-        """Give a user's hook something truthful in `.grad`. With `ready`, entering is collective over the world."""
+        """Fill `.grad` for a user's hook, as `grad_views` tells. With `ready`, entering is collective."""
         if self._grad_view is not None:
             yield
             return
@@ -264,7 +263,7 @@ class ShardedOptimizer:
 
     @_untracked()
     def param_shards(self) -> list[ParamShard]:
-        """Everything that this rank updates, in forward order. Then, on one rank, frozen parameters that have state."""
+        """What this rank updates, in forward order. Shard rank 0 adds the frozen parameters that have state."""
         self._gathers.wait()
         updated = self._registry.updated_shards()
         frozen = {} if self._mesh.shard_rank else self._registry.frozen_shards()
@@ -272,7 +271,7 @@ class ShardedOptimizer:
 
     @_untracked()
     def load_state(self, reader: StateReader) -> None:
-        """Replace each piece's optimizer state by a copy of what `reader` gives for it."""
+        """Replace each shard's optimizer state by a copy of what `reader` gives for it."""
         self._gathers.wait()
         self._registry.load_state(reader)
 
@@ -283,7 +282,7 @@ class ShardedOptimizer:
         return self._weights.full_masters(self._registry.buckets, self._collectives)
 
     def rest(self) -> None:
-        """Complete the weights, and end the background thread until the next reduction. Starts no communication."""
+        """Finish gathering the weights, and end the background thread for now. Starts no communication."""
         self._reducer.rest()
         self._gathers.wait()
 

@@ -22,12 +22,12 @@ class _Owned(NamedTuple):
 
 
 class ParamRegistry:
-    """Gives a parameter a slot when it first becomes trainable. It keeps the slot, and its state, if frozen again.
+    """Puts a parameter into a bucket when it first becomes trainable. If frozen again, it stays, with its state.
 
     Attributes:
         buckets: In the order of reduction.
-        slots: By the parameter's `id`.
-        idle: The owned parameters without a slot, by `id`.
+        params: The parameters in them, by their tensor's `id`.
+        unbucketed: This rank's other parameters, by `id`.
         positions: Each owned name's place in forward order.
     """
 
@@ -61,7 +61,7 @@ class ParamRegistry:
         self._loads = [0] * mesh.shard_count
         self._groups: dict[int, dict[str, Any]] = {}
         self._frozen_state: dict[int, ParamState] = {}
-        self._unflattened: list[Bucket] = []  # Those whose weights are not in them yet.
+        self._unflattened: list[Bucket] = []  # New buckets, into which the weights have not been copied yet.
 
     def refresh(self, masters: dict[str, Tensor]) -> None:
         self.refresh_buckets()
@@ -76,7 +76,7 @@ class ParamRegistry:
         self._take_state()
 
     def refresh_buckets(self) -> None:
-        """The part of `refresh` that gradients need. It copies no weights, of which a graph would keep the old."""
+        """The part of `refresh` that gradients need. Safe before a backward pass, as it moves no weights."""
         self._groups = {id(tensor): group for group in self._optimizer.param_groups for tensor in group["params"]}
         for key, param in self.params.items():
             param.refresh(listed=key in self._groups)
@@ -88,10 +88,9 @@ class ParamRegistry:
         return param if param is not None and param.listed and (param.trainable or tensor.requires_grad) else None
 
     def is_unfrozen(self, tensor: nn.Parameter) -> bool:
-        """Whether the parameter is to be trained but has no slot yet."""
-        return (
-            id(tensor) in self.unbucketed and id(tensor) in self._groups and tensor.requires_grad and tensor.numel() > 0
-        )
+        """Whether the parameter is to be trained but is in no bucket yet."""
+        key = id(tensor)
+        return key in self.unbucketed and key in self._groups and tensor.requires_grad and tensor.numel() > 0
 
     def has_unfrozen(self) -> bool:
         """Whether a step has unfrozen a parameter since `refresh`."""
@@ -115,7 +114,7 @@ class ParamRegistry:
         }
 
     def frozen_shards(self) -> dict[int, ParamShard]:
-        """The optimizer's parameters that have no slot yet, with any state that waits for them to thaw."""
+        """The optimizer's parameters that are in no bucket yet, with any state that is kept for them, by `id`."""
         return {
             key: ParamShard(
                 self._owned[key].name, 0, tensor.numel(), True, tensor.detach(), self._frozen_state.get(key, {})
@@ -141,9 +140,8 @@ class ParamRegistry:
         updated = self.updated_shards()
         for key, shard in self.frozen_shards().items():
             if saved := reader(shard):
-                self._frozen_state[key] = offloaded(
-                    copied_for(saved, shard.master.float(), self._groups[key]), self.unbucketed[key]
-                )
+                state = copied_for(saved, shard.master.float(), self._groups[key])
+                self._frozen_state[key] = offloaded(state, self.unbucketed[key])
         for param, shard in updated.items():
             if saved := reader(shard):
                 self._set_state(param, saved)
@@ -170,9 +168,8 @@ class ParamRegistry:
                     f"`{name}` shares its memory with another parameter, and sharding would untie them. "
                     "Tie weights by assigning the same Parameter object to both modules."
                 )
-            params.append(
-                BucketParam(name, tensor, chunk=chunk, position=self.positions[name], late=name in self._late)
-            )
+            param = BucketParam(name, tensor, chunk=chunk, position=self.positions[name], late=name in self._late)
+            params.append(param)
         for bucket in plan(params, self._loads, flat=self._flat, mesh=self._mesh, config=self._config):
             self._unflattened.append(bucket)
             self.buckets.append(bucket)

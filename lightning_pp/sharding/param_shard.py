@@ -25,7 +25,7 @@ class ParamShard:
 
     With ``whole``, ``master`` has the parameter's shape and ``state`` is whatever the optimizer keeps for it.
     Otherwise ``master`` is one-dimensional, and so is every elementwise tensor in ``state``; the other values in
-    ``state`` (such as ``step``) are the same for all pieces of the parameter. The tensors are live, not copies.
+    ``state`` (such as ``step``) are the same for all shards of the parameter. The tensors are live, not copies.
     """
 
     name: str
@@ -42,7 +42,7 @@ class ParamShard:
 
 
 StateReader = Callable[[ParamShard], ParamState]
-"""Gives the saved optimizer state of a piece, shaped as ``ParamShard.state`` is; empty if none was saved."""
+"""Gives the saved optimizer state of a shard, shaped as ``ParamShard.state`` is; empty if none was saved."""
 
 
 def sliced(state: ParamState, param: BucketParam) -> ParamState:

@@ -2,11 +2,11 @@
 
 Until its bucket has arrived, both ways to a parameter wait for it:
 
-    through its module      `module._parameters` is a stand-in, so whatever gets `module.weight` gets finished values
+    through its module      `module._parameters` is a view that waits, so `module.weight` gives finished values
     by another reference    the parameter has a class that sees every torch call on it
 
-Afterwards both are what they were, so the rest of the step pays nothing. Where there may be a third way, the gather is
-finished at once: a view of the weights, compiled code, or a reference that the model keeps and may hand to native code.
+Both are undone on arrival, so the rest of the step pays nothing. The step waits for all gathers at once if something
+could bypass both: a view of the weights, compiled code, or a reference that the model may hand to native code.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class _PendingParameter(nn.Parameter):
     def __torch_function__(cls, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
         if func in _QUERIES:
             return call_plainly(func, args, kwargs)
-        # A call with arguments that still wait, as those in a list may, comes here again.
+        # The call below comes back here if a pending parameter is nested in a list. Then all are waited for.
         for wait in [_waits[id(arg)] for arg in args if id(arg) in _waits] or [_wait_for_all]:
             wait()
         return func(*args, **(kwargs or {}))
@@ -89,7 +89,7 @@ class _PendingParameters(UserDict[str, nn.Parameter | None]):
 
 
 class PendingGathers:
-    """The gathers that are under way. Without a `model`, none ever is."""
+    """The all-gathers that are under way. Without a `model`, `can_guard` is always False."""
 
     def __init__(self, model: nn.Module | None, device: torch.device) -> None:
         self._model, self._device = model, device
@@ -132,7 +132,7 @@ class PendingGathers:
             for work in chain(*gathers.values()):
                 work.wait()
             return
-        call_before_compiling(_wait_for_all)  # The compiler must not see the stand-ins.
+        call_before_compiling(_wait_for_all)  # The compiler must not trace the classes that wait.
         self._stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
         for bucket, works in gathers.items():
             self._works[bucket], wait = works, partial(self._wait, bucket)
@@ -174,7 +174,5 @@ class PendingGathers:
             del _waits[id(param.tensor)]
         for fields in map(vars, self._modules_of[bucket] or ()):
             view = fields[PARAMETERS]
-            if type(view) is _PendingParameters and not any(
-                id(parameter) in _waits for parameter in view.data.values()
-            ):
+            if type(view) is _PendingParameters and not any(id(tensor) in _waits for tensor in view.data.values()):
                 fields[PARAMETERS] = view.data

@@ -1,7 +1,7 @@
 """Holds gradients and sums them over the replicas.
 
-A gradient goes into its bucket while that is open. At other times it is set aside, and the replicas later agree on
-which buckets have such leftovers and reduce those again. When a bucket is open depends on the sharding stage.
+To *launch* a bucket is to start its reduction. Until then it is *open*, and gradients go into it. A gradient whose
+bucket is not open is set *aside*; the replicas later agree on which buckets have such leftovers, and reduce them again.
 """
 
 from __future__ import annotations
@@ -38,9 +38,9 @@ class Reducer(ABC):
     """The gradient storage of one rank.
 
     Attributes:
-        scatters: Whole buckets are freed once they are reduced, as in stage 2.
+        scatters: Whole buckets are freed once they are reduced, as in ZeRO-2.
         used: Parameters with a gradient since the last step: on this replica until `finish`, on any replica after it.
-        filled: Slots whose place in the bucket holds a gradient. The other places hold anything.
+        filled: Parameters whose view of the bucket holds a gradient. The other views are uninitialised.
         shards: This rank's part of each bucket's sum, once a reduction has been launched.
     """
 
@@ -61,7 +61,7 @@ class Reducer(ABC):
         self._views: dict[BucketParam, Tensor] = {}
         self._aside: dict[BucketParam, Tensor] = {}
         self._aside_bytes = 0
-        # The buckets that are launched in an order which all replicas know, and the slots that each still waits for.
+        # Buckets in the launch order that all replicas share, and the parameters that each still waits for.
         self._queue: deque[Bucket] = deque()
         self._waiting: dict[Bucket, set[BucketParam]] = {}
         self._by_chunk: dict[int, list[Bucket]] = {}
@@ -71,7 +71,7 @@ class Reducer(ABC):
 
     @abstractmethod
     def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[BucketParam]:
-        """Let the buckets of `chunks` launch as their gradients arrive. Returns the slots that they wait for."""
+        """Let the buckets of `chunks` launch as their gradients arrive. Returns the parameters they wait for."""
 
     @abstractmethod
     def end_pass(self, chunks: Sequence[int], last: bool) -> None: ...
@@ -112,14 +112,14 @@ class Reducer(ABC):
         return [bucket for bucket in self.buckets if not self.used.isdisjoint(bucket.params)]
 
     def view(self, param: BucketParam) -> Tensor:
-        """The slot's place in its bucket, with a version counter of its own."""
+        """The parameter's view of its bucket, with a version counter of its own."""
         view = self._views.get(param)
         if view is None:
             view = self._views[param] = param.within(self._full(param.bucket)).data
         return view
 
     def target(self, param: BucketParam) -> tuple[Tensor, bool]:
-        """Where the slot's next gradient belongs, and whether it is to overwrite what is there."""
+        """Where the parameter's next gradient belongs, and whether it is to overwrite what is there."""
         self.used.add(param)
         if self.is_open(param.bucket):
             fresh = param not in self.filled
@@ -152,7 +152,7 @@ class Reducer(ABC):
         return self.shards[bucket]
 
     def discard(self, param: BucketParam | None) -> bool:
-        """Between batches: forget the slot's gradient. Fails if it is being reduced, as the peers may not be there."""
+        """Between batches: forget a gradient. False if it is being reduced, since waiting for that could hang."""
         if param is None:
             return True
         if param.bucket in self.shards:
@@ -268,7 +268,7 @@ class Reducer(ABC):
             foreach_zero(empty)
 
     def _submit(self, bucket: Bucket, full: Tensor, summed: Callable[[], Tensor], *, throttle: bool) -> None:
-        """Have the lane add `summed()` to the bucket's shard. With `throttle`, wait until few buckets are under way."""
+        """Add `summed()` to the bucket's shard, on the stream. With `throttle`, wait until few are under way."""
         first = bucket not in self.shards
         if first:
             self.shards[bucket] = self._shard_storage(bucket)
@@ -287,7 +287,7 @@ class Reducer(ABC):
 
 
 class Zero1Reducer(Reducer):
-    """Stages 0 and 1: a bucket is open until its one launch in a step, behind the last backward pass if it can be."""
+    """ZeRO-1 and plain data parallelism: a bucket launches once in a step, during the last backward pass if it can."""
 
     scatters = False
 
@@ -335,5 +335,5 @@ class Zero1Reducer(Reducer):
         def summed() -> Tensor:
             return collectives.all_reduce(bucket, collectives.reduce_scatter(bucket, full))
 
-        # The step's own launch must not wait: a peer that has had no last pass launches only in `finish`.
+        # Waiting for the first launch could hang: a replica that had no last pass launches only in `finish`.
         self._submit(bucket, full, summed, throttle=not in_place)

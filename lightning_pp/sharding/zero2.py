@@ -1,13 +1,13 @@
-"""Stage 2: gradients are reduced during every backward pass, and only this rank's shard of them is kept.
+"""ZeRO-2: gradients are reduce-scattered during every backward pass, and only this rank's shard of them is kept.
 
 The replicas make the same passes, and in each of them the same collectives:
 
     the round     The buckets of the chunks that the pass completes are open, and launch in order as they fill.
-    votes         Then, until every replica has ended the pass, they name buckets to reduce out of turn.
+    votes         Host all-reduces that name more buckets to reduce. They repeat until no replica names one.
 
-Most passes end with one empty vote. The others are for gradients that no round takes: those of a stage that the step
-visits twice, of an unforeseen route, or of layers that run out of order. A rank that has set too much aside stops its
-backward pass, ends its round and votes. So what it holds whole is bounded, whatever the graphs of the replicas are.
+Most passes end with one empty vote. The others are for gradients that no round takes: those of a pipeline stage that
+the step visits twice, of an unforeseen route, or of layers that run out of order. A rank that has set too much aside
+pauses its backward pass, ends its round and votes. So its unsharded gradients are bounded, whatever the graphs are.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class Zero2Reducer(Reducer):
         super().__init__(buckets, collectives, mesh, release=release)
         self._open: dict[Bucket, Tensor] = {}
         self._budget: float | None = None  # None if all the gradients fit into it.
-        # Waiting for a parameter that is never used would hold every later bucket up, so a round learns from the last.
+        # Parameters that got no gradient last time are not waited for, as they would hold up all later buckets.
         self._missed: set[BucketParam] = set()
         self._saw_gradient = False
 
@@ -83,7 +83,7 @@ class Zero2Reducer(Reducer):
             pass
 
     def take_sums(self, sums: dict[BucketParam, Tensor]) -> None:
-        """Before a batch's first pass: add gradients that are reduced already, each of which one replica has."""
+        """Before a batch's first pass: add gradients that are reduced already, each held by one replica."""
         for bucket in self.buckets:
             for param in bucket.params:
                 if param in sums:
@@ -93,7 +93,7 @@ class Zero2Reducer(Reducer):
 
     @phase(Phase.REDUCE_GRADIENTS)
     def pop_sums(self) -> dict[BucketParam, Tensor]:
-        """After `end_batch`: give up this rank's shards as one tensor for each used slot, freeing them one by one."""
+        """After `end_batch`: give up this rank's shards as one tensor for each used parameter, one by one."""
         self._agree_on_use()
         sums: dict[BucketParam, Tensor] = {}
         while self.shards:
@@ -130,7 +130,7 @@ class Zero2Reducer(Reducer):
 
     @phase(Phase.REDUCE_GRADIENTS)
     def _vote(self, wanted: set[Bucket]) -> bool:
-        """Reduce the buckets that any replica wants. Only one that is still in its pass wants any: is there one?"""
+        """Reduce the buckets that any replica wants. True if there were any: that replica will vote again."""
         flags = any_rank([bucket in wanted for bucket in self.buckets], self._mesh.shard_host)
         self._launch_flagged(flags)
         return any(flags)

@@ -1,4 +1,4 @@
-"""Stand-ins for the weights that live on another rank.
+"""Placeholders for the weights that live on another rank.
 
 Outside a step every rank runs the user's hooks on its own part of the model. A placeholder makes that right, or an
 error, by four rules:

@@ -25,7 +25,7 @@ from lightning_pp.utils.torch_compat import (
 
 _T = TypeVar("_T")
 
-# The attributes in which stand-ins keep their state.
+# The attributes in which placeholders and deferred tensors keep their state.
 _OURS = {IS_PARAMETER, "_pp_cell", "_pp_class", "_pp_label", "_pp_memory", "_pp_neighbours"}
 
 _by_storage: dict[int, list[weakref.ref[Tensor]]] = {}
@@ -59,7 +59,7 @@ def swap_parameter(tensor: Tensor, donor: Tensor, cls: type[Tensor]) -> None:
 
 
 def real_class(tensor: Tensor) -> type[Tensor]:
-    """The class that a stand-in had, or would have, as a real tensor."""
+    """The class that a storage-less tensor had, or would have, as a real tensor."""
     if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
         return type(tensor)
     return tensor.__dict__.get("_pp_class", nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor)
@@ -70,7 +70,7 @@ def user_attributes(tensor: Tensor) -> dict[str, Any]:
 
 
 def disguise(tensor: Tensor, donor: Tensor) -> None:
-    """Make `tensor` the stand-in `donor`, remembering its class for `unmask`."""
+    """Make `tensor` the storage-less `donor`, remembering its class for `unmask`."""
     cls = real_class(tensor)
     swap_parameter(tensor, donor, type(donor))
     tensor.__dict__["_pp_class"] = cls
@@ -147,7 +147,7 @@ def on_data_assignment(listener: Callable[[Tensor, Tensor], None]) -> None:
 
     torch tells a subclass nothing when it is only the value, and would leave a plain target pointing at no memory.
     The one operator that the assignment calls is a type check, so that is where we listen, under a dispatch key which
-    plain tensors do not have. If the listener makes the target `swap_parameter` something, it must `retire` the donor.
+    plain tensors do not have. A listener that calls `swap_parameter` on the target must `retire` the donor.
     """
     _data_listeners.append(listener)
 
