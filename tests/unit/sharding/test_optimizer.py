@@ -117,29 +117,28 @@ class Awkward(nn.Module):
         return self.conv(self.wide(self.table(torch.tensor([seed % 9, 2]))).view(2, 3, 9, 9)).square().mean()
 
 
-def _irregular_gradients():
-    for stage, layout in STAGES_AND_LAYOUTS:
-        with case(stage, layout):
-            rig = Rig(stage=stage, layout=layout)
-            rig.train(2, loss=lambda model, seed, replica: model(seed, extra=replica == 1 and seed % 2 == 1)).check()
-            rig.train(2, loss=lambda model, seed, replica: model(seed, extra=False)).check()
-            rig.train(1).check()
-            for shard in rig.sharded.param_shards():
-                assert shard.state["step"] == (3 if shard.name.startswith("extra") else 5)
+def _irregular_gradients(stage, layout):
+    rig = Rig(stage=stage, layout=layout)
+    rig.train(2, loss=lambda model, seed, replica: model(seed, extra=replica == 1 and seed % 2 == 1)).check()
+    rig.train(2, loss=lambda model, seed, replica: model(seed, extra=False)).check()
+    rig.train(1).check()
+    for shard in rig.sharded.param_shards():
+        assert shard.state["step"] == (3 if shard.name.startswith("extra") else 5)
 
-            Rig(build=Reused, stage=stage, layout=layout).train().check()
-            Rig(stage=stage, layout=layout, arms=stage == 1 and rig.mesh.replica == 0).train().check()
+    Rig(build=Reused, stage=stage, layout=layout).train().check()
+    Rig(stage=stage, layout=layout, arms=stage == 1 and rig.mesh.replica == 0).train().check()
 
-            kept, released = (
-                Rig(sgd, build=Awkward, stage=stage, layout=layout, release_grads=release).train().check()
-                for release in (False, True)
-            )
-            assert kept.model.conv.weight.is_contiguous(memory_format=torch.channels_last)
-            assert all(map(torch.equal, kept.model.parameters(), released.model.parameters()))
+    kept, released = (
+        Rig(sgd, build=Awkward, stage=stage, layout=layout, release_grads=release).train().check()
+        for release in (False, True)
+    )
+    assert kept.model.conv.weight.is_contiguous(memory_format=torch.channels_last)
+    assert all(map(torch.equal, kept.model.parameters(), released.model.parameters()))
 
 
-def test_unused_reused_sparse_and_strided_parameters():
-    launch(2, _irregular_gradients)
+@pytest.mark.parametrize(("stage", "layout"), STAGES_AND_LAYOUTS)
+def test_unused_reused_sparse_and_strided_parameters(stage, layout):
+    launch(2, _irregular_gradients, stage, layout)
 
 
 def _by_hand():
@@ -177,38 +176,37 @@ def _thaw_in_step(model, seed, replica):
     return model(seed)
 
 
-def _changes():
-    for stage, layout in STAGES_AND_LAYOUTS:
-        with case(stage, layout):
-            rig = Rig(_frozen_first, stage=stage, layout=layout).train(2).check()
-            assert all(shard.name.startswith("last") for shard in rig.sharded.param_shards())
-            rig.train(2, loss=_thaw_in_step).check()
+def _changes(stage, layout):
+    rig = Rig(_frozen_first, stage=stage, layout=layout).train(2).check()
+    assert all(shard.name.startswith("last") for shard in rig.sharded.param_shards())
+    rig.train(2, loss=_thaw_in_step).check()
 
-            rig = Rig(lambda model: adam(model.last), stage=stage, layout=layout).train(2)
-            for model, optimizer in rig.both():
-                optimizer.add_param_group({"params": model.extra.parameters(), "lr": 0.02})
-                model.last.weight.requires_grad_(False)
-            rig.train(2).check()
-            for model, _ in rig.both():
-                model.last.weight.requires_grad_(True)
-            rig.train(2).check()
+    rig = Rig(lambda model: adam(model.last), stage=stage, layout=layout).train(2)
+    for model, optimizer in rig.both():
+        optimizer.add_param_group({"params": model.extra.parameters(), "lr": 0.02})
+        model.last.weight.requires_grad_(False)
+    rig.train(2).check()
+    for model, _ in rig.both():
+        model.last.weight.requires_grad_(True)
+    rig.train(2).check()
 
-            # A group that is added between two batches of one step.
-            rig.backward()
-            earlier = [param.grad for param in rig.twin.parameters()]
-            for model, optimizer in rig.both():
-                optimizer.add_param_group({"params": model.first.parameters()})
-            rig.backward()
-            for (name, param), grad in zip(rig.twin.named_parameters(), earlier, strict=True):
-                if not name.startswith("first"):
-                    param.grad += grad
-            rig.sharded.finish(1.0, check=False)
-            rig.step()
-            rig.check()
+    # A group that is added between two batches of one step.
+    rig.backward()
+    earlier = [param.grad for param in rig.twin.parameters()]
+    for model, optimizer in rig.both():
+        optimizer.add_param_group({"params": model.first.parameters()})
+    rig.backward()
+    for (name, param), grad in zip(rig.twin.named_parameters(), earlier, strict=True):
+        if not name.startswith("first"):
+            param.grad += grad
+    rig.sharded.finish(1.0, check=False)
+    rig.step()
+    rig.check()
 
 
-def test_added_groups_and_freezing():
-    launch(2, _changes)
+@pytest.mark.parametrize(("stage", "layout"), STAGES_AND_LAYOUTS)
+def test_added_groups_and_freezing(stage, layout):
+    launch(2, _changes, stage, layout)
 
 
 def _edits():
