@@ -23,6 +23,8 @@ from tests.utils.precision import TINY_BUCKETS, check
 from tests.utils.sharding_rig import Rig, case
 from tests.utils.training import check_parity, fit, loader
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 UNDER_WAY, NOTES, KEPT = [], [], WeakKeyDictionary()
 count_under_way = UNDER_WAY.__len__  # A step that named the list would make it a part of its state.
 

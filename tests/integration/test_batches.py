@@ -15,6 +15,8 @@ from tests.utils.models import Stack, llama, regression, text
 from tests.utils.stock import Validated, assert_like_stock
 from tests.utils.training import assert_same, fit, loader, make_trainer, parity, reference, split, weights
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 TWO = {"pipeline_parallel_size": 2}
 
 

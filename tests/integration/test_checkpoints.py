@@ -19,6 +19,8 @@ from lightning_pp.tensors.placeholder import is_placeholder
 from tests.utils.checkpoint_runs import Tiny, run, trainer_for
 from tests.utils.harness import launch
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 FORMS = ["full", "sharded"]
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -7,11 +7,13 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_pp import UnsupportedError
-from tests.utils.harness import launch
+from tests.utils.harness import launch, launch_fresh
 from tests.utils.models import Residual, Stack, Trained, gpt2, llama, regression, text
 from tests.utils.precision import Plain, allocated, baseline, exact_weights, needs_glibc, seeded, train
 from tests.utils.sharding_rig import case
 from tests.utils.training import assert_same, fit, loader, make_trainer, reference, weights
+
+pytestmark = pytest.mark.usefixtures("shared_workers")
 
 
 class Late(Trained):
@@ -105,7 +107,7 @@ def _never_whole():
 
 @needs_glibc
 def test_configure_model_is_never_whole_on_a_rank():
-    launch(4, _never_whole)
+    launch_fresh(4, _never_whole)  # Memory that earlier tests had freed would hide the growth.
 
 
 def on_meta(make):

@@ -11,6 +11,8 @@ from tests.utils.models import Stack, regression
 from tests.utils.stock import assert_like_stock, rows
 from tests.utils.training import parity
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 TWO = {"pipeline_parallel_size": 2}
 
 

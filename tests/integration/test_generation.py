@@ -11,6 +11,8 @@ from tests.utils.models import Pretrained, Stack, gpt2, llama, t5, text
 from tests.utils.stock import assert_like_stock, rows
 from tests.utils.training import loader
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 
 class Generating(Pretrained):
     def __init__(self, make):

@@ -17,6 +17,8 @@ from tests.utils.harness import launch
 from tests.utils.models import Stack, regression
 from tests.utils.training import assert_same, fit, make_trainer, reference, weights
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 
 class Classifier(Stack):
     def __init__(self):

@@ -12,6 +12,8 @@ from tests.utils import models
 from tests.utils.harness import launch
 from tests.utils.twins import Tokens, assert_cut, assert_whole, examples, same_as_stock
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 
 def errors(scores, batch):
     return (scores - batch["y"]).square().mean(-1)

@@ -18,6 +18,8 @@ from tests.utils.models import Stack, gpt2, llama, regression, text
 from tests.utils.training import assert_same, make_trainer, reference, split, weights
 from tests.utils.twins import Tokens, assert_close, assert_cut, assert_whole, examples, same_as_stock, twins
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 
 def entropy(self, scores, batch):
     return F.cross_entropy(scores.flatten(0, 1), batch["labels"].flatten())

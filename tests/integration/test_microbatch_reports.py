@@ -13,6 +13,8 @@ from tests.utils.harness import launch
 from tests.utils.models import Residual
 from tests.utils.twins import Tokens, assert_close, assert_cut, examples, same_as_stock, twins
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 
 def entropy(scores, batch):
     return F.cross_entropy(scores.flatten(0, 1), batch["labels"].flatten())

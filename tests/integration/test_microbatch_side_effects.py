@@ -20,6 +20,8 @@ from tests.utils.harness import launch
 from tests.utils.models import Residual
 from tests.utils.twins import Tokens, assert_cut, assert_whole, examples, same_as_stock
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 CALLS = 0
 
 

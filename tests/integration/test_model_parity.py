@@ -6,6 +6,8 @@ from tests.utils.harness import launch
 from tests.utils.models import MODELS
 from tests.utils.training import check_parity
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 
 def train(name, replicas, options):
     make, data = MODELS[name]

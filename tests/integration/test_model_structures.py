@@ -12,9 +12,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_pp.tensors.placeholder import is_placeholder
-from tests.utils.harness import launch
+from tests.utils.harness import launch, launch_fresh
 from tests.utils.models import Pretrained, Stack, Trained, llama, regression, text
 from tests.utils.training import check_parity
+
+pytestmark = pytest.mark.usefixtures("shared_workers")
 
 TWO = {"pipeline_parallel_size": 2}
 
@@ -158,4 +160,4 @@ def timm_models():
 
 @pytest.mark.skipif(importlib.util.find_spec("timm") is None, reason="needs timm")
 def test_timm_models():
-    launch(2, timm_models)
+    launch_fresh(2, timm_models)

@@ -12,6 +12,8 @@ from tests.utils.harness import launch
 from tests.utils.models import Stack, regression
 from tests.utils.training import assert_same, make_trainer, weights
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 OVERLAP = {"pipeline_parallel_size": 2, "overlap_accumulation": True}
 
 

@@ -15,6 +15,8 @@ from tests.utils.precision import PRECISIONS, Plain, check, exact_weights, pairw
 from tests.utils.sharding_rig import case
 from tests.utils.training import assert_same, fit, loader, make_trainer, weights
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 COVER = pairwise(
     precision=PRECISIONS,
     sharding_stage=[0, 1, 2],

@@ -4,6 +4,7 @@ import random
 
 import lightning.pytorch as pl
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -13,6 +14,8 @@ from tests.utils.harness import launch
 from tests.utils.models import Stack, regression
 from tests.utils.steps import Step
 from tests.utils.training import assert_same, fit, reference, weights
+
+pytestmark = pytest.mark.usefixtures("shared_workers")
 
 TWO = {"pipeline_parallel_size": 2}
 

@@ -14,9 +14,11 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from lightning_pp import PipelineShardingStrategy, UnsupportedError
-from tests.utils.harness import launch
+from tests.utils.harness import launch, launch_fresh
 from tests.utils.models import Stack, pictures, regression, resnet
 from tests.utils.training import fit, loader, make_trainer
+
+pytestmark = pytest.mark.usefixtures("shared_workers")
 
 
 class Manual(Stack):
@@ -136,7 +138,7 @@ def start_up():
 
 
 def test_rank_zero_prints_the_plan_once_and_records_a_timeline():
-    (text, warned, trace), *others = launch(4, start_up)
+    (text, warned, trace), *others = launch_fresh(4, start_up)
     assert text.count("2 pipeline rank(s) x 2 replica(s), schedule 1f1b") == 1
     assert text.count("parameters, stage") == 2 and "global batch size 16" in text and "as the options ask" in text
     assert warned.count("BatchNorm") == 1 and "changed the gradient by" in warned

@@ -17,6 +17,8 @@ from tests.utils.models import Residual, regression
 from tests.utils.steps import Step, add_hooks, kept_by_hook
 from tests.utils.training import check_parity
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 
 class Auxiliary(Residual):
     def forward(self, x):

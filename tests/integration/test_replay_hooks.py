@@ -11,6 +11,8 @@ from tests.utils.models import Stack, regression
 from tests.utils.steps import Step, add_hooks, kept_by_hook
 from tests.utils.training import assert_same, fit, reference, split, weights
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 
 def kept_by_hook_later(self, x, y, index):
     return kept_by_hook(self, x, y, index) if hasattr(self, "features") else F.mse_loss(self(x), y)

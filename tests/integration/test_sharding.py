@@ -17,6 +17,8 @@ from tests.utils.precision import TINY_BUCKETS, check, exact_weights, train
 from tests.utils.sharding_rig import case
 from tests.utils.training import assert_same, check_parity, weights
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v"]
 
 

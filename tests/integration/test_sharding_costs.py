@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 
 import lightning.pytorch as pl
+import pytest
 import torch
 from torch import nn
 
@@ -14,6 +15,8 @@ from tests.utils.harness import launch
 from tests.utils.models import Stack, regression
 from tests.utils.precision import allocated, baseline, needs_glibc, train
 from tests.utils.sharding_rig import case, traffic
+
+pytestmark = pytest.mark.usefixtures("shared_workers")
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 

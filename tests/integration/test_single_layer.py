@@ -8,6 +8,8 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from tests.utils.harness import launch
 from tests.utils.training import assert_same, loader, make_trainer, parity, reference, weights
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 
 def boring():
     replicas = dist.get_world_size()

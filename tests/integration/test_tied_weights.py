@@ -8,6 +8,8 @@ from tests.utils.harness import launch
 from tests.utils.models import gpt2, text
 from tests.utils.training import check_parity, fit, parity
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 TWO = {"pipeline_parallel_size": 2}
 
 

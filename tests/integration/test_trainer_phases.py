@@ -7,6 +7,8 @@ from tests.utils.harness import launch
 from tests.utils.models import Stack, regression
 from tests.utils.training import assert_same, fit, loader, make_trainer, reference, weights
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 TWO = {"pipeline_parallel_size": 2}
 
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import EMAWeightAveraging
@@ -9,6 +10,8 @@ from torch import nn
 
 from tests.utils.models import Residual, Stack, Trained
 from tests.utils.stock import Validated, assert_like_stock, rows, with_validation
+
+pytestmark = pytest.mark.usefixtures("shared_workers")
 
 
 class Teacher(Trained):

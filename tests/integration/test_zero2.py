@@ -18,6 +18,8 @@ from tests.utils.precision import allocated, baseline, check, exact_weights, nee
 from tests.utils.sharding_rig import case
 from tests.utils.training import check_parity, fit
 
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v"]
 
 

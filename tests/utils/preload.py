@@ -3,9 +3,11 @@
 import gc
 import importlib
 
+gc.disable()  # Imports make little garbage, so collecting in between is wasted.
 for name in [
     "torch._dynamo",
     "torch.distributed.checkpoint",
+    "torch.utils.serialization",
     "lightning_pp",
     "lightning.pytorch.cli",
     "pytest",
@@ -15,3 +17,4 @@ for name in [
     importlib.import_module(name)
 
 gc.freeze()  # Otherwise a collection in a worker walks, and so copies, all that was imported.
+gc.enable()
