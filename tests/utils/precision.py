@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import ctypes
+import functools
 import gc
 import itertools
 import platform
@@ -14,9 +15,8 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins import MixedPrecision
 
-from lightning_pp.distributed.collectives import all_gather_values
 from tests.utils import internals
-from tests.utils.training import assert_same, fit, rows, split, weights
+from tests.utils.training import assert_same, fit, from_rank_zero, rows, split, weights
 
 HALF = (torch.float16, torch.bfloat16)
 PRECISIONS = ["32-true", "16-true", "bf16-true", "bf16-mixed", "16-mixed"]
@@ -111,9 +111,8 @@ def engine_of(trainer):
 def exact_weights(trainer):
     """All parameters, with the master's value where there is one. Each must be its master, rounded."""
     rounded, model = weights(trainer), trainer.lightning_module
-    masters = {
-        k: v for part in all_gather_values(engine_of(trainer).full_masters(), dist.group.WORLD) for k, v in part.items()
-    }
+    dist.all_gather_object(parts := [None] * dist.get_world_size(), engine_of(trainer).full_masters())
+    masters = {name: master for part in parts for name, master in part.items()}
     for name, master in masters.items():
         assert torch.equal(master.to(rounded[name].dtype), rounded[name]), name
     return {name: masters.get(name, rounded[name]).float() for name, _ in model.named_parameters()}
@@ -132,13 +131,15 @@ def train(make, batches, options, precision="32-true", **flags):
 def check(make, batches, options, precision="32-true", *, accumulate=1, clip=None, recast=None, **flags):
     """Train both ways and compare each rank's weights at fp32's resolution. Returns the Trainer and the plain run."""
     trainer = train(make, batches, options, precision, accumulate_grad_batches=accumulate, **flags)
-    actual, found = exact_weights(trainer), None
-    if dist.get_rank() == 0:
+    actual = exact_weights(trainer)
+
+    def by_plain_pytorch():
         plain = Plain(seeded(make), precision, recast)
         initial = plain.weights()
         plain.fit(batches, options.get("num_microbatches", 2), trainer.strategy.data_parallel_size, accumulate, clip)
-        found = initial, plain.weights(), {"scales": plain.scales, "norms": plain.norms, "updates": plain.updates}
-    initial, expected, history = all_gather_values(found, dist.group.WORLD)[0]
+        return initial, plain.weights(), {"scales": plain.scales, "norms": plain.norms, "updates": plain.updates}
+
+    initial, expected, history = from_rank_zero(by_plain_pytorch)
     assert_same(actual, expected, initial)
     return trainer, SimpleNamespace(**history)
 
@@ -161,11 +162,16 @@ class _HeapInfo(ctypes.Structure):
     _fields_ = [(name, ctypes.c_size_t) for name in "arena a b c mapped d e used f g".split()]  # noqa: SIM905
 
 
-def allocated():
-    """The bytes that this process has allocated and not freed, as the C library counts them."""
+@functools.cache
+def _mallinfo():
     info = ctypes.CDLL(None).mallinfo2
     info.restype = _HeapInfo
-    found = info()
+    return info
+
+
+def allocated():
+    """The bytes that this process has allocated and not freed, as the C library counts them."""
+    found = _mallinfo()()
     return found.mapped + found.used
 
 

@@ -105,6 +105,13 @@ def assert_same(actual, expected, initial=None):
         assert max((expected[name].float() - initial[name].float()).abs().max() for name in initial) > 1e-3
 
 
+def from_rank_zero(compute):
+    """`compute()` on every rank, at the cost of one call."""
+    box = [compute() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(box)
+    return box[0]
+
+
 def check_parity(make, batches, options, *, accumulate=1, weight=rows, clip=None, cut=split, **flags):
     """Train `make()` under the strategy and by plain PyTorch, compare the weights, and return the Trainer."""
     options = {"num_microbatches": 4, **options}
@@ -113,10 +120,14 @@ def check_parity(make, batches, options, *, accumulate=1, weight=rows, clip=None
     initial = {name: value.clone() for name, value in model.state_dict().items()}
     trainer = fit(model, copy.deepcopy(batches), options, accumulate_grad_batches=accumulate, **flags)
     actual = weights(trainer)
-    if trainer.strategy.data_parallel_rank == 0 or not any(True for _ in model.buffers()):
+
+    def plain():
         pl.seed_everything(0, verbose=False)
-        replicas = trainer.strategy.data_parallel_size
-        expected = reference(make(), batches, options["num_microbatches"], replicas, accumulate, weight, clip, cut)
+        counts = options["num_microbatches"], trainer.strategy.data_parallel_size, accumulate
+        return reference(make(), copy.deepcopy(batches), *counts, weight, clip, cut)
+
+    expected = from_rank_zero(plain)
+    if trainer.strategy.data_parallel_rank == 0 or not any(True for _ in model.buffers()):
         assert_same(actual, expected, initial)
     return trainer
 
