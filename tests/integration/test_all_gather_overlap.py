@@ -20,7 +20,7 @@ from lightning_pp.tensors.placeholder import drop
 from tests.utils.harness import launch
 from tests.utils.models import Residual, Stack, gpt2, regression, text
 from tests.utils.precision import TINY_BUCKETS, check
-from tests.utils.sharding_rig import Rig, case
+from tests.utils.sharding_rig import Rig
 from tests.utils.training import check_parity, fit, loader
 
 pytestmark = pytest.mark.usefixtures("shared_workers")
@@ -79,27 +79,36 @@ def noting(kind=Stack):
     return kind(depth=8, layer=Noting)
 
 
-def _overlap():
-    data = regression(12)
-    for chosen in [options(1), options(2), options(2, sharding_stage=2, sharding_layout="parameter", schedule="auto")]:
-        with case(chosen):
-            assert overlaps(check_parity, noting, data, chosen)
-    assert overlaps(check, noting, data, options(2, offload_optimizer=True, release_grads=True), "bf16-true")
-    # The callbacks that a Trainer has by default do not stand in the way.
+def _overlap(run, *args, **flags):
+    assert overlaps(run, noting, regression(12), *args, **flags)
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [options(1), options(2), options(2, sharding_stage=2, sharding_layout="parameter", schedule="auto")],
+    ids=["no pipeline", "pipeline", "stage 2"],
+)
+def test_the_forward_pass_overlaps_the_gather(chosen):
+    launch(4, _overlap, check_parity, chosen)
+
+
+def test_it_overlaps_with_an_offloaded_optimizer():
+    launch(4, _overlap, check, options(2, offload_optimizer=True, release_grads=True), "bf16-true")
+
+
+def test_it_overlaps_with_the_trainers_default_callbacks():
     defaults = {"enable_checkpointing": True, "enable_progress_bar": True, "enable_model_summary": True}
-    assert overlaps(check_parity, noting, data, options(1), **defaults)
-
-    def tied():
-        model = gpt2()
-        model.model.transformer.h[0].register_forward_hook(lambda *args: NOTES.append(count_under_way()))
-        return model
-
-    found = overlaps(check_parity, tied, text(6), options(2))
-    assert found or torch.distributed.get_rank() % 2
+    launch(4, _overlap, check_parity, options(1), **defaults)
 
 
-def test_the_forward_pass_overlaps_the_gather():
-    launch(4, _overlap)
+def tied():
+    model = gpt2()
+    model.model.transformer.h[0].register_forward_hook(lambda *args: NOTES.append(count_under_way()))
+    return model
+
+
+def test_it_overlaps_with_tied_weights():
+    assert all(launch(4, overlaps, check_parity, tied, text(6), options(2))[::2])  # The ranks of the first block.
 
 
 class Penalised(Stack):
@@ -170,35 +179,40 @@ def scripted():
     return model
 
 
-def _steps():
-    data = regression(6)
-    assert overlaps(check_parity, partial(noting, Penalised), data, options(1))
-    overlaps(check_parity, partial(compiled, "head"), data, options(1))  # torch finds nothing to compile in it.
-    for make in (partial(noting, Viewing), partial(noting, Recurrent), scripted, partial(compiled, "layers.5")):
-        with case(make):
-            assert not overlaps(check_parity, make, data, options(1))
+STEPS = {
+    "outside reference": (partial(noting, Penalised), True),
+    "compiled head": (partial(compiled, "head"), None),  # Either is right: torch finds nothing to compile in it.
+    "NumPy views": (partial(noting, Viewing), False),
+    "recurrent layer": (partial(noting, Recurrent), False),
+    "scripted head": (scripted, False),
+    "compiled block": (partial(compiled, "layers.5"), False),
+}
 
 
-def test_steps_that_read_weights_in_other_ways():
-    launch(2, _steps)
+@pytest.mark.parametrize("name", STEPS)
+def test_steps_that_read_weights_in_other_ways(name):
+    make, expected = STEPS[name]
+    found = launch(2, overlaps, check_parity, make, regression(6), options(1))
+    assert expected is None or found == [expected] * 2
 
 
-def _kept():
-    ways = [
-        (lambda weight: [weight], lambda kept: kept[0]),
-        (lambda weight: SimpleNamespace(by_name={"w": (weight,)}), lambda kept: kept.by_name["w"][0]),
-        (lambda weight: lambda: weight, lambda kept: kept()),
-        (lambda weight: [nn.ParameterList([weight])], lambda kept: kept[0][0]),
-    ]
-    for number, (keep, take) in enumerate(ways):
-        for since in (0, 3):
-            with case(number, since):
-                make = partial(noting, partial(Native, keep, take, since))
-                assert overlaps(check_parity, make, regression(12), options(1)) == bool(since)
+KEEPERS = {
+    "list": (lambda weight: [weight], lambda kept: kept[0]),
+    "nested": (lambda weight: SimpleNamespace(by_name={"w": (weight,)}), lambda kept: kept.by_name["w"][0]),
+    "closure": (lambda weight: lambda: weight, lambda kept: kept()),
+    "ParameterList": (lambda weight: [nn.ParameterList([weight])], lambda kept: kept[0][0]),
+}
 
 
-def test_kept_weights_are_finished_for_native_code():
-    launch(2, _kept)
+def _kept(name, since):
+    make = partial(noting, partial(Native, *KEEPERS[name], since))
+    assert overlaps(check_parity, make, regression(12), options(1)) == bool(since)
+
+
+@pytest.mark.parametrize("since", [0, 3])
+@pytest.mark.parametrize("name", KEEPERS)
+def test_kept_weights_are_finished_for_native_code(name, since):
+    launch(2, _kept, name, since)
 
 
 class Validated(Stack):
@@ -206,74 +220,84 @@ class Validated(Stack):
         assert not UNDER_WAY
 
 
-def _hooks():
+def _hook(owner, name):
+    seen = []
+
     def finished(*args, **kwargs):
         assert not UNDER_WAY
         seen.append(True)
 
-    def overriding(name):
-        def hook(self, *args, **kwargs):
-            result = getattr(Validated, name)(self, *args, **kwargs)
-            finished()
-            return result
+    def overridden(self, *args, **kwargs):
+        result = getattr(Validated, name)(self, *args, **kwargs)
+        finished()
+        return result
 
-        return noting(type("Overriding", (Validated,), {name: hook}))
-
-    def with_step_hook():
-        model = noting(Validated)
+    model = noting(type("Overriding", (Validated,), {name: overridden}) if owner == "module" else Validated)
+    callbacks = [pl.callbacks.LambdaCallback(**{name: finished})] if owner == "callback" else []
+    if owner == "optimizer":
         optimizer = model.configure_optimizers()
-        optimizer.register_step_post_hook(finished)
+        getattr(optimizer, name)(finished)
         model.configure_optimizers = lambda: optimizer
-        return model
-
-    names = ["on_train_batch_end", "on_train_batch_start", "on_validation_start", "on_train_epoch_end"]
-    runs = [(partial(noting, Validated), [pl.callbacks.LambdaCallback(**{name: finished})]) for name in names]
-    runs += [(partial(overriding, name), []) for name in ("optimizer_step", "on_after_batch_transfer", "on_train_end")]
-    for make, callbacks in [*runs, (with_step_hook, [])]:
-        seen, model = [], make()
-        with case(make, callbacks), slow_gathers():
-            model.val_dataloader = lambda: loader(regression(1))
-            fit(model, regression(10), options(1), callbacks=callbacks, val_check_interval=2, max_epochs=2, max_steps=8)
-            assert seen
+    model.val_dataloader = lambda: loader(regression(1))
+    with slow_gathers():
+        fit(model, regression(10), options(1), callbacks=callbacks, val_check_interval=2, max_epochs=2, max_steps=8)
+    assert seen
 
 
-def test_hooks_run_after_the_gather():
-    launch(2, _hooks)
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        ("callback", "on_train_batch_end"),
+        ("callback", "on_train_batch_start"),
+        ("callback", "on_validation_start"),
+        ("callback", "on_train_epoch_end"),
+        ("module", "optimizer_step"),
+        ("module", "on_after_batch_transfer"),
+        ("module", "on_train_end"),
+        ("optimizer", "register_step_post_hook"),
+    ],
+)
+def test_hooks_run_after_the_gather(owner, name):
+    launch(2, _hook, owner, name)
 
 
-def _readers():
-    def saved(value):
-        torch.save(value, stream := io.BytesIO())
-        return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+def saved(value):
+    torch.save(value, stream := io.BytesIO())
+    return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
 
-    def beside_a_placeholder(model, weight):
-        return torch._foreach_add([absent, weight], 0)[1]
 
+def beside_a_placeholder(model, weight):
     drop(absent := torch.ones(2), "absent")
+    return torch._foreach_add([absent, weight], 0)[1]
+
+
+READERS = {
+    "attribute": lambda model, weight: torch.tensor(model.extra.weight),
+    "named_parameters": lambda model, weight: dict(model.named_parameters())["extra.weight"].as_subclass(torch.Tensor),
+    "state_dict": lambda model, weight: model.state_dict()["extra.weight"],
+    "copied model": lambda model, weight: copy.deepcopy(model).extra.weight,
+    "saved model": lambda model, weight: saved(model).extra.weight,
+    "copied weight": lambda model, weight: copy.deepcopy(weight),
+    "pickled weight": lambda model, weight: pickle.loads(pickle.dumps(weight)),
+    "data": lambda model, weight: weight.data,
+    "NumPy": lambda model, weight: torch.from_numpy(weight.detach().numpy()),
+    "keyword argument": lambda model, weight: torch.add(torch.zeros(()), other=weight),
+    "beside a placeholder": beside_a_placeholder,
+    "compiled": lambda model, weight: torch.compile(lambda: model.extra.weight + 0, backend="eager", fullgraph=True)(),
+}
+
+
+def _read(name):
     rig = Rig()
-    for number, read in enumerate(
-        [
-            lambda model, weight: torch.tensor(model.extra.weight),
-            lambda model, weight: dict(model.named_parameters())["extra.weight"].as_subclass(torch.Tensor),
-            lambda model, weight: model.state_dict()["extra.weight"],
-            lambda model, weight: copy.deepcopy(model).extra.weight,
-            lambda model, weight: saved(model).extra.weight,
-            lambda model, weight: copy.deepcopy(weight),
-            lambda model, weight: pickle.loads(pickle.dumps(weight)),
-            lambda model, weight: weight.data,
-            lambda model, weight: torch.from_numpy(weight.detach().numpy()),
-            lambda model, weight: torch.add(torch.zeros(()), other=weight),
-            beside_a_placeholder,
-            lambda model, weight: torch.compile(lambda: model.extra.weight + 0, backend="eager", fullgraph=True)(),
-        ]
-    ):
-        with case(number), slow_gathers():
+    # A read must not end the overlap of later steps, except that of compiled code, which keeps the weight.
+    for _ in range(1 if name == "compiled" else 2):
+        with slow_gathers():
             weight = rig.named["extra.weight"]
             rig.train(1)
             assert UNDER_WAY
             assert (weight.shape, weight.grad, weight.requires_grad) == ((11, 11), None, True)
             assert type(weight) is not nn.Parameter
-            found = read(rig.model, weight)
+            found = READERS[name](rig.model, weight)
             assert type(found) in (torch.Tensor, nn.Parameter)
             torch.testing.assert_close(found, rig.twin.extra.weight)
             del found
@@ -283,8 +307,9 @@ def _readers():
     rig.check()
 
 
-def test_every_way_to_a_weight_waits_for_it():
-    launch(2, _readers)
+@pytest.mark.parametrize("name", READERS)
+def test_every_way_to_a_weight_waits_for_it(name):
+    launch(2, _read, name)
 
 
 class Failing(Stack):

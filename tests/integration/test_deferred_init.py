@@ -10,7 +10,6 @@ from lightning_pp import UnsupportedError
 from tests.utils.harness import launch, launch_fresh
 from tests.utils.models import Residual, Stack, Trained, gpt2, llama, regression, text
 from tests.utils.precision import Plain, allocated, baseline, exact_weights, needs_glibc, seeded, train
-from tests.utils.sharding_rig import case
 from tests.utils.training import assert_same, fit, loader, make_trainer, reference, weights
 
 pytestmark = pytest.mark.usefixtures("shared_workers")
@@ -38,27 +37,36 @@ def built(make, dtype=torch.float32):
     return model
 
 
-def _same_weights():
-    for make, data, options in [
+def _same_weights(make, data, options):
+    trainer = train(lambda: Late(make), data, options)
+    model = seeded(lambda: built(make))
+    initial = {name: value.clone() for name, value in model.state_dict().items()}
+    assert_same(weights(trainer), reference(model, data, 2, trainer.strategy.data_parallel_size), initial)
+
+
+@pytest.mark.parametrize(
+    ("make", "data", "options"),
+    [
         (gpt2, text(6), {"pipeline_parallel_size": 2, "sharding_stage": 2}),
         (llama, text(3), {"pipeline_parallel_size": 4}),
         (Stack, regression(6), {"pipeline_parallel_size": 2, "schedule": "zero_bubble_v"}),
         (Stack, regression(12), {"pipeline_parallel_size": 1}),
-    ]:
-        with case(make.__name__, options):
-            trainer = train(lambda make=make: Late(make), data, options)
-            model = seeded(lambda make=make: built(make))
-            initial = {name: value.clone() for name, value in model.state_dict().items()}
-            assert_same(weights(trainer), reference(model, data, 2, trainer.strategy.data_parallel_size), initial)
+    ],
+    ids=["gpt2", "llama", "zero_bubble_v", "no pipeline"],
+)
+def test_configure_model_gives_the_weights_of_plain_construction(make, data, options):
+    launch(4, _same_weights, make, data, options)
 
+
+def _same_half_weights():
     trainer = train(lambda: Late(Stack), regression(6), {"pipeline_parallel_size": 2}, "bf16-true")
     plain = Plain(seeded(lambda: built(Stack, torch.bfloat16)), "bf16-true")
     initial = plain.weights()
     assert_same(exact_weights(trainer), plain.fit(regression(6), 2, 2).weights(), initial)
 
 
-def test_configure_model_gives_the_weights_of_plain_construction():
-    launch(4, _same_weights)
+def test_configure_model_builds_in_the_trainers_precision():
+    launch(4, _same_half_weights)
 
 
 DEPTH, WIDTH = 16, 512
@@ -115,24 +123,27 @@ def on_meta(make):
         return make()
 
 
-def _from_checkpoint():
-    for make, data, form, precision in [
+def _from_checkpoint(make, data, form, precision):
+    options = {"pipeline_parallel_size": 2, "state_dict_type": form, "num_microbatches": 2, "schedule": "1f1b"}
+    unbroken = exact_weights(train(make, data, options, precision, max_epochs=2))
+    first = train(make, data, options, precision)
+    first.save_checkpoint(path := f"{make.__name__}-{form}.ckpt")
+    trainer = make_trainer({**options, "sharding_stage": 2}, precision=precision, max_epochs=2)
+    trainer.fit(on_meta(make), loader(data, dist.get_rank() // 2, 2), ckpt_path=path)
+    assert_same(exact_weights(trainer), unbroken, exact_weights(first))
+
+
+@pytest.mark.parametrize(
+    ("make", "data", "form", "precision"),
+    [
         (Stack, regression(4), "full", "32-true"),
         (Stack, regression(4), "sharded", "bf16-true"),
         (gpt2, text(4), "sharded", "32-true"),
-    ]:
-        with case(make.__name__, form, precision):
-            options = {"pipeline_parallel_size": 2, "state_dict_type": form, "num_microbatches": 2, "schedule": "1f1b"}
-            unbroken = exact_weights(train(make, data, options, precision, max_epochs=2))
-            first = train(make, data, options, precision)
-            first.save_checkpoint(path := f"{make.__name__}-{form}.ckpt")
-            trainer = make_trainer({**options, "sharding_stage": 2}, precision=precision, max_epochs=2)
-            trainer.fit(on_meta(make), loader(data, dist.get_rank() // 2, 2), ckpt_path=path)
-            assert_same(exact_weights(trainer), unbroken, exact_weights(first))
-
-
-def test_a_meta_model_gets_its_weights_from_a_checkpoint():
-    launch(4, _from_checkpoint)
+    ],
+    ids=["full", "sharded, bf16", "sharded, tied weights"],
+)
+def test_a_meta_model_gets_its_weights_from_a_checkpoint(make, data, form, precision):
+    launch(4, _from_checkpoint, make, data, form, precision)
 
 
 def _no_values(size, whole):

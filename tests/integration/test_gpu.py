@@ -86,10 +86,9 @@ def train(kind, make, batches, options, **flags):
     return to("cpu", weights(trainer)), to("cpu", dict(expected)), trainer
 
 
-def check_exact(kind, make, batches, variants, **flags):
-    for options in variants:
-        actual, expected, _ = train(kind, make, batches, options, **flags)
-        assert_same(actual, expected, build(make).state_dict())
+def check_exact(kind, make, batches, options, **flags):
+    actual, expected, _ = train(kind, make, batches, options, **flags)
+    assert_same(actual, expected, build(make).state_dict())
 
 
 def check_half(kind, precision, options, **flags):
@@ -113,37 +112,39 @@ def test_one_rank_in_half_precision(kind, precision, offload):
 
 
 @on(1)
-def test_one_rank_with_offload_and_released_gradients(kind):
-    variants = [{"pipeline_parallel_size": 1, name: True} for name in ("offload_optimizer", "release_grads")]
-    run(1, check_exact, kind, Validated, regression(4), variants)
+@pytest.mark.parametrize("option", ["offload_optimizer", "release_grads"])
+def test_one_rank_with_offload_or_released_gradients(kind, option):
+    run(1, check_exact, kind, Validated, regression(4), {"pipeline_parallel_size": 1, option: True})
 
 
 @on(1)
-def test_a_pipeline_whose_ranks_share_a_device(kind):
-    variants = [{"pipeline_parallel_size": 2, "schedule": name} for name in ("1f1b", "zero_bubble_v")]
-    run(2, check_exact, kind, gpt2, text(3), variants, shared=True)
+@pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble_v"])
+def test_a_pipeline_whose_ranks_share_a_device(kind, schedule):
+    run(2, check_exact, kind, gpt2, text(3), {"pipeline_parallel_size": 2, "schedule": schedule}, shared=True)
 
 
 @on(1)
-def test_replicas_that_share_a_device(kind):
-    variants = [{"pipeline_parallel_size": 1, "sharding_stage": stage} for stage in (1, 2)]
-    run(2, check_exact, kind, Validated, regression(4), variants, shared=True)
+@pytest.mark.parametrize("stage", [1, 2])
+def test_replicas_that_share_a_device(kind, stage):
+    options = {"pipeline_parallel_size": 1, "sharding_stage": stage}
+    run(2, check_exact, kind, Validated, regression(4), options, shared=True)
 
 
 @on(2)
 @pytest.mark.parametrize("sync_recv", [True, False])
-def test_every_schedule(kind, sync_recv):
-    variants = [{"pipeline_parallel_size": 2, "schedule": name, "sync_recv": sync_recv} for name in SCHEDULES]
-    run(2, check_exact, kind, Validated, regression(rows=[8, 16, 5]), variants)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_every_schedule(kind, schedule, sync_recv):
+    options = {"pipeline_parallel_size": 2, "schedule": schedule, "sync_recv": sync_recv}
+    run(2, check_exact, kind, Validated, regression(rows=[8, 16, 5]), options)
 
 
 @on(2)
-def test_every_sharding_stage_and_layout(kind):
-    variants = [
-        {"pipeline_parallel_size": 1, "sharding_stage": stage, "sharding_layout": layout, "bucket_cap_mb": 0.002}
-        for stage, layout in [(0, "auto"), (1, "flat"), (1, "parameter"), (2, "flat"), (2, "parameter")]
-    ]
-    run(2, check_exact, kind, Validated, regression(4), variants)
+@pytest.mark.parametrize(
+    ("stage", "layout"), [(0, "auto"), (1, "flat"), (1, "parameter"), (2, "flat"), (2, "parameter")]
+)
+def test_every_sharding_stage_and_layout(kind, stage, layout):
+    options = {"pipeline_parallel_size": 1, "sharding_stage": stage, "sharding_layout": layout, "bucket_cap_mb": 0.002}
+    run(2, check_exact, kind, Validated, regression(4), options)
 
 
 @on(2)
@@ -152,9 +153,21 @@ def test_a_pipeline_in_half_precision(kind):
 
 
 @on(4)
-def test_four_ranks_with_tied_weights(kind):
-    variants = [{"pipeline_parallel_size": 4}, {"pipeline_parallel_size": 2, "sharding_stage": 2}]
-    run(4, check_exact, kind, gpt2, text(4), variants)
+@pytest.mark.parametrize(
+    "options", [{"pipeline_parallel_size": 4}, {"pipeline_parallel_size": 2, "sharding_stage": 2}], ids=["4x1", "2x2"]
+)
+def test_four_ranks_with_tied_weights(kind, options):
+    run(4, check_exact, kind, gpt2, text(4), options)
+
+
+def _several_trainers(kind):
+    for schedule in ("1f1b", "zero_bubble_v"):
+        check_exact(kind, Validated, regression(2), {"pipeline_parallel_size": 2, "schedule": schedule})
+
+
+@on(2)
+def test_a_second_trainer_uses_the_first_ones_process_group(kind):
+    run(2, _several_trainers, kind)
 
 
 class Breaking(Residual):

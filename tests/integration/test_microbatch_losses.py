@@ -220,36 +220,32 @@ COUPLINGS = [
 ]
 
 
-def composed(seeds):
-    for seed in seeds:
-        draw = random.Random(seed)
-        terms = [
-            (draw.choice(ROW_TERMS), draw.random() < 0.25 and draw.choice(COUPLINGS), draw.choice(MASKS))
-            for _ in range(draw.randint(1, 3))
-        ]
-        reductions = [(draw.choice(REDUCTIONS), draw.choice([0, 0, 1, 2])) for _ in terms]
-        reductions[0] = reductions[0][0], 0
+def composed(seed):
+    draw = random.Random(seed)
+    terms = [
+        (draw.choice(ROW_TERMS), draw.random() < 0.25 and draw.choice(COUPLINGS), draw.choice(MASKS))
+        for _ in range(draw.randint(1, 3))
+    ]
+    reductions = [(draw.choice(REDUCTIONS), draw.choice([0, 0, 1, 2])) for _ in terms]
+    reductions[0] = reductions[0][0], 0
 
-        def step(self, scores, batch, terms=terms, reductions=reductions):
-            loss = 0
-            for index, ((term, coupling, mask), (reduce, start)) in enumerate(zip(terms, reductions, strict=True)):
-                if self.global_step >= start:
-                    values = term(scores, batch)
-                    value = reduce(coupling(values) if coupling else values, mask(batch))
-                    self.log(f"term {index}", value)
-                    loss = loss + value / 2
-            return loss + errors(scores, batch).mean()
+    def step(self, scores, batch):
+        loss = 0
+        for index, ((term, coupling, mask), (reduce, start)) in enumerate(zip(terms, reductions, strict=True)):
+            if self.global_step >= start:
+                values = term(scores, batch)
+                value = reduce(coupling(values) if coupling else values, mask(batch))
+                self.log(f"term {index}", value)
+                loss = loss + value / 2
+        return loss + errors(scores, batch).mean()
 
-        size, accumulation = draw.choice([5, 8, 11, 17]), draw.choice([1, 1, 2])
-        data = examples(3 * accumulation * size, padded_from=draw.choice([0, size]), empty=(size + 1,), seed=seed)
-        try:
-            flags = {"shuffle": False, "batch_size": size, "accumulate_grad_batches": accumulation}
-            outcome = same_as_stock(partial(Tokens, step), data, **flags)
-            assert (outcome.largest[-1] == size) == any(coupling for _, coupling, _ in terms), outcome.warnings
-        except AssertionError as error:
-            raise AssertionError(f"seed {seed}: {error}") from error
+    size, accumulation = draw.choice([5, 8, 11, 17]), draw.choice([1, 1, 2])
+    data = examples(3 * accumulation * size, padded_from=draw.choice([0, size]), empty=(size + 1,), seed=seed)
+    flags = {"shuffle": False, "batch_size": size, "accumulate_grad_batches": accumulation}
+    outcome = same_as_stock(partial(Tokens, step), data, **flags)
+    assert (outcome.largest[-1] == size) == any(coupling for _, coupling, _ in terms), outcome.warnings
 
 
-@pytest.mark.parametrize("first", [0, 12])
-def test_composed_losses_are_cut_exactly_unless_rows_are_coupled(first):
-    launch(2, composed, range(first, first + 12))
+@pytest.mark.parametrize("seed", range(24))
+def test_composed_losses_are_cut_exactly_unless_rows_are_coupled(seed):
+    launch(2, composed, seed)

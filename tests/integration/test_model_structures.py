@@ -153,11 +153,13 @@ def test_equals_plain_pytorch_with_memory_divided(name, schedule):
     assert sum(shares) < 1.05 and max(shares) < 0.95
 
 
-def timm_models():
-    share_held(partial(Timm, "vit_tiny_patch16_224", img_size=32, embed_dim=12, depth=4), images())
-    share_held(partial(Timm, "convnext_atto", dims=(4, 8, 8, 8), depths=(1, 1, 2, 1), ls_init_value=0.5), images())
+TIMM = {
+    "vit_tiny_patch16_224": {"img_size": 32, "embed_dim": 12, "depth": 4},
+    "convnext_atto": {"dims": (4, 8, 8, 8), "depths": (1, 1, 2, 1), "ls_init_value": 0.5},
+}
 
 
 @pytest.mark.skipif(importlib.util.find_spec("timm") is None, reason="needs timm")
-def test_timm_models():
-    launch_fresh(2, timm_models)
+@pytest.mark.parametrize("name", TIMM)
+def test_timm_models(name):
+    launch_fresh(2, share_held, partial(Timm, name, **TIMM[name]), images())  # It leaves a mock of torchvision.

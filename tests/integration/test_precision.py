@@ -11,8 +11,7 @@ from torch import nn
 from lightning_pp import PipelineError
 from tests.utils.harness import launch
 from tests.utils.models import Residual, Stack, regression
-from tests.utils.precision import PRECISIONS, Plain, check, exact_weights, pairwise, seeded, train
-from tests.utils.sharding_rig import case
+from tests.utils.precision import PRECISIONS, Plain, check, exact_weights, matches_plain, pairwise, seeded, train
 from tests.utils.training import assert_same, fit, loader, make_trainer, weights
 
 pytestmark = pytest.mark.usefixtures("shared_workers")
@@ -28,29 +27,24 @@ COVER = pairwise(
 )
 
 
-def _cover(settings):
-    for setting in settings:
-        with case(setting):
-            precision = setting.pop("precision")
-            replicas = dist.get_world_size() // setting["pipeline_parallel_size"]
-            _, plain = check(Stack, regression(5 * replicas), setting, precision, accumulate=2)
-            assert plain.updates >= 2
+def describe(setting):
+    """Such as `16-true-2-4-flat-release_grads`: the values, with a switch named if it is on."""
+    return "-".join(name if value is True else str(value) for name, value in setting.items() if value is not False)
 
 
-def test_pairwise_cover_of_the_options():
-    launch(4, _cover, COVER)
+@pytest.mark.parametrize("setting", COVER, ids=describe)
+def test_pairwise_cover_of_the_options(setting):
+    options = dict(setting)
+    precision, replicas = options.pop("precision"), 4 // options["pipeline_parallel_size"]
+    for plain in launch(4, matches_plain, Stack, regression(5 * replicas), options, precision, accumulate=2):
+        assert plain.updates >= 2
 
 
-def _schedules():
-    for schedule in ["gpipe", "interleaved", "zero_bubble", "zero_bubble_v"]:
-        for precision, stage in [("16-true", 2), ("bf16-true", 1), ("bf16-mixed", 2), ("16-mixed", 1)]:
-            with case(schedule, precision, stage):
-                options = {"pipeline_parallel_size": 2, "schedule": schedule, "sharding_stage": stage}
-                check(Stack, regression(8), {**options, "num_microbatches": 4}, precision)
-
-
-def test_half_precision_under_every_schedule():
-    launch(4, _schedules)
+@pytest.mark.parametrize(("precision", "stage"), [("16-true", 2), ("bf16-true", 1), ("bf16-mixed", 2), ("16-mixed", 1)])
+@pytest.mark.parametrize("schedule", ["gpipe", "interleaved", "zero_bubble", "zero_bubble_v"])
+def test_half_precision_under_every_schedule(schedule, precision, stage):
+    options = {"pipeline_parallel_size": 2, "schedule": schedule, "sharding_stage": stage, "num_microbatches": 4}
+    launch(4, matches_plain, Stack, regression(8), options, precision)
 
 
 class Watched(Stack):
@@ -79,41 +73,42 @@ class Spiking(Watched):
         return F.mse_loss(self(batch[0]).float(), batch[1].float()) / 16 + spike
 
 
-def _overflow():
-    for precision, size, stage in [("16-true", 2, 2), ("16-true", 1, 1), ("16-mixed", 2, 1), ("16-mixed", 1, 2)]:
-        with case(precision, size, stage):
-            replicas = 4 // size
-            batches = regression(9 * replicas)
-            # Five in a row also set off the search for the cause, which must not disturb the steps that follow.
-            for step in range(1, 6):
-                batches[step * replicas + 1][1][-1, 0] = 7
-            options = {"pipeline_parallel_size": size, "sharding_stage": stage}
-            trainer, plain = check(Spiking, batches, options, precision)
-            model = trainer.lightning_module
-            assert model.logged == plain.scales == [2.0**power for power in (16, 16, 15, 14, 13, 12, 11, 11, 11)]
-            assert model.rates == [0.01 * 0.5**step for step in range(9)]
+def _overflow(precision, size, stage):
+    replicas = 4 // size
+    batches = regression(9 * replicas)
+    # Five in a row also set off the search for the cause, which must not disturb the steps that follow.
+    for step in range(1, 6):
+        batches[step * replicas + 1][1][-1, 0] = 7
+    options = {"pipeline_parallel_size": size, "sharding_stage": stage}
+    trainer, plain = check(Spiking, batches, options, precision)
+    model = trainer.lightning_module
+    assert model.logged == plain.scales == [2.0**power for power in (16, 16, 15, 14, 13, 12, 11, 11, 11)]
+    assert model.rates == [0.01 * 0.5**step for step in range(9)]
 
 
-def test_overflow_on_one_rank_skips_the_step_on_all():
-    launch(4, _overflow)
+@pytest.mark.parametrize(
+    ("precision", "size", "stage"), [("16-true", 2, 2), ("16-true", 1, 1), ("16-mixed", 2, 1), ("16-mixed", 1, 2)]
+)
+def test_overflow_on_one_rank_skips_the_step_on_all(precision, size, stage):
+    launch(4, _overflow, precision, size, stage)
 
 
-def _like_stock():
-    for precision in ["16-mixed", "bf16-mixed"]:
-        results = []
-        for ours in (True, False):
-            scaler = torch.amp.GradScaler("cpu", 2.0**19, growth_interval=2) if precision == "16-mixed" else None
-            flags = {"plugins": [MixedPrecision(precision, "cpu", scaler)], "gradient_clip_val": 0.5}
-            options = {"pipeline_parallel_size": 1, "sharding_stage": 2}
-            trainer = make_trainer(options, **flags) if ours else make_trainer(strategy="ddp", **flags)
-            trainer.fit(model := seeded(Stack), loader(regression(20), dist.get_rank(), 2))
-            results.append((model.state_dict(), scaler and scaler.state_dict()))
-        assert_same(results[0][0], results[1][0], seeded(Stack).state_dict())
-        assert results[0][1] == results[1][1]
+def _like_stock(precision):
+    results = []
+    for ours in (True, False):
+        scaler = torch.amp.GradScaler("cpu", 2.0**19, growth_interval=2) if precision == "16-mixed" else None
+        flags = {"plugins": [MixedPrecision(precision, "cpu", scaler)], "gradient_clip_val": 0.5}
+        options = {"pipeline_parallel_size": 1, "sharding_stage": 2}
+        trainer = make_trainer(options, **flags) if ours else make_trainer(strategy="ddp", **flags)
+        trainer.fit(model := seeded(Stack), loader(regression(20), dist.get_rank(), 2))
+        results.append((model.state_dict(), scaler and scaler.state_dict()))
+    assert_same(results[0][0], results[1][0], seeded(Stack).state_dict())
+    assert results[0][1] == results[1][1]
 
 
-def test_mixed_precision_and_a_users_scaler_behave_as_under_ddp():
-    launch(2, _like_stock)
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_mixed_precision_and_a_users_scaler_behave_as_under_ddp(precision):
+    launch(2, _like_stock, precision)
 
 
 class Broken(Stack):
@@ -172,20 +167,19 @@ class Making(Stack):
         self.seen.add(("hook", torch.ones(1).dtype))
 
 
-def _made_tensors():
-    for precision in ["16-true", "bf16-mixed"]:
-        stock = make_trainer(strategy="ddp", precision=precision)
-        stock.fit(seeded(Making), loader(regression(1)))
-        for size, recompute in [(2, False), (2, True), (1, True)]:
-            with case(precision, size, recompute):
-                options = {"pipeline_parallel_size": size, "activation_checkpointing": recompute}
-                trainer, _ = check(Making, regression(6), options, precision)
-                assert trainer.lightning_module.seen == stock.lightning_module.seen
-                assert torch.get_default_dtype() == torch.float32
+def _made_tensors(precision, size, recompute):
+    stock = make_trainer(strategy="ddp", precision=precision)
+    stock.fit(seeded(Making), loader(regression(1)))
+    options = {"pipeline_parallel_size": size, "activation_checkpointing": recompute}
+    trainer, _ = check(Making, regression(6), options, precision)
+    assert trainer.lightning_module.seen == stock.lightning_module.seen
+    assert torch.get_default_dtype() == torch.float32
 
 
-def test_tensors_made_in_a_half_step_are_as_under_stock_lightning():
-    launch(2, _made_tensors)
+@pytest.mark.parametrize(("size", "recompute"), [(2, False), (2, True), (1, True)])
+@pytest.mark.parametrize("precision", ["16-true", "bf16-mixed"])
+def test_tensors_made_in_a_half_step_are_as_under_stock_lightning(precision, size, recompute):
+    launch(2, _made_tensors, precision, size, recompute)
 
 
 class WideNorm(nn.LayerNorm):
@@ -217,18 +211,17 @@ class HalfByHand(Blended):
         return F.mse_loss(self(batch[0].bfloat16()).float(), batch[1])
 
 
-def _blended():
-    for size, stage, layout in [(1, 2, "flat"), (2, 1, "parameter"), (2, 2, "flat")]:
-        options = {"pipeline_parallel_size": size, "sharding_stage": stage, "sharding_layout": layout}
-        with case(options):
-            trainer, _ = check(Blended, regression(12), options, "bf16-true", recast=widen_norms)
-            dtypes = {name: value.dtype for name, value in weights(trainer).items()}
-            assert dtypes == {name: torch.float32 if "norm" in name else torch.bfloat16 for name in dtypes}
-            check(HalfByHand, regression(12), options)
+def _blended(size, stage, layout):
+    options = {"pipeline_parallel_size": size, "sharding_stage": stage, "sharding_layout": layout}
+    trainer, _ = check(Blended, regression(12), options, "bf16-true", recast=widen_norms)
+    dtypes = {name: value.dtype for name, value in weights(trainer).items()}
+    assert dtypes == {name: torch.float32 if "norm" in name else torch.bfloat16 for name in dtypes}
+    check(HalfByHand, regression(12), options)
 
 
-def test_fp32_parameters_among_half_ones():
-    launch(4, _blended)
+@pytest.mark.parametrize(("size", "stage", "layout"), [(1, 2, "flat"), (2, 1, "parameter"), (2, 2, "flat")])
+def test_fp32_parameters_among_half_ones(size, stage, layout):
+    launch(4, _blended, size, stage, layout)
 
 
 class Creeping(pl.LightningModule):
@@ -252,55 +245,63 @@ def slopes(*values):
     return [(torch.tensor(value).reshape(-1, 1).expand(-1, 16),) for value in values]
 
 
-def _small_updates():
+def _small_updates(size, grad_dtype):
     # A step is 2**-14, an eighth of the gap between 1 and the fp16 value below it.
-    for size, grad_dtype in [(1, None), (1, "fp16"), (2, None)]:
-        options = {"pipeline_parallel_size": size, "sharding_stage": 2, "grad_dtype": grad_dtype}
-        model = Creeping()
-        for count in range(1, 5):  # Each fit alone is too short to change a weight.
-            trainer = fit(model, slopes([2.0**-4] * 2) * (4 // size), options, precision="16-true")
-            assert all((value == 1 - count * 2.0**-13).all() for value in exact_weights(trainer).values())
-        assert all((value == 1 - 2.0**-11).all() for value in weights(trainer).values())
+    options = {"pipeline_parallel_size": size, "sharding_stage": 2, "grad_dtype": grad_dtype}
+    model = Creeping()
+    for count in range(1, 5):  # Each fit alone is too short to change a weight.
+        trainer = fit(model, slopes([2.0**-4] * 2) * (4 // size), options, precision="16-true")
+        assert all((value == 1 - count * 2.0**-13).all() for value in exact_weights(trainer).values())
+    assert all((value == 1 - 2.0**-11).all() for value in weights(trainer).values())
 
 
-def test_updates_below_the_resolution_of_fp16_add_up_also_over_several_fits():
-    launch(2, _small_updates)
+@pytest.mark.parametrize(("size", "grad_dtype"), [(1, None), (1, "fp16"), (2, None)])
+def test_updates_below_the_resolution_of_fp16_add_up_also_over_several_fits(size, grad_dtype):
+    launch(2, _small_updates, size, grad_dtype)
 
 
-def _refit():
-    for second in [{"pipeline_parallel_size": 2}, {"pipeline_parallel_size": 1, "sharding_stage": 2}]:
-        with case(second):
-            batches = regression(4)
-            trainer = train(Stack, batches, {"pipeline_parallel_size": 2}, "bf16-true")
-            model = trainer.lightning_module
-            trainer = fit(model, batches, {"num_microbatches": 2, **second}, precision="bf16-true")
-            plain = Plain(seeded(Stack), "bf16-true").fit(batches, 2, 1)
-            initial = plain.weights()
-            plain.fit(batches, 2, trainer.strategy.data_parallel_size)
-            assert_same(exact_weights(trainer), plain.weights(), initial)
+def _refit(second):
+    batches = regression(4)
+    trainer = train(Stack, batches, {"pipeline_parallel_size": 2}, "bf16-true")
+    model = trainer.lightning_module
+    trainer = fit(model, batches, {"num_microbatches": 2, **second}, precision="bf16-true")
+    plain = Plain(seeded(Stack), "bf16-true").fit(batches, 2, 1)
+    initial = plain.weights()
+    plain.fit(batches, 2, trainer.strategy.data_parallel_size)
+    assert_same(exact_weights(trainer), plain.weights(), initial)
 
 
-def test_a_second_fit_keeps_the_master_weights():
-    launch(2, _refit)
+@pytest.mark.parametrize(
+    "second",
+    [{"pipeline_parallel_size": 2}, {"pipeline_parallel_size": 1, "sharding_stage": 2}],
+    ids=["same layout", "another layout"],
+)
+def test_a_second_fit_keeps_the_master_weights(second):
+    launch(2, _refit, second)
 
 
-def _lost_sums():
-    small = 2.0**-14
-    for options, precision, data, expected in [
-        # Over replicas.
-        ({}, "32-true", ([0.25] * 2, [small] * 2), 0.25 + small),
-        ({"all_reduce_dtype": "fp16"}, "32-true", ([0.25] * 2, [small] * 2), 0.25),
-        ({"grad_dtype": "fp16"}, "16-true", ([0.25] * 2, [small] * 2), 0.25),
-        ({"grad_dtype": "fp16", "all_reduce_dtype": "fp32"}, "16-true", ([0.25] * 2, [small] * 2), 0.25),
-        # Over micro-batches.
-        ({"num_microbatches": 2}, "16-true", ([0.25, small],) * 2, 0.25 + small),
-        ({"num_microbatches": 2, "grad_dtype": "fp16"}, "16-true", ([0.25, small],) * 2, 0.25),
-    ]:
-        with case(options, precision):
-            options = {"pipeline_parallel_size": 1, **options}
-            trainer = fit(Creeping(rate=2.0), slopes(*data), options, precision=precision)
-            assert all((value == 1 - expected).all() for value in exact_weights(trainer).values())
+SMALL = 2.0**-14
+REPLICAS, MICROBATCHES = ([0.25] * 2, [SMALL] * 2), ([0.25, SMALL],) * 2
+SUMS = {
+    "replicas": ({}, "32-true", REPLICAS, 0.25 + SMALL),
+    "replicas, fp16 reduction": ({"all_reduce_dtype": "fp16"}, "32-true", REPLICAS, 0.25),
+    "replicas, fp16 gradients": ({"grad_dtype": "fp16"}, "16-true", REPLICAS, 0.25),
+    "replicas, fp16 gradients, fp32 reduction": (
+        {"grad_dtype": "fp16", "all_reduce_dtype": "fp32"},
+        "16-true",
+        REPLICAS,
+        0.25,
+    ),
+    "micro-batches": ({"num_microbatches": 2}, "16-true", MICROBATCHES, 0.25 + SMALL),
+    "micro-batches, fp16 gradients": ({"num_microbatches": 2, "grad_dtype": "fp16"}, "16-true", MICROBATCHES, 0.25),
+}
 
 
-def test_a_sum_that_fp16_loses_and_fp32_keeps():
-    launch(2, _lost_sums)
+def _lost_sums(options, precision, data, expected):
+    trainer = fit(Creeping(rate=2.0), slopes(*data), {"pipeline_parallel_size": 1, **options}, precision=precision)
+    assert all((value == 1 - expected).all() for value in exact_weights(trainer).values())
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_a_sum_that_fp16_loses_and_fp32_keeps(name):
+    launch(2, _lost_sums, *SUMS[name])

@@ -74,42 +74,73 @@ class OwnPrecision(Precision):
         pass
 
 
-def refusals():
-    cases = [
-        (Manual, {}, {}, "automatic optimization"),
-        (OwnBackward, {}, {}, "on_before_backward"),
-        (Lbfgs, {}, {}, "such as AdamW"),
-        (Stray, {}, {}, "not a parameter of the LightningModule"),
-        (Iterating, {}, {}, r"training_step\(batch, batch_idx\)"),
-        (CompiledWhole, {}, {}, r"block\.compile\(\)"),
-        (Scripted, {}, {}, "`head` is a TorchScript module"),
-        (Ragged, {"num_microbatches": 2}, {}, r"batch\[2\]` has 3 rows.*num_microbatches=1"),
-        (Stack, {"split_points": ["layer.2"]}, {}, r"nearest names are 'layers\.2'"),
-        (Stack, {"split_points": ["first"]}, {}, "without parameters"),
-        (Stack, {"schedule": "interleaved", "stages_per_rank": 20}, {}, "too few for 40 stages"),
-        (Stack, {}, {"plugins": [OwnPrecision()]}, "takes over optimizer_step"),
-        (Stack, {}, {"val_check_interval": "00:00:01:00"}, "in batches"),
-        (Stack, {}, {"callbacks": [StochasticWeightAveraging(0.1)]}, "WeightAveraging"),
-        (Stack, {}, {"callbacks": [LearningRateFinder()]}, "single device"),
-        (Stack, {}, {"callbacks": [ModelCheckpoint(save_on_exception=True)], "enable_checkpointing": True}, "every_n"),
-    ]
-    for make, options, flags, remedy in cases:
-        with pytest.raises((UnsupportedError, ValueError), match=remedy):
-            fit(make(), regression(), {"pipeline_parallel_size": 2, **options}, **flags)
+REFUSALS = {
+    "manual optimization": (Manual, {}, {}, "automatic optimization"),
+    "own backward": (OwnBackward, {}, {}, "on_before_backward"),
+    "LBFGS": (Lbfgs, {}, {}, "such as AdamW"),
+    "stray parameter": (Stray, {}, {}, "not a parameter of the LightningModule"),
+    "dataloader_iter": (Iterating, {}, {}, r"training_step\(batch, batch_idx\)"),
+    "layers compiled together": (CompiledWhole, {}, {}, r"block\.compile\(\)"),
+    "scripted module": (Scripted, {}, {}, "`head` is a TorchScript module"),
+    "ragged batch": (Ragged, {"num_microbatches": 2}, {}, r"batch\[2\]` has 3 rows.*num_microbatches=1"),
+    "unknown split point": (Stack, {"split_points": ["layer.2"]}, {}, r"nearest names are 'layers\.2'"),
+    "empty stage": (Stack, {"split_points": ["first"]}, {}, "without parameters"),
+    "too many stages": (Stack, {"schedule": "interleaved", "stages_per_rank": 20}, {}, "too few for 40 stages"),
+    "own precision plugin": (Stack, {}, {"plugins": [OwnPrecision()]}, "takes over optimizer_step"),
+    "timed validation": (Stack, {}, {"val_check_interval": "00:00:01:00"}, "in batches"),
+    "StochasticWeightAveraging": (Stack, {}, {"callbacks": [StochasticWeightAveraging(0.1)]}, "WeightAveraging"),
+    "LearningRateFinder": (Stack, {}, {"callbacks": [LearningRateFinder()]}, "single device"),
+    "saving on exceptions": (
+        Stack,
+        {},
+        {"callbacks": [ModelCheckpoint(save_on_exception=True)], "enable_checkpointing": True},
+        "every_n",
+    ),
+}
+
+
+def refused(name):
+    make, options, flags, remedy = REFUSALS[name]
+    with pytest.raises((UnsupportedError, ValueError), match=remedy):
+        fit(make(), regression(), {"pipeline_parallel_size": 2, **options}, **flags)
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_refusals_name_the_remedy(name):
+    launch(2, refused, name)
+
+
+def indivisible_devices():
     with pytest.raises(ValueError, match="does not divide the 2 device"):
         make_trainer({"pipeline_parallel_size": 3})
+
+
+def test_a_pipeline_size_that_does_not_divide_the_devices_is_refused():
+    launch(2, indivisible_devices)
+
+
+def test_spawning_is_refused():
     with pytest.raises(UnsupportedError, match="torchrun"):
         PipelineShardingStrategy(start_method="spawn")
+
+
+def own_sampler():
     data = TensorDataset(*regression(1)[0])
     with pytest.raises(UnsupportedError, match="data_parallel_rank"):
         make_trainer().fit(Stack(), DataLoader(data, sampler=DistributedSampler(data)))
-    whole = torch.compile(Stack(), backend="eager")
+
+
+def test_a_sampler_over_all_ranks_is_refused():
+    launch(2, own_sampler)
+
+
+def compiled_module():
     with pytest.raises(UnsupportedError, match=r"block\.compile\(\)"):
-        fit(whole, regression(), {"pipeline_parallel_size": 2})
+        fit(torch.compile(Stack(), backend="eager"), regression(), {"pipeline_parallel_size": 2})
 
 
-def test_refusals_name_the_remedy():
-    launch(2, refusals)
+def test_a_module_compiled_whole_is_refused():
+    launch(2, compiled_module)
 
 
 def learned_batch():

@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
@@ -13,9 +12,8 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from lightning_pp import UnsupportedError
 from tests.utils.harness import launch
 from tests.utils.models import Residual, Stack, gpt2, llama, regression, text
-from tests.utils.precision import TINY_BUCKETS, check, exact_weights, train
-from tests.utils.sharding_rig import case
-from tests.utils.training import assert_same, check_parity, weights
+from tests.utils.precision import TINY_BUCKETS, check, exact_weights, matches_plain, train
+from tests.utils.training import assert_same, parity, weights
 
 pytestmark = pytest.mark.usefixtures("shared_workers")
 
@@ -26,29 +24,33 @@ def options(size, stage, **more):
     return {"pipeline_parallel_size": size, "sharding_stage": stage, "bucket_cap_mb": TINY_BUCKETS, **more}
 
 
-def _tied(schedule):
-    make = partial(llama, tie_word_embeddings=True)
-    for stage, more in [(2, {}), (1, {"release_grads": True, "sharding_layout": "parameter"})]:
-        with case(stage):
-            check_parity(make, text(6), options(2, stage, schedule=schedule, num_microbatches=3, **more), accumulate=2)
-    check(make, text(6), options(2, 2, schedule=schedule), "bf16-mixed")
+TIED = {
+    "stage 2": (2, {}),
+    "stage 1, released": (1, {"release_grads": True, "sharding_layout": "parameter"}),
+}
+tied_llama = partial(llama, tie_word_embeddings=True)
+
+
+@pytest.mark.parametrize("name", TIED)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_tied_weights_and_changing_shapes(schedule, name):
+    stage, more = TIED[name]
+    chosen = options(2, stage, schedule=schedule, num_microbatches=3, **more)
+    launch(4, parity, tied_llama, text(6), chosen, accumulate=2)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_tied_weights_and_changing_shapes(schedule):
-    launch(4, _tied, schedule)
+def test_tied_weights_and_changing_shapes_in_mixed_precision(schedule):
+    launch(4, matches_plain, tied_llama, text(6), options(2, 2, schedule=schedule), "bf16-mixed")
 
 
-def _groups_of_replicas():
-    for stage, layout, precision in [(1, "flat", "bf16-true"), (2, "flat", "32-true"), (2, "parameter", "16-true")]:
-        with case(stage, layout, precision):
-            chosen = options(1, stage, sharding_layout=layout, sharding_group_size=2)
-            clip = partial(clip_grad_norm_, max_norm=0.5)
-            check(Stack, regression(28), chosen, precision, accumulate=2, clip=clip, gradient_clip_val=0.5)
-
-
-def test_sharding_groups():
-    launch(4, _groups_of_replicas)
+@pytest.mark.parametrize(
+    ("stage", "layout", "precision"), [(1, "flat", "bf16-true"), (2, "flat", "32-true"), (2, "parameter", "16-true")]
+)
+def test_sharding_groups(stage, layout, precision):
+    chosen = options(1, stage, sharding_layout=layout, sharding_group_size=2)
+    flags = {"accumulate": 2, "clip": partial(clip_grad_norm_, max_norm=0.5), "gradient_clip_val": 0.5}
+    launch(4, matches_plain, Stack, regression(28), chosen, precision, **flags)
 
 
 class Lars(torch.optim.Optimizer):
@@ -92,18 +94,16 @@ class Optimized(Stack):
         return OPTIMIZERS[self.name](self)
 
 
-def _optimizers():
-    for name in OPTIMIZERS:
-        for chosen, precision in [
-            (options(2, 2), "32-true"),
-            (options(1, 1, offload_optimizer=True), "bf16-true"),
-        ]:
-            with case(name, chosen, precision):
-                check(partial(Optimized, name), regression(12), chosen, precision)
-
-
-def test_optimizers():
-    launch(4, _optimizers)
+@pytest.mark.parametrize(
+    ("chosen", "precision"),
+    [
+        pytest.param(options(2, 2), "32-true", id="pipeline"),
+        pytest.param(options(1, 1, offload_optimizer=True), "bf16-true", id="offloaded"),
+    ],
+)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizers(name, chosen, precision):
+    launch(4, matches_plain, partial(Optimized, name), regression(12), chosen, precision)
 
 
 def _flat(name):
@@ -133,33 +133,35 @@ def partly_trained(frozen):
     return model
 
 
-def _frozen_and_unused():
-    for frozen in [["layers.2.up"], ["first", "layers.0", "layers.1"]]:
-        for chosen, precision in [
-            (options(2, 2, split_points=["layers.2"], schedule="zero_bubble"), "32-true"),
-            (options(2, 1, split_points=["layers.2"], release_grads=True), "16-true"),
-            (options(1, 2, sharding_layout="parameter"), "bf16-true"),
-        ]:
-            with case(frozen, chosen, precision):
-                check(partial(partly_trained, frozen), regression(16), chosen, precision)
+@pytest.mark.parametrize(
+    ("chosen", "precision"),
+    [
+        pytest.param(options(2, 2, split_points=["layers.2"], schedule="zero_bubble"), "32-true", id="zero_bubble"),
+        pytest.param(options(2, 1, split_points=["layers.2"], release_grads=True), "16-true", id="released"),
+        pytest.param(options(1, 2, sharding_layout="parameter"), "bf16-true", id="no pipeline"),
+    ],
+)
+@pytest.mark.parametrize("frozen", [["layers.2.up"], ["first", "layers.0", "layers.1"]], ids=["a layer", "a stage"])
+def test_frozen_and_unused_parameters(frozen, chosen, precision):
+    launch(4, matches_plain, partial(partly_trained, frozen), regression(16), chosen, precision)
 
 
-def test_frozen_and_unused_parameters():
-    launch(4, _frozen_and_unused)
+CLIPS = {"norm": partial(clip_grad_norm_, max_norm=0.1), "value": partial(clip_grad_value_, clip_value=0.1)}
 
 
-def _clipping():
-    for algorithm, clip in [("norm", clip_grad_norm_), ("value", clip_grad_value_)]:
-        flags = {"gradient_clip_val": 0.1, "gradient_clip_algorithm": algorithm}
-        flags["clip"] = lambda parameters, clip=clip: clip(parameters, 0.1)
-        for size, stage, precision in [(1, 0, "32-true"), (2, 2, "16-true"), (2, 1, "16-mixed")]:
-            with case(algorithm, size, stage, precision):
-                check(Stack, regression(16), options(size, stage), precision, **flags)
-        check(gpt2, text(6), options(2, 2), **flags)
+def clipping(algorithm):
+    return {"gradient_clip_val": 0.1, "gradient_clip_algorithm": algorithm, "clip": CLIPS[algorithm]}
 
 
-def test_clipping():
-    launch(4, _clipping)
+@pytest.mark.parametrize(("size", "stage", "precision"), [(1, 0, "32-true"), (2, 2, "16-true"), (2, 1, "16-mixed")])
+@pytest.mark.parametrize("algorithm", CLIPS)
+def test_clipping(algorithm, size, stage, precision):
+    launch(4, matches_plain, Stack, regression(16), options(size, stage), precision, **clipping(algorithm))
+
+
+@pytest.mark.parametrize("algorithm", CLIPS)
+def test_clipping_with_tied_weights(algorithm):
+    launch(4, matches_plain, gpt2, text(6), options(2, 2), **clipping(algorithm))
 
 
 def measured(make):
@@ -177,45 +179,47 @@ def measured(make):
     return model
 
 
-def _logged_norms():
-    for make, data, chosen, precision in [
-        (Stack, regression(12), options(1, 0), "32-true"),
-        (Stack, regression(12), options(1, 1), "16-mixed"),
-        (Stack, regression(8), options(2, 2), "16-true"),
-        (gpt2, text(6), options(2, 1), "32-true"),
-    ]:
-        with case(chosen, precision):
-            trainer, plain = check(partial(measured, make), data, chosen, precision)
-            found = torch.tensor(trainer.lightning_module.norms)
-            expected = torch.tensor(plain.norms).unsqueeze(1).expand(-1, 2)
-            finite = expected.isfinite()
-            assert torch.equal(found.isfinite(), finite)
-            torch.testing.assert_close(found[finite], expected[finite], rtol=1e-5, atol=0)
+def _logged_norms(make, data, chosen, precision):
+    trainer, plain = check(partial(measured, make), data, chosen, precision)
+    found = torch.tensor(trainer.lightning_module.norms)
+    expected = torch.tensor(plain.norms).unsqueeze(1).expand(-1, 2)
+    finite = expected.isfinite()
+    assert torch.equal(found.isfinite(), finite)
+    torch.testing.assert_close(found[finite], expected[finite], rtol=1e-5, atol=0)
 
 
-def test_a_gradient_norm_logged_from_a_hook_is_the_global_one():
-    launch(4, _logged_norms)
+@pytest.mark.parametrize(
+    ("make", "data", "chosen", "precision"),
+    [
+        pytest.param(Stack, regression(12), options(1, 0), "32-true", id="stage 0"),
+        pytest.param(Stack, regression(12), options(1, 1), "16-mixed", id="stage 1"),
+        pytest.param(Stack, regression(8), options(2, 2), "16-true", id="stage 2 with a pipeline"),
+        pytest.param(gpt2, text(6), options(2, 1), "32-true", id="tied weights"),
+    ],
+)
+def test_a_gradient_norm_logged_from_a_hook_is_the_global_one(make, data, chosen, precision):
+    launch(4, _logged_norms, make, data, chosen, precision)
 
 
-def _release():
-    for size, stage, layout, precision in [
+def _release(chosen, precision):
+    data, flags = regression(20), {"precision": precision, "accumulate_grad_batches": 2}
+    kept, released = (
+        exact_weights(train(Stack, data, {**chosen, "release_grads": release}, **flags)) for release in (False, True)
+    )
+    torch.testing.assert_close(released, kept, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("size", "stage", "layout", "precision"),
+    [
         (1, 1, "flat", "32-true"),
         (1, 2, "parameter", "bf16-true"),
         (2, 1, "parameter", "16-mixed"),
         (2, 2, "flat", "32-true"),
-    ]:
-        with case(size, stage, layout, precision):
-            chosen = options(size, stage, sharding_layout=layout, schedule="zero_bubble")
-            data, flags = regression(20), {"precision": precision, "accumulate_grad_batches": 2}
-            kept, released = (
-                exact_weights(train(Stack, data, {**chosen, "release_grads": release}, **flags))
-                for release in (False, True)
-            )
-            torch.testing.assert_close(released, kept, rtol=0, atol=0)
-
-
-def test_release_grads_changes_no_bit():
-    launch(4, _release)
+    ],
+)
+def test_release_grads_changes_no_bit(size, stage, layout, precision):
+    launch(4, _release, options(size, stage, sharding_layout=layout, schedule="zero_bubble"), precision)
 
 
 class Stateful(nn.Module):
@@ -246,25 +250,42 @@ class Counting(Residual):
         return super().forward(x)
 
 
-def _recomputed():
-    recompute = {"activation_checkpointing": True}
-    for size, schedule in [(1, "1f1b"), (2, "1f1b"), (2, "zero_bubble_v")]:
-        chosen = options(size, 2, schedule=schedule)
-        with case(size, schedule):
-            # The plain run has one counter for all replicas, so it is a reference only where there is one.
-            for layer in [Dropping, Stateful] if size == 1 else [Dropping]:
-                make, data = partial(Stack, layer=layer), regression(4, rows=16)
-                kept, redone = (weights(train(make, data, {**chosen, **more})) for more in ({}, recompute))
-                assert_same(redone, kept)
-            if size == 2:
-                check_parity(partial(Stack, layer=Stateful), regression(2, rows=16), {**chosen, **recompute})
-            for make in (gpt2, llama):
-                check_parity(partial(make, use_cache=True), text(4), {**chosen, **recompute, "num_microbatches": 2})
+PIPELINES = [(2, "1f1b"), (2, "zero_bubble_v")]
+MESHES = [(1, "1f1b"), *PIPELINES]
 
+
+def _same_when_recomputed(layer, chosen):
+    make, data = partial(Stack, layer=layer), regression(4, rows=16)
+    kept, redone = (weights(train(make, data, {**chosen, "activation_checkpointing": on})) for on in (False, True))
+    assert_same(redone, kept)
+
+
+@pytest.mark.parametrize(
+    ("layer", "size", "schedule"), [*((Dropping, *mesh) for mesh in MESHES), (Stateful, 1, "1f1b")]
+)
+def test_activation_checkpointing_changes_no_weight(layer, size, schedule):
+    launch(2, _same_when_recomputed, layer, options(size, 2, schedule=schedule))
+
+
+# The plain run has one counter for all replicas, so it is a reference only where there is one.
+@pytest.mark.parametrize(("size", "schedule"), PIPELINES)
+def test_activation_checkpointing_of_blocks_with_state(size, schedule):
+    chosen = options(size, 2, schedule=schedule, activation_checkpointing=True)
+    launch(2, parity, partial(Stack, layer=Stateful), regression(2, rows=16), chosen)
+
+
+@pytest.mark.parametrize("make", [gpt2, llama])
+@pytest.mark.parametrize(("size", "schedule"), MESHES)
+def test_activation_checkpointing_with_a_key_value_cache(size, schedule, make):
+    chosen = options(size, 2, schedule=schedule, activation_checkpointing=True, num_microbatches=2)
+    launch(2, parity, partial(make, use_cache=True), text(4), chosen)
+
+
+def _calls():
     Counting.calls = 0
-    train(partial(Stack, layer=Counting), regression(dist.get_world_size()), options(1, 1, **recompute))
-    assert Counting.calls == 4 * 2 * 2  # Blocks, micro-batches and passes.
+    train(partial(Stack, layer=Counting), regression(2), options(1, 1, activation_checkpointing=True))
+    return Counting.calls
 
 
-def test_activation_checkpointing():
-    launch(2, _recomputed)
+def test_activation_checkpointing_runs_each_block_twice():
+    assert launch(2, _calls) == [4 * 2 * 2] * 2  # Blocks, micro-batches and passes.

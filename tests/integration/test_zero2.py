@@ -1,7 +1,7 @@
 """Stage 2 holds no stage's full gradients and trains the right weights, however unlike the replicas' batches are."""
 
 import random
-from functools import partial
+from functools import cache, partial
 from unittest.mock import patch
 
 import lightning.pytorch as pl
@@ -14,9 +14,8 @@ from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.tensors.placeholder import is_placeholder
 from tests.utils.harness import launch
 from tests.utils.models import Stack, regression
-from tests.utils.precision import allocated, baseline, check, exact_weights, needs_glibc, seeded, train
-from tests.utils.sharding_rig import case
-from tests.utils.training import check_parity, fit
+from tests.utils.precision import allocated, baseline, exact_weights, matches_plain, needs_glibc, seeded, train
+from tests.utils.training import fit, parity
 
 pytestmark = pytest.mark.usefixtures("shared_workers")
 
@@ -140,99 +139,109 @@ def options(size, schedule, **more):
     return {"pipeline_parallel_size": size, "sharding_stage": 2, "schedule": schedule, **more}
 
 
-def _peaks():
+@cache
+def _warm_up():
+    fit(Deep(), regression(2), options(2, "zero_bubble"))  # For what is imported on first use.
+
+
+def _peak(make, data, chosen, *callbacks):
     reduce_scatter, width = Collectives.reduce_scatter, 320
 
     def sampled(*args, **kwargs):
         Gauge.sample()
         return reduce_scatter(*args, **kwargs)
 
-    def peak(make, data, chosen, *callbacks):
-        chosen = {"num_microbatches": 3, "bucket_cap_mb": 4 * width**2 / 2**20, **chosen}
-        with patch.object(Collectives, "reduce_scatter", sampled):
-            make = partial(make, depth=32 * chosen["pipeline_parallel_size"], width=width)
-            fit(make(), data, chosen, callbacks=[gauge := Gauge(), *callbacks])
-        assert gauge.samples > 64
-        return gauge.peak
+    _warm_up()
+    chosen = {"num_microbatches": 3, "bucket_cap_mb": 4 * width**2 / 2**20, **chosen}
+    with patch.object(Collectives, "reduce_scatter", sampled):
+        model = make(depth=32 * chosen["pipeline_parallel_size"], width=width)
+        fit(model, data, chosen, callbacks=[gauge := Gauge(), *callbacks])
+    assert gauge.samples > 64
+    return gauge.peak
 
-    fit(Deep(), regression(2), options(2, "zero_bubble"))  # For what is imported on first use.
-    even = regression(2, rows=3)
-    assert peak(Deep, even, options(2, "1f1b", sharding_stage=1)) > 1
-    for name, *arguments in [
-        ("many micro-batches", Deep, regression(2, rows=8), options(2, "1f1b", num_microbatches=8)),
-        *((schedule, Deep, even, options(2, schedule)) for schedule in ("gpipe", "interleaved", "zero_bubble")),
-        ("weights move", partial(Deep, backwards), even, options(2, "1f1b")),
-        ("out of order", partial(Deep, backwards), even * 2, options(1, "1f1b", sharding_group_size=2)),
-        ("uneven", Deep, regression(rows=[3, 1]), options(2, "zero_bubble_v")),
-        ("uneven, no pipeline", Deep, regression(rows=[3, 1, 2, 1]), options(1, "1f1b", sharding_group_size=2)),
-        ("unfrozen in the step", Thawing, even * 2, options(1, "1f1b", sharding_group_size=2)),
-        ("two passes", partial(Deep, twice), even, options(2, "1f1b")),
-        ("beyond the route", partial(Deep, as_marked), marked("12", "11"), options(2, "1f1b")),
-        ("one at a time", Queued, regression(rows=[2, 1]), options(2, "1f1b")),
-        ("learned again", Deep, regression(4, rows=1), options(2, "1f1b"), Hooking()),
-    ]:
-        with case(name):
-            # With 2 replicas, half is the rank's shard. The rest is a few buckets, and the step's own small change.
-            found = peak(*arguments)
-            assert found < 0.9, found
+
+EVEN = regression(2, rows=3)
+PEAKS = {
+    "many micro-batches": (Deep, regression(2, rows=8), options(2, "1f1b", num_microbatches=8)),
+    **{schedule: (Deep, EVEN, options(2, schedule)) for schedule in ("gpipe", "interleaved", "zero_bubble")},
+    "weights move": (partial(Deep, backwards), EVEN, options(2, "1f1b")),
+    "out of order": (partial(Deep, backwards), EVEN * 2, options(1, "1f1b", sharding_group_size=2)),
+    "uneven": (Deep, regression(rows=[3, 1]), options(2, "zero_bubble_v")),
+    "uneven, no pipeline": (Deep, regression(rows=[3, 1, 2, 1]), options(1, "1f1b", sharding_group_size=2)),
+    "unfrozen in the step": (Thawing, EVEN * 2, options(1, "1f1b", sharding_group_size=2)),
+    "two passes": (partial(Deep, twice), EVEN, options(2, "1f1b")),
+    "beyond the route": (partial(Deep, as_marked), marked("12", "11"), options(2, "1f1b")),
+    "one at a time": (Queued, regression(rows=[2, 1]), options(2, "1f1b")),
+    "learned again": (Deep, regression(4, rows=1), options(2, "1f1b"), Hooking()),
+}
 
 
 @needs_glibc
-def test_no_rank_ever_holds_its_full_gradients():
-    launch(4, _peaks)
+def test_the_gauge_sees_the_full_gradients_of_stage_1():
+    assert min(launch(4, _peak, Deep, EVEN, options(2, "1f1b", sharding_stage=1))) > 1
+
+
+@needs_glibc
+@pytest.mark.parametrize("name", PEAKS)
+def test_no_rank_ever_holds_its_full_gradients(name):
+    # With 2 replicas, half is the rank's shard. The rest is a few buckets, and the step's own small change.
+    assert max(launch(4, _peak, *PEAKS[name])) < 0.9
 
 
 # Every layer is a bucket of its own.
 SMALL = {"bucket_cap_mb": 256 / 2**20}
 
 
-def _uneven():
-    # The replicas' batches make 4 and 1, 3 and 4, 1 and 2, and 4 and 4 micro-batches.
-    batches = regression(rows=[7, 1, 3, 8, 1, 2, 5, 4])
-    for size, schedule, accumulate in [
-        (1, "1f1b", 1),
-        (1, "1f1b", 3),
-        *zip([2] * 5, SCHEDULES, [1, 3] * 3, strict=False),
-    ]:
-        with case(size, schedule, accumulate):
-            check_parity(Stack, batches * (2 // size), options(size, schedule, **SMALL), accumulate=accumulate)
-    check_parity(Stack, batches, options(2, "auto", overlap_accumulation=True, **SMALL), accumulate=3)
+# The replicas' batches make 4 and 1, 3 and 4, 1 and 2, and 4 and 4 micro-batches.
+UNEVEN = regression(rows=[7, 1, 3, 8, 1, 2, 5, 4])
 
 
-def test_different_numbers_of_microbatches():
-    launch(4, _uneven)
+@pytest.mark.parametrize(
+    ("size", "schedule", "accumulate"),
+    [(1, "1f1b", 1), (1, "1f1b", 3), *zip([2] * 5, SCHEDULES, [1, 3, 1, 3, 1], strict=True)],
+)
+def test_different_numbers_of_microbatches(size, schedule, accumulate):
+    launch(4, parity, Stack, UNEVEN * (2 // size), options(size, schedule, **SMALL), accumulate=accumulate)
 
 
-def _routes(schedule):
-    chosen = options(2, schedule, **SMALL)
+def test_different_numbers_of_microbatches_with_overlapped_accumulation():
+    launch(4, parity, Stack, UNEVEN, options(2, "auto", overlap_accumulation=True, **SMALL), accumulate=3)
+
+
+ROUTES = {
     # One replica overruns its route twice, so both extend it; then the other goes further still.
-    data = marked("111", "11", "121", "1", "22", "101", "1", "1323", "210", "31")
-    check_parity(partial(Deep, as_marked), data, chosen)
-    check_parity(partial(Deep, as_marked), marked("1", "3", "12", "2"), chosen)
-    check_parity(partial(Queued, as_marked), marked("12", "3", "1", "213"), chosen)
-    for way in (twice, backwards, at_random):
-        with case(way):
-            check_parity(partial(Deep, way), regression(rows=[4, 2, 1, 3, 4, 4]), chosen)
-    for callback in (Hooking(), Watching()):
-        with case(callback):
-            check_parity(Deep, regression(6, rows=4), chosen, callbacks=[callback])
+    "extended twice": (
+        partial(Deep, as_marked),
+        marked("111", "11", "121", "1", "22", "101", "1", "1323", "210", "31"),
+    ),
+    "longer from the first step": (partial(Deep, as_marked), marked("1", "3", "12", "2")),
+    "one at a time": (partial(Queued, as_marked), marked("12", "3", "1", "213")),
+    **{
+        way.__name__: (partial(Deep, way), regression(rows=[4, 2, 1, 3, 4, 4])) for way in (twice, backwards, at_random)
+    },
+    "forward hooks on one replica": (Deep, regression(6, rows=4), Hooking()),
+    "gradient hooks on one rank": (Deep, regression(6, rows=4), Watching()),
+}
 
 
+@pytest.mark.parametrize("name", ROUTES)
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero_bubble_v"])
-def test_different_routes(schedule):
-    launch(4, _routes, schedule)
+def test_different_routes(schedule, name):
+    make, data, *callbacks = ROUTES[name]
+    launch(4, parity, make, data, options(2, schedule, **SMALL), callbacks=callbacks)
 
 
-def _without_a_pipeline():
-    for group, layout in [(4, "flat"), (2, "flat"), (2, "parameter")]:
-        with case(group, layout):
-            chosen = options(1, "auto", sharding_group_size=group, sharding_layout=layout, **SMALL)
-            check_parity(partial(Deep, at_random, depth=24), regression(rows=[4, 2, 1, 3] * 3), chosen, accumulate=2)
-            check_parity(Thawing, regression(8), chosen)
-
-
-def test_different_graphs_without_a_pipeline():
-    launch(4, _without_a_pipeline)
+@pytest.mark.parametrize(
+    ("make", "data", "accumulate"),
+    [
+        pytest.param(partial(Deep, at_random, depth=24), regression(rows=[4, 2, 1, 3] * 3), 2, id="at_random"),
+        pytest.param(Thawing, regression(8), 1, id="unfrozen in the step"),
+    ],
+)
+@pytest.mark.parametrize(("group", "layout"), [(4, "flat"), (2, "flat"), (2, "parameter")])
+def test_different_graphs_without_a_pipeline(group, layout, make, data, accumulate):
+    chosen = options(1, "auto", sharding_group_size=group, sharding_layout=layout, **SMALL)
+    launch(4, parity, make, data, chosen, accumulate=accumulate)
 
 
 class Steep(Deep):
@@ -247,9 +256,11 @@ def _first_sum():
     trainer = train(partial(Steep, backwards), regression(2, rows=2), chosen, "16-true")
     initial = seeded(Steep).head.bias
     torch.testing.assert_close(exact_weights(trainer)["head.bias"], initial - 0.01 * 0.75, rtol=0, atol=1e-7)
-    # The master weights move along with the sums.
-    check(partial(Deep, backwards), regression(4), options(2, "interleaved", **SMALL), "bf16-true")
 
 
 def test_the_first_microbatch_is_divided_once_in_fp16():
     launch(4, _first_sum)
+
+
+def test_the_master_weights_move_along_with_the_sums():
+    launch(4, matches_plain, partial(Deep, backwards), regression(4), options(2, "interleaved", **SMALL), "bf16-true")

@@ -144,6 +144,11 @@ def check(make, batches, options, precision="32-true", *, accumulate=1, clip=Non
     return trainer, SimpleNamespace(**history)
 
 
+def matches_plain(*args, **kwargs):
+    """`check` as the function of a `launch`, which cannot return a Trainer. Returns the plain run."""
+    return check(*args, **kwargs)[1]
+
+
 def pairwise(**axes):
     """Few settings among which every two values of different axes occur together."""
     everything = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
