@@ -92,7 +92,7 @@ class Placeholder(StoragelessTensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Placeholder":
         with unobserved():
             twin = memo[id(self)] = _make(meta_of(self), self.device, self.label)
-            twin.requires_grad = self.requires_grad
+            twin.requires_grad_(self.requires_grad)
         twin.__dict__.update(copy.deepcopy({**self.__dict__, "_pp_neighbours": (), "_pp_memory": None}, memo))
         return twin
 
