@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from lightning_pp.distributed.collectives import all_gather_values
@@ -121,27 +122,18 @@ class Engine:
     def train_batch(self, microbatches: Sequence[Microbatch], settings: BatchSettings) -> list[Any]:
         """Accumulate the gradients of the micro-batches, and return their steps' outputs."""
         model = self.model
-        outputs: list[Any] = []
         microbatches = [microbatch._replace(factor=microbatch.factor * settings.factor) for microbatch in microbatches]
-        reduces_early = settings.last and self.phase is not GradientPhase.REDUCING
         # Replicas in lockstep follow one plan, so they profile the step together.
         most, needs_plan = self._lockstep.most(len(microbatches), self.plan is None)
         if needs_plan or self.runtime.has_full_weights:
             self.runtime.prepare_training()
         try:
             with self._own_stream(), self.runtime.batch(settings.context):
-                if self._session is None:
-                    self.plan = self.plan or Plan("1f1b", Route.through([0]), StepProfile())
-                    sink = self._begin_batch(settings, reduces_early)
-                elif model.optimizer is None:
-                    sink = self._place_weights(microbatches[0], settings, reduces_early, outputs)
+                if self._session is not None and (needs_plan or model.optimizer is None):
+                    sink, outputs = self._first_microbatch(microbatches[0], most, settings)
                 else:
-                    sink = self._begin_batch(settings, reduces_early)
-                    if needs_plan:
-                        profile = self._profile(microbatches[0], sink, outputs, self._lockstep.binding)
-                        self._make_plan(profile, most, model.placement)
-                if len(outputs) < most:
-                    first = len(outputs)
+                    sink, outputs = self._begin_batch(settings), []
+                if (first := len(outputs)) < most:
                     outputs += self._run_plan(microbatches[first:], first, most - first, sink, settings.context)
             optimizer = model.start_optimizer(settings.optimizer)
             if settings.last:
@@ -155,87 +147,28 @@ class Engine:
             self.phase = GradientPhase.REDUCING if settings.last else GradientPhase.ACCUMULATING
         return outputs
 
-    def _begin_batch(self, settings: BatchSettings, reduces_early: bool) -> GradientSink:
+    def _begin_batch(self, settings: BatchSettings) -> GradientSink:
         optimizer = self.model.start_optimizer(settings.optimizer)
         optimizer.refresh()
         optimizer.begin_batch()
-        return GradientSink(self.model, optimizer, last=reduces_early)
-
-    def _place_weights(
-        self, microbatch: Microbatch, settings: BatchSettings, reduces_early: bool, outputs: list[Any]
-    ) -> GradientSink:
-        """Profile the very first micro-batch, move the weights to where they belong, and only then shard them."""
-        model, sums = self.model, {}
-        model.module.zero_grad()
-        if self._lockstep.binding:
-            with contextlib.closing(FirstStepReducer(model.parameters(), self.mesh, self._options)) as reducer:
-                profile = self._profile(microbatch, GradientSink(model, reducer), outputs, with_replicas=True)
-                sums = reducer.sums()
-        else:
-            profile = self._profile(microbatch, GradientSink(model), outputs, with_replicas=True)
-        gradients = model.take_gradients()
-        # All replicas must choose alike, so the count is the options' and not this batch's.
-        model.move(self._make_plan(profile, max(model.dims.microbatches(self._options), 2), None), gradients, sums)
-        sink = self._begin_batch(settings, reduces_early)
-        optimizer = model.start_optimizer(settings.optimizer)
-        if self._lockstep.binding:
-            optimizer.take_sums(sums)
-        with sink.backward_pass():
-            for name, parameter in reversed(model.parameters().items()):
-                if name in gradients:
-                    optimizer.add(parameter, gradients.pop(name).to(self.mesh.device))
-        return sink
-
-    def _profile(
-        self, microbatch: Microbatch, sink: GradientSink | None, outputs: list[Any], with_replicas: bool
-    ) -> StepProfile:
-        """Run a micro-batch alone, with every block traced. Only `with_replicas` do all pipelines find the same."""
-        assert self._session is not None
-        step, tensors, factor, watcher = microbatch
-        run = self._session.new_run(step, nothing := StepProfile(), watcher=watcher, profiled_batch=tensors)
-        with torch.compiler.set_stance("force_eager"):  # Also for what the backward pass recomputes.
-            outputs.append(self._run_alone(BatchState([run], [factor] if sink else [], sink)))
-        assert run.recorder.profiler is not None
-        group = self.mesh.world_host if with_replicas else self.mesh.pipeline_host
-        found = all_gather_values(tuple(run.recorder.profiler.findings(nothing.requested)), group)
-        return combine(list(map(Findings._make, found)), self.mesh.pipeline_size)
-
-    def _make_plan(self, profile: StepProfile, microbatches: int, fixed: Placement | None) -> Placement:
-        model, points = self.model, self._options.split_points or ()
-        profile = replace(profile, opaque=profile.opaque - self.watched_blocks)
-        candidates, device = model.dims.candidates, self.mesh.device
-        schedule, placement = choose(candidates, model.model_blocks, points, profile, microbatches, device, fixed)
-        self.plan = Plan.make(schedule, profile, placement)
-        return placement
+        return GradientSink(self.model, optimizer, last=settings.last and self.phase is not GradientPhase.REDUCING)
 
     def _run_plan(
         self, microbatches: Sequence[Microbatch], first: int, most: int, sink: GradientSink, context: Context
     ) -> list[Any]:
         """The micro-batches are numbered from `first`. No replica has more than `most`."""
-        plan, rank, factors = self.plan, self.mesh.pipeline_rank, [microbatch.factor for microbatch in microbatches]
-        assert plan is not None
+        plan = self.plan = self.plan or Plan("1f1b", Route.through([0]), StepProfile())  # That of no pipeline.
+        factors = [microbatch.factor for microbatch in microbatches]
         if plan.serial:
             runs = (self._new_run(microbatch, plan.profile, context) for microbatch in microbatches)
             outputs = [self._run_alone(BatchState([run], [factors[i]], sink, first + i)) for i, run in enumerate(runs)]
             self._stand_by(most - len(microbatches), sink)
             return outputs
-        split = self._splits_backward(plan)
-        prefetch = self.runtime.transport.direct and self._prefetches(plan)
-        program = build_program(
-            plan.schedule,
-            plan.route,
-            rank,
-            microbatches=len(factors),
-            most=most,
-            split_backward=split,
-            prefetch=prefetch,
-        )
+        rank, split, prefetch = self.mesh.pipeline_rank, self._splits_backward(plan), self._prefetches(plan)
+        program = build_program(plan.schedule, plan.route, rank, len(factors), most, split, prefetch)
         alone, private = len(factors) == 1, plan.route.separates(*plan.profile.draws)
         batch = BatchState(
-            [self._new_run(microbatch, plan.profile, context, alone, private) for microbatch in microbatches],
-            factors,
-            sink,
-            first,
+            [self._new_run(m, plan.profile, context, alone, private) for m in microbatches], factors, sink, first
         )
         self.runtime.executor.run(program, batch)
         if self._session is not None:
@@ -255,40 +188,6 @@ class Engine:
 
         return LocalRun(run_here, watcher)
 
-    def _run_alone(self, batch: BatchState) -> Any:
-        """One micro-batch goes round the ring and, in training, back."""
-        self.runtime.forward_on_ring(batch)
-        if batch.factors:
-            self._run_way_back(batch, self._lockstep)
-        return batch.runs[0].output
-
-    def _run_way_back(self, batch: BatchState, lockstep: Lockstep) -> None:
-        rank, ranks = self.mesh.pipeline_rank, batch.runs[0].ranks if batch.runs else ()
-        self.runtime.executor.run(lower_way_back(rank, ranks, *lockstep.most(ranks.count(rank))), batch)
-
-    def _stand_by(self, microbatches: int, sink: GradientSink) -> None:
-        """Take part in the reductions of micro-batches that only other replicas run alone."""
-        for _ in range(microbatches):
-            self._run_way_back(BatchState([], [], sink), self._lockstep)
-
-    def _finish_overruns(self, plan: Plan, batch: BatchState, sink: GradientSink) -> None:
-        """A micro-batch that has not ended where the route does goes on round the ring, after all the others."""
-        (most,) = self._lockstep.most(len(batch.unfinished))
-        for index in batch.unfinished:
-            single = BatchState([batch.runs[index]], [batch.factors[index]], sink, batch.first + index)
-            self.runtime.forward_on_ring(single, plan.route.ranks)
-            self._run_way_back(single, self._lockstep)
-        self._stand_by(most - len(batch.unfinished), sink)
-        route = plan.route
-        if most and plan.overran:  # Twice in a row: the step has changed for good.
-            runs = [cast(MicrobatchRun, batch.runs[index]) for index in batch.unfinished][:1]
-            way = [segment.rank for run in runs for segment in run.tape.segments[len(route.ranks) :] if segment.entries]
-            longer = extend_route(route, max(self._lockstep.each(way), key=len))
-            route = longer if is_schedulable(longer, self.model.placement) else route
-        if most or plan.overran:
-            logger.debug("%d micro-batch(es) went beyond the route, which is now %s.", most, route.ranks)
-            self.plan = replace(plan, route=route, overran=bool(most))
-
     def _splits_backward(self, plan: Plan) -> bool:
         """Whether this rank defers weight gradients in this batch. A hook on one replica can rule that out."""
         if not splits_backward(plan.schedule):
@@ -298,8 +197,9 @@ class Engine:
         return self.runtime.defer_weight_grads(None) if split and whole else split
 
     def _prefetches(self, plan: Plan) -> bool:
-        if self._options.sync_recv != "auto":
-            return not self._options.sync_recv
+        """Only device transfers can be posted ahead."""
+        if not self.runtime.transport.direct or self._options.sync_recv != "auto":
+            return self.runtime.transport.direct and not self._options.sync_recv
         return self.mesh.device.type != "cuda" or len(plan.route.ranks) > self.mesh.pipeline_size
 
     def reduce_gradients(self, loss_scale: float | None) -> None:
@@ -335,10 +235,97 @@ class Engine:
             with self.runtime.batch(context):
                 if kind in self._eval_profiles:
                     return self._run_alone(BatchState([self._new_run(microbatch, self._eval_profiles[kind], context)]))
-                outputs: list[Any] = []
                 self.runtime.wrap()
-                self._eval_profiles[kind] = self._profile(microbatch, None, outputs, with_replicas=False)
-                return outputs[0]
+                self._eval_profiles[kind], output = self._profile(microbatch, None, self.mesh.pipeline_host)
+                return output
+
+    # The first step, and other micro-batches whose route is not known.
+
+    def _first_microbatch(
+        self, microbatch: Microbatch, most: int, settings: BatchSettings
+    ) -> tuple[GradientSink, list[Any]]:
+        """Profile it and make the plan. The very first also moves the weights, which are only then sharded."""
+        model, world, sums = self.model, self.mesh.world_host, {}
+        if model.optimizer is not None:
+            sink = self._begin_batch(settings)
+            profile, output = self._profile(
+                microbatch, sink, world if self._lockstep.binding else self.mesh.pipeline_host
+            )
+            self._make_plan(profile, most, model.placement)
+            return sink, [output]
+        model.module.zero_grad()
+        if self._lockstep.binding:
+            with contextlib.closing(FirstStepReducer(model.parameters(), self.mesh, self._options)) as reducer:
+                profile, output = self._profile(microbatch, GradientSink(model, reducer), world)
+                sums = reducer.sums()
+        else:
+            profile, output = self._profile(microbatch, GradientSink(model), world)
+        gradients = model.take_gradients()
+        # All replicas must choose alike, so the count is the options' and not this batch's.
+        model.move(self._make_plan(profile, max(model.dims.microbatches(self._options), 2), None), gradients, sums)
+        sink, optimizer = self._begin_batch(settings), model.start_optimizer(settings.optimizer)
+        if self._lockstep.binding:
+            optimizer.take_sums(sums)
+        with sink.backward_pass():
+            for name, parameter in reversed(model.parameters().items()):
+                if name in gradients:
+                    optimizer.add(parameter, gradients.pop(name).to(self.mesh.device))
+        return sink, [output]
+
+    def _profile(
+        self, microbatch: Microbatch, sink: GradientSink | None, group: ProcessGroup
+    ) -> tuple[StepProfile, Any]:
+        """Run a micro-batch alone, with every block traced. Returns what the `group` has found, and the output."""
+        assert self._session is not None
+        step, tensors, factor, watcher = microbatch
+        run = self._session.new_run(step, nothing := StepProfile(), watcher=watcher, profiled_batch=tensors)
+        with torch.compiler.set_stance("force_eager"):  # Also for what the backward pass recomputes.
+            output = self._run_alone(BatchState([run], [factor] if sink else [], sink))
+        assert run.recorder.profiler is not None
+        found = all_gather_values(tuple(run.recorder.profiler.findings(nothing.requested)), group)
+        return combine(list(map(Findings._make, found)), self.mesh.pipeline_size), output
+
+    def _make_plan(self, profile: StepProfile, microbatches: int, fixed: Placement | None) -> Placement:
+        model, points = self.model, self._options.split_points or ()
+        profile = replace(profile, opaque=profile.opaque - self.watched_blocks)
+        candidates, device = model.dims.candidates, self.mesh.device
+        schedule, placement = choose(candidates, model.model_blocks, points, profile, microbatches, device, fixed)
+        self.plan = Plan.make(schedule, profile, placement)
+        return placement
+
+    def _run_alone(self, batch: BatchState) -> Any:
+        """One micro-batch goes round the ring and, in training, back."""
+        self.runtime.forward_on_ring(batch)
+        if batch.factors:
+            self._run_way_back(batch, self._lockstep)
+        return batch.runs[0].output
+
+    def _run_way_back(self, batch: BatchState, lockstep: Lockstep) -> None:
+        rank, ranks = self.mesh.pipeline_rank, batch.runs[0].ranks if batch.runs else ()
+        self.runtime.executor.run(lower_way_back(rank, ranks, *lockstep.most(ranks.count(rank))), batch)
+
+    def _stand_by(self, microbatches: int, sink: GradientSink) -> None:
+        """Take part in the reductions of micro-batches that only other replicas run alone."""
+        for _ in range(microbatches):
+            self._run_way_back(BatchState([], [], sink), self._lockstep)
+
+    def _finish_overruns(self, plan: Plan, batch: BatchState, sink: GradientSink) -> None:
+        """A micro-batch that has not ended where the route does goes on round the ring, after all the others."""
+        (most,) = self._lockstep.most(len(batch.unfinished))
+        for index in batch.unfinished:
+            single = BatchState([batch.runs[index]], [batch.factors[index]], sink, batch.first + index)
+            self.runtime.forward_on_ring(single, plan.route.ranks)
+            self._run_way_back(single, self._lockstep)
+        self._stand_by(most - len(batch.unfinished), sink)
+        route = plan.route
+        if most and plan.overran:  # Twice in a row: the step has changed for good.
+            runs = [cast(MicrobatchRun, batch.runs[index]) for index in batch.unfinished][:1]
+            way = [segment.rank for run in runs for segment in run.tape.segments[len(route.ranks) :] if segment.entries]
+            longer = extend_route(route, max(self._lockstep.each(way), key=len))
+            route = longer if is_schedulable(longer, self.model.placement) else route
+        if most or plan.overran:
+            logger.debug("%d micro-batch(es) went beyond the route, which is now %s.", most, route.ranks)
+            self.plan = replace(plan, route=route, overran=bool(most))
 
     # For deciding whether batches may be cut.
 

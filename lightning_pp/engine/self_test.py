@@ -123,8 +123,7 @@ def run_two_ranks(
                 session.new_run(partial(step, model, copy.deepcopy(batch)), profile, alone=False) for batch in batches
             ]
             count, executor = len(runs), Executor(_Mailbox(rank, messages), lambda: None, Timeline(rank, cpu))
-            options = {"split_backward": False, "prefetch": False}
-            program = build_program("1f1b", Route.through((0, 1)), rank, microbatches=count, most=count, **options)
+            program = build_program("1f1b", Route.through((0, 1)), rank, count, count, False, False)
             ranks.append((session, executor, deque(program), BatchState(runs, [1.0] * count), runs))
         while any(program for _, _, program, _, _ in ranks):
             for rank, (session, executor, program, batch, _) in enumerate(ranks):

@@ -59,7 +59,7 @@ class Plan:
 
 @functools.lru_cache(maxsize=128)
 def build_program(
-    name: str, route: Route, rank: int, *, microbatches: int, most: int, split_backward: bool, prefetch: bool
+    name: str, route: Route, rank: int, microbatches: int, most: int, split_backward: bool, prefetch: bool
 ) -> Program:
     """A rank's program for its `microbatches`, in step with a replica that has the `most`."""
     schedule = build_schedule(name, route.ranks, most)
