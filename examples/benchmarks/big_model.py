@@ -83,7 +83,7 @@ def under_cap(depth: int, cap: int) -> Iterator[list[str]]:
             yield [name, *(", ".join(f"{peak / 1e6:.0f}" for peak in phase) for phase in zip(*ranks, strict=True))]
 
 
-def all_reduce_max(name: str, cap: int) -> list[str]:
+def largest(name: str, cap: int) -> list[str]:
     """Comes down from the bound in steps of about 5%, and never less than one layer for each rank."""
     stride = max(1, round(cap / FLOORS[name] / LAYER / 20))
     stride, failed = -(-stride // RANKS) * RANKS if FLOORS[name] == 4 else stride, None
@@ -112,7 +112,7 @@ def main() -> None:
     if not args.no_search:
         print()
         header = ["Strategy", "Largest that trained, M parameters", "Next size, which failed", "Peak MB"]
-        print_table(header, (all_reduce_max(name, cap) for name in FLOORS))
+        print_table(header, (largest(name, cap) for name in FLOORS))
 
 
 if __name__ == "__main__":

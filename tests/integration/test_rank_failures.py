@@ -254,7 +254,7 @@ def test_after_an_error_on_one_rank_they_can_fit_again():
 
 def stall():
     """Stay away until the others have given up, which is when this rank's own watchdog ends."""
-    while any(thread.name == "lightning_pp-sideline" for thread in threading.enumerate()):
+    while any(thread.name == "lightning_pp-watchdog" for thread in threading.enumerate()):
         time.sleep(0.05)
 
 
