@@ -53,6 +53,12 @@ class LossScaler:
             "_growth_tracker": self._good_steps,
         }
 
+    def follow(self, state: dict[str, Any]) -> None:
+        """Take over the state of the user's `GradScaler`, and go on counting overflows."""
+        overflows = self.overflows_in_a_row
+        self.load_state_dict(state)
+        self.overflows_in_a_row = overflows
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over a saved scale. A disabled `GradScaler` saves an empty dict, which changes nothing."""
         if not state:

@@ -52,9 +52,7 @@ class PrecisionSteps:
         if self.scale is None:
             return 1.0
         if self._scaler is not None and window_start:
-            streak = self.scale.overflows_in_a_row
-            self.scale.load_state_dict(self._scaler.state_dict())
-            self.scale.overflows_in_a_row = streak
+            self.scale.follow(self._scaler.state_dict())
         return self.scale.value
 
     def note(self, output: Any) -> None:

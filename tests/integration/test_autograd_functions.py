@@ -13,6 +13,8 @@ from tests.utils.models import Residual, regression
 from tests.utils.steps import Step
 from tests.utils.training import check_parity, fit
 
+pytestmark = pytest.mark.torch_versions
+
 NATIVE = vars(torch._C._FunctionBase)["apply"]
 OPTIONS = {"pipeline_parallel_size": 2, "num_microbatches": 4}
 

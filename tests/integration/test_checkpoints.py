@@ -105,6 +105,7 @@ def _half(folder, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.torch_versions
 def test_half_precision_resumes_bit_for_bit(tmp_path, form):
     launch(2, _half, tmp_path, form)
     for one, other in [("idle", "first"), ("resumed", "unbroken")]:
@@ -162,6 +163,7 @@ def _from_meta(path, resume):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.torch_versions
 def test_version_1_resumes_into_a_meta_model(tmp_path, unbroken, form):
     """The fixtures hold `Tiny` after one epoch on two sharded replicas of two stages. Never write them again."""
     launch(2, _from_meta, tmp_path / "a.ckpt", FIXTURES / f"v1-{form}.ckpt")

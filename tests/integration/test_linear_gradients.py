@@ -8,6 +8,8 @@ from tests.utils.harness import launch
 from tests.utils.models import Stack, regression
 from tests.utils.training import check_parity
 
+pytestmark = pytest.mark.torch_versions
+
 
 class Awkward(Stack):
     """A layer called twice, a checkpointed one, a weight read outside its layer, and a gradient penalty."""

@@ -7,6 +7,7 @@ from tests.utils.models import MODELS
 from tests.utils.training import check_parity
 
 pytestmark = pytest.mark.usefixtures("shared_workers")
+SAMPLE = ("gpt2", "llama")
 
 
 def train(name, replicas, options):
@@ -21,6 +22,6 @@ def test_models_on_every_mesh(name, size, replicas):
 
 
 @pytest.mark.parametrize("schedule", ["gpipe", "interleaved", "zero_bubble", "zero_bubble_v"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.torch_versions] * (n in SAMPLE)) for n in MODELS])
 def test_models_under_every_schedule(name, schedule):
     launch(2, train, name, 1, {"pipeline_parallel_size": 2, "schedule": schedule, "num_microbatches": 3})

@@ -107,6 +107,7 @@ def _like_stock(precision):
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+@pytest.mark.torch_versions
 def test_mixed_precision_and_a_users_scaler_behave_as_under_ddp(precision):
     launch(2, _like_stock, precision)
 
@@ -220,6 +221,7 @@ def _blended(size, stage, layout):
 
 
 @pytest.mark.parametrize(("size", "stage", "layout"), [(1, 2, "flat"), (2, 1, "parameter"), (2, 2, "flat")])
+@pytest.mark.torch_versions
 def test_fp32_parameters_among_half_ones(size, stage, layout):
     launch(4, _blended, size, stage, layout)
 

@@ -10,6 +10,8 @@ from tests.utils.harness import launch
 from tests.utils.models import Residual, Stack, llama, regression, text
 from tests.utils.training import fit, parity
 
+pytestmark = pytest.mark.torch_versions
+
 
 @dataclasses.dataclass
 class Mask:

@@ -15,6 +15,8 @@ from lightning_pp.deferred_init.oplog import is_deferred
 from lightning_pp.errors import PipelineError
 from lightning_pp.tensors.placeholder import drop, is_placeholder
 
+pytestmark = pytest.mark.torch_versions
+
 
 def weights(model):
     return dict(model.named_parameters()) | dict(model.named_buffers())

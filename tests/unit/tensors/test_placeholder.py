@@ -12,6 +12,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_ema_multi_a
 from lightning_pp.errors import PipelineError
 from lightning_pp.tensors.placeholder import Placeholder, drop, fill, is_placeholder, protect, unprotect
 
+pytestmark = pytest.mark.torch_versions
+
 NAMES_IT = r"`w`.*lives on another rank.*full_weights"
 
 
