@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_pp.commands.check_run import CheckRun
 from lightning_pp.commands.project import Project, open_project
 from lightning_pp.commands.text import paragraph
-from lightning_pp.commands.trials import Trial
 from lightning_pp.commands.workers import WorkerError, run_workers
 from lightning_pp.engine.config import check_devices
 from lightning_pp.errors import PipelineError, UnsupportedError
@@ -125,18 +125,18 @@ def _check(project: Project, folder: Path, count: int, steps: int, deadline: flo
     precision = project.precision if project.precision.startswith(("32", "64", "bf")) else f"bf{project.precision}"
     if precision != project.precision:
         project.notes.append(f"{precision} stood in for {project.precision}, whose loss scale skips the first steps.")
-    trial = partial(Trial, project, folder, steps=steps)
+    new_run = partial(CheckRun, project, folder, steps=steps)
 
     def plain(name: str, precision: str, microbatches: int) -> dict[str, Any]:
-        ready = trial(name, precision=precision, microbatches=microbatches)
+        ready = new_run(name, precision=precision, microbatches=microbatches)
         try:
             run_workers(ready, 1, deadline)
         except WorkerError as error:
             raise PipelineError(f"The model fails without the strategy, on the CPU: {error}") from None
         return ready.result()
 
-    def divided(name: str, precision: str, ranks: int, **changes: Any) -> dict[str, Any]:
-        ready = trial(name, precision=precision, changes=changes)
+    def partitioned(name: str, precision: str, ranks: int, **changes: Any) -> dict[str, Any]:
+        ready = new_run(name, precision=precision, changes=changes)
         try:
             run_workers(ready, ranks, deadline)
         except UnsupportedError as error:
@@ -151,14 +151,14 @@ def _check(project: Project, folder: Path, count: int, steps: int, deadline: flo
 
     dtypes = {name: getattr(project.options, name) for name in _DTYPES}
     half = "16" in precision or any(dtype in HALF for dtype in dtypes.values())
-    ours = divided("strategy", precision, count)
+    ours = partitioned("strategy", precision, count)
     parts, inexact, size = ours["parts"], ours["inexact"], ours["pipeline_size"]
     reference = f"plain PyTorch on {'the same micro-batches' if inexact else 'whole batches'}"
     theirs = plain("reference", precision, parts if inexact else 1)
     difference, worst = _worst_parameter(ours["gradients"], theirs["gradients"], _FLOOR[half])
     if inexact and difference > _TOLERANCE[half] and project.options.microbatch_weight is None:
         # Plain PyTorch weighs micro-batches by their rows, and the strategy by what the loss counts.
-        alone = divided("alone", precision, 1, **_ONE_RANK, num_microbatches=parts)
+        alone = partitioned("alone", precision, 1, **_ONE_RANK, num_microbatches=parts)
         if _worst_parameter(alone["gradients"], theirs["gradients"], _FLOOR[half])[0] > _TOLERANCE[half]:
             reference = "one rank on the same micro-batches, weighted as the loss counts"
             difference, worst = _worst_parameter(ours["gradients"], alone["gradients"], _FLOOR[half])
@@ -166,18 +166,18 @@ def _check(project: Project, folder: Path, count: int, steps: int, deadline: flo
     effect = 0.0
     if parts > 1:  # In full precision, since rounding would drown it.
         full = "32-true" if "16" in precision else precision
-        cut = divided("full", full, count, **dict.fromkeys(dtypes)) if half else ours
+        cut = partitioned("full", full, count, **dict.fromkeys(dtypes)) if half else ours
         whole = plain("whole", full, 1) if half or inexact else theirs
         effect = _overall(cut["gradients"], whole["gradients"])
 
     agrees = difference <= _TOLERANCE[half]
-    all_reduce_max = f"The largest difference is {difference:.1e}, in `{worst}`; the limit is {_TOLERANCE[half]:.0e}."
+    largest = f"The largest difference is {difference:.1e}, in `{worst}`; the limit is {_TOLERANCE[half]:.0e}."
     lines = [
         f"{len(ours['gradients'])} step(s) on the CPU: {size} pipeline rank(s) x {count // size} replica(s), "
         f"{parts} micro-batch(es), precision {precision}",
         "",
         f"(a) The gradients {'agree with' if agrees else 'DIFFER from'} {reference}.",
-        paragraph(all_reduce_max if difference else "They are identical.", "    "),
+        paragraph(largest if difference else "They are identical.", "    "),
         *([] if agrees else [paragraph(_suspects(theirs["unfixed_draws"]), "    ")]),
         *_cutting(effect, parts, ours["whole"], inexact),
         "",

@@ -131,7 +131,7 @@ class _Planner:
         self._node_size, self._world_size = node_size, node_size * project.nodes
         self._footprint = Footprint(optimizer, project.notes)
         self._dims = resolve_dims(project.options, model, self._node_size, self._world_size)
-        self._splits: dict[Any, tuple[ModelBlocks, str, Placement]] = {}
+        self._partitions: dict[Any, tuple[ModelBlocks, str, Placement]] = {}
 
     def estimate(self, changes: dict[str, Any]) -> _Estimate:
         """Raises ValueError if the changes contradict the other options, the devices or the model."""
@@ -140,12 +140,12 @@ class _Planner:
         options = parse_options(**wanted)
         check_devices(options, self._world_size)
         dims = resolve_dims(options, self._model, self._node_size, self._world_size)
-        if dims.candidates not in self._splits:
+        if dims.candidates not in self._partitions:
             model_blocks, points = dims.model_blocks(self._model, options), options.split_points or ()
             microbatches, device = max(dims.microbatches(options), 2), torch.device("cuda")
             chosen = choose(dims.candidates, model_blocks, points, _guess_profile(model_blocks), microbatches, device)
-            self._splits[dims.candidates] = model_blocks, *chosen
-        model_blocks, schedule, placement = self._splits[dims.candidates]
+            self._partitions[dims.candidates] = model_blocks, *chosen
+        model_blocks, schedule, placement = self._partitions[dims.candidates]
         ranks = self._footprint.ranks(model_blocks, placement, dims.shard_count, options, precision)
         return _Estimate(changes, options, dims, schedule, model_blocks, placement, ranks)
 

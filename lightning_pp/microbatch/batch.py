@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from lightning_pp.microbatch.cutter import Cutter, children, tensors, weigh
-from lightning_pp.microbatch.graph import Kind, Totals
+from lightning_pp.microbatch.graph import Role, Totals
 from lightning_pp.microbatch.laboratory import Laboratory
 from lightning_pp.microbatch.reports import Merger, Way
 from lightning_pp.microbatch.side_effects import Change, put
 from lightning_pp.microbatch.survey import Facts
-from lightning_pp.microbatch.tracer import Shared, Tracer
+from lightning_pp.microbatch.tracer import BatchTrace, Tracer
 from lightning_pp.utils.loss import loss_of
 from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.trees import Path
@@ -78,7 +78,7 @@ class CutBatch:
         self._problems: list[str | None] = [None for _ in self.parts]
         self._signatures: list[int | None] = [None for _ in self.parts]
         totals, loose = Totals(sum(self.sizes)), _has_python_rows(self.parts[0], batch)
-        self.shared = Shared(rules.facts or {}, rules.watched, self.sizes, totals, rules.lenient, loose)
+        self.shared = BatchTrace(rules.facts or {}, rules.watched, self.sizes, totals, rules.lenient, loose)
         self.tracers = [
             Tracer(self.shared, index, tolerant=tolerant, laboratory=laboratory) for index in range(len(self.parts))
         ]
@@ -162,7 +162,7 @@ class CutBatch:
         """Leave attributes and lists as the whole batch would have. Returns the first change that cannot be."""
         expected = {change.identity: change for change in whole.changes} if whole is not None else {}
         for change in changes:
-            if change.grown and not change.place.owned:
+            if change.grown and not change.location.owned:
                 continue
             theirs = expected.pop(change.identity, None)
             failures = len(self.merger.failures)
@@ -174,10 +174,10 @@ class CutBatch:
                 values = [assigned[change.identity] for assigned in self._assigned]
                 value = self.merger.merge(values, ("attribute", change.name), MISSING if theirs is None else theirs.new)
                 if write:
-                    put(change.place.container, change.key, value)
+                    put(change.location.container, change.key, value)
             if self._drop_failures(failures) or not fits:
                 return _changed(change)
-        return next((_changed(c) for c in expected.values() if c.place.owned or not c.grown), None)
+        return next((_changed(c) for c in expected.values() if c.location.owned or not c.grown), None)
 
     def _merge_items(self, change: Change, theirs: Change | None) -> bool:
         items, count, path = change.new, len(self.parts), ("state", change.name)
@@ -193,8 +193,8 @@ class CutBatch:
         wholes = [MISSING] * each if theirs is None else theirs.new
         merged = [self.merger.merge(items[at::each], (*path, at), wholes[at]) for at in range(each)]
         for _ in items:
-            change.place.container.pop()
-        change.place.container.extend(merged)
+            change.location.container.pop()
+        change.location.container.extend(merged)
         return True
 
     def _drop_failures(self, start: int) -> bool:
@@ -231,7 +231,7 @@ def _has_python_rows(part: Any, batch: Any) -> bool:
 def loss_problem(node: Any) -> str | None:
     if node is None:
         return "the loss comes from code that cannot be followed"
-    if node.kind in (Kind.ESTIMATE, Kind.SHARED):
+    if node.role in (Role.ESTIMATE, Role.SHARED):
         return node.suspect
     return node.why or node.suspect or "the loss is not reduced over the rows"
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from lightning_pp.microbatch.graph import Kind, Node, inherited
+from lightning_pp.microbatch.graph import Node, Role, inherited
 from lightning_pp.microbatch.laboratory import Note, Samples
 from lightning_pp.microbatch.operations import REARRANGING, is_linear
 from lightning_pp.microbatch.tracer import Traced, Tracer
@@ -74,7 +74,7 @@ def differing(
         for index, node in enumerate(traced.outputs):
             expected = whole[address][index].get(node.dim)
             pieces = [part[address][index][node.dim] for part in parts if node.dim in part[address][index]]
-            if expected is None or len(pieces) < len(parts) or node.kind in (Kind.DERIVED, Kind.OPAQUE):
+            if expected is None or len(pieces) < len(parts) or node.role in (Role.DERIVED, Role.OPAQUE):
                 continue
             if any(piece.shape[1] != expected.shape[1] for piece in pieces):
                 found.add(address)
@@ -82,7 +82,7 @@ def differing(
             actual = torch.cat(pieces)
             magnitudes = torch.cat([actual, expected]).abs()
             scales[node] = float(magnitudes.where(magnitudes < _MASKING, 0).max()) if traced.floating else 0.0
-            if node.kind is Kind.ESTIMATE:
+            if node.role is Role.ESTIMATE:
                 actual = torch.tensor([weights], dtype=actual.dtype, device="cpu") @ actual
             # Rounding errors are as large as the terms that cancelled.
             scale = max([scales[node], *(scales.get(given, 0.0) for given in traced.inputs)])
@@ -100,7 +100,7 @@ def blame(tracers: Sequence[Tracer], differ: set[Address], half: bool) -> dict[A
     made = {node for traced in tracers[0].traced for node in traced.outputs}
     blank: set[Node] = set()  # Nothing of the batch is in them.
     for traced in tracers[0].traced:
-        if all(node in blank or (node not in made and node.kind is Kind.SHARED) for node in traced.inputs):
+        if all(node in blank or (node not in made and node.role is Role.SHARED) for node in traced.inputs):
             blank.update(traced.outputs)
         differs, has_rows = traced.address in differ, all(node.dim is not None for node in traced.outputs)
         if not differs and traced.sampled:
@@ -121,7 +121,7 @@ def blame(tracers: Sequence[Tracer], differ: set[Address], half: bool) -> dict[A
 
 
 def relabel(tracers: Sequence[Tracer], notes: Mapping[Address, set[Note]], watched: set[int]) -> None:
-    """Give the nodes the kinds that they would have had if the `notes` had been known."""
+    """Give the nodes the roles that they would have had if the `notes` had been known."""
     for tracer in tracers:
         changed: set[Node] = set()
         for traced in tracer.traced:
@@ -133,23 +133,23 @@ def relabel(tracers: Sequence[Tracer], notes: Mapping[Address, set[Note]], watch
                 inner = traced.inputs[len(traced.inputs) - len(traced.outputs) :]
                 for node, source in zip(traced.outputs, inner, strict=True):
                     if source in changed:
-                        node.kind, node.why = source.kind, source.why
+                        node.role, node.why = source.role, source.why
                         changed.add(node)
                         watched.add(int(name.split()[1]))
                 continue
             why = inherited(name, traced.inputs, traced.place)
             if Note.COUPLED in found:
                 why = why or f"{traced.place()} gives another result when a row is without the others"
-            positions = Note.POSITIONAL in found or all(node.kind is not Kind.ROWS for node in traced.inputs)
+            positions = Note.POSITIONAL in found or all(node.role is not Role.ROWS for node in traced.inputs)
             for node in traced.outputs:
                 if why is None and node.dim is None and any(given.dim is not None for given in affected):
                     why = f"{traced.place()} depends on where a row stands in the batch"
                 if why is not None:
-                    node.kind, node.why = Kind.OPAQUE, why
+                    node.role, node.why = Role.OPAQUE, why
                     watched.update(node.block[:1] if node.block else ())
                     changed.add(node)
-                elif positions and node.kind is Kind.ROWS:
-                    node.kind = Kind.POSITIONS
+                elif positions and node.role is Role.ROWS:
+                    node.role = Role.POSITIONS
                     changed.add(node)
 
 
@@ -177,17 +177,17 @@ def half_rewritten(tracers: Sequence[Tracer], losses: Iterable[Node]) -> dict[Ad
     while pending:
         node = pending.pop()
         traced = makers.get(node)
-        if traced is None or node.kind in (Kind.SHARED, Kind.ESTIMATE):
+        if traced is None or node.role in (Role.SHARED, Role.ESTIMATE):
             exact.append(node)
             continue
-        varying = [given.kind is not Kind.SHARED for given in traced.inputs]
-        factors = [given for given in traced.inputs if given.kind is Kind.SHARED]
+        varying = [given.role is not Role.SHARED for given in traced.inputs]
+        factors = [given for given in traced.inputs if given.role is Role.SHARED]
         joins_terms = all(given.dim is None for given in traced.inputs) and is_linear(traced.address[1], varying, {})
         if joins_terms and not traced.rewritten and not rewritten(factors):
             pending += traced.inputs
         else:
             inexact.append(node)
     # Rows may have been mixed with a reduction on their way to an exact term.
-    inexact += [n for traced in behind(exact) if traced.mixes for n in traced.inputs if n.kind is not Kind.ROWS]
+    inexact += [n for traced in behind(exact) if traced.mixes for n in traced.inputs if n.role is not Role.ROWS]
     plain, kept = rewritten(inexact), rewritten(exact)
     return {address: {Note.PLAIN} for address in (plain | kept if plain & kept else plain)}

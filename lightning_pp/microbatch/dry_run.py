@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_pp.microbatch.survey import Survey, plain
-from lightning_pp.microbatch.watching import Call, Obstacle, Proceed, Watcher, numbers_in
+from lightning_pp.microbatch.watching import Obstacle, Proceed, TorchCall, Watcher, numbers_in
 from lightning_pp.utils.torch_compat import DisableTorchFunction
 from lightning_pp.utils.trees import map_leaves
 
@@ -53,22 +53,22 @@ class DryRun(Watcher):
     def metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return next(self._metric_results, None)
 
-    def _read(self, call: Call, read: Callable[[], Any]) -> Any:
+    def _read(self, call: TorchCall, read: Callable[[], Any]) -> Any:
         if call.address not in self._whole.reads:
             raise _Inconclusive
         return self._whole.reads[call.address]
 
-    def _operate(self, call: Call, function: Callable[..., Any], proceed: Proceed) -> Any:
+    def _operate(self, call: TorchCall, function: Callable[..., Any], proceed: Proceed) -> Any:
         return self._answer(call)
 
-    def _enclosed(self, call: Call, proceed: Callable[[], Any]) -> Any:
+    def _enclosed(self, call: TorchCall, proceed: Callable[[], Any]) -> Any:
         return self._answer(call)
 
-    def _block(self, call: Call, index: int, proceed: Callable[[], Any]) -> Any:
+    def _block(self, call: TorchCall, index: int, proceed: Callable[[], Any]) -> Any:
         self._unseen.pop(call.address, None)
         return proceed()
 
-    def _answer(self, call: Call) -> Any:
+    def _answer(self, call: TorchCall) -> Any:
         record, other = self._unseen.pop(call.address, None), self._probe.records.get(call.address)
         if record is None:
             self._deviate(f"{call.place()} is reached")
@@ -83,12 +83,12 @@ class DryRun(Watcher):
             return None if record.result is None else call.args[0]
         shapes = iter(zip(record.shapes, other.shapes, strict=True))
 
-        def stand_in(example: Tensor) -> Tensor:
+        def expanded(example: Tensor) -> Tensor:
             sizes = [round(next(self._extrapolate(a, b))) for a, b in zip(*next(shapes), strict=False)]
             return example.expand([max(size, 0) for size in sizes])
 
         with DisableTorchFunction():
-            result = map_leaves(record.result, Tensor, stand_in)
+            result = map_leaves(record.result, Tensor, expanded)
         return record.kind(result) if isinstance(result, tuple) else result
 
     def _extrapolate(self, large: float, small: float) -> Iterator[float]:

@@ -13,7 +13,7 @@ from lightning_pp.microbatch.operations import INDEXING
 from lightning_pp.utils.trees import map_leaves, tensors_in
 
 
-class Kind(enum.Enum):
+class Role(enum.Enum):
     SHARED = enum.auto()
     """The whole batch's own value: a weight, a constant, or a count that was taken over all rows."""
     ROWS = enum.auto()
@@ -21,7 +21,7 @@ class Kind(enum.Enum):
     POSITIONS = enum.auto()
     """Numbers for the rows, such as `arange(len(x))`. They are good as an index and for nothing else."""
     ESTIMATE = enum.auto()
-    """Its mean over the micro-batches, by rows, is the whole batch's value. A loss must be of this kind."""
+    """Its mean over the micro-batches, by rows, is the whole batch's value. A loss must have this role."""
     DERIVED = enum.auto()
     """It can be computed once all micro-batches have run, which is in time for a report but not for a gradient."""
     OPAQUE = enum.auto()
@@ -86,10 +86,10 @@ class Node:
         block: The call of a block, as (index, serial), inside which it was made.
     """
 
-    __slots__ = ("block", "depth", "dim", "kind", "owner", "recipe", "signature", "suspect", "why")
+    __slots__ = ("block", "depth", "dim", "owner", "recipe", "role", "signature", "suspect", "why")
 
-    def __init__(self, owner: object, kind: Kind, dim: int | None, signature: int, recipe: Any = None) -> None:
-        self.owner, self.kind, self.dim, self.signature, self.recipe = owner, kind, dim, signature, recipe
+    def __init__(self, owner: object, role: Role, dim: int | None, signature: int, recipe: Any = None) -> None:
+        self.owner, self.role, self.dim, self.signature, self.recipe = owner, role, dim, signature, recipe
         self.depth = 0
         self.why: str | None = None
         self.suspect: str | None = None
@@ -99,10 +99,10 @@ class Node:
 def inherited(name: str, inputs: Sequence[Node], place: Callable[[], str]) -> str | None:
     """Why a call's result is opaque whatever the call does."""
     for node in inputs:
-        if node.kind is Kind.OPAQUE:
+        if node.role is Role.OPAQUE:
             return node.why
-    positions = name not in INDEXING and any(node.kind is Kind.POSITIONS for node in inputs)
-    if positions and any(node.kind is not Kind.SHARED and node.kind is not Kind.POSITIONS for node in inputs):
+    positions = name not in INDEXING and any(node.role is Role.POSITIONS for node in inputs)
+    if positions and any(node.role is not Role.SHARED and node.role is not Role.POSITIONS for node in inputs):
         return f"{place()} depends on where a row stands in the batch"
     return None
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_pp.microbatch.draws import fixed_draw
 from lightning_pp.microbatch.journal import Journal, is_here
-from lightning_pp.microbatch.watching import Address, Call, Obstacle
+from lightning_pp.microbatch.watching import Address, Obstacle, TorchCall
 from lightning_pp.utils.dtypes import HALF
 from lightning_pp.utils.torch_compat import (
     DisableTorchDispatch,
@@ -85,7 +85,7 @@ class Laboratory(EagerDispatchMode):
                     self._register(tensor, "a tensor that is older than the step")
 
     def observed(
-        self, call: Call, function: Callable[..., Any], rows: int, dims: tuple[int | None, ...] | None
+        self, call: TorchCall, function: Callable[..., Any], rows: int, dims: tuple[int | None, ...] | None
     ) -> Callable[..., Any]:
         """`function`, with notes and samples taken. Without `dims`, any dimension may turn out to be the rows."""
 

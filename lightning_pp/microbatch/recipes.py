@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_pp.microbatch.graph import Node, Operand, Recipe
-from lightning_pp.microbatch.watching import Call
+from lightning_pp.microbatch.watching import TorchCall
 from lightning_pp.utils.trees import map_leaves
 
 LONGEST_RECIPE = 100
@@ -25,12 +25,12 @@ def form_of(tensor: Tensor) -> Recipe:
     return Recipe(lambda: torch.empty((), dtype=dtype, device=device).expand(shape), (), {}, ())
 
 
-def template(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def template(call: TorchCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
     positions = itertools.count()
     return map_leaves((call.args, call.kwargs), Tensor, lambda _: Operand(next(positions)))
 
 
-def recipe_for(call: Call, function: Callable[..., Any], inputs: list[Node]) -> Recipe | None:
+def recipe_for(call: TorchCall, function: Callable[..., Any], inputs: list[Node]) -> Recipe | None:
     for node in inputs:
         if node.recipe is None or node.depth > LONGEST_RECIPE:
             return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_pp.microbatch.graph import Node, Totals
-from lightning_pp.microbatch.watching import Address, Call
+from lightning_pp.microbatch.watching import Address, TorchCall
 from lightning_pp.utils.dtypes import widened
 
 
@@ -32,7 +32,7 @@ class Reductions:
         total = self._totals.once(address, lambda: function(self._all_rows(address, node), *args, **kwargs))
         return total.clone() if isinstance(total, Tensor) else type(total)([item.clone() for item in total])
 
-    def checked(self, call: Call, node: Node, result: Callable[[], Any], rows: Tensor, *_: Any, **__: Any) -> Any:
+    def checked(self, call: TorchCall, node: Node, result: Callable[[], Any], rows: Tensor, *_: Any, **__: Any) -> Any:
         """`result`, which was computed from the recipe of `node`. A write through a view may have outdated that."""
         assert node.dim is not None
         each = rows.shape[node.dim] // self._rows
@@ -41,7 +41,9 @@ class Reductions:
         self._totals.checks.append((~same.all(), f"{call.place()} needs a count that is not known beforehand"))
         return result()
 
-    def class_loss(self, call: Call, node: Node, function: Any, scores: Tensor, target: Tensor, **kwargs: Any) -> Any:
+    def class_loss(
+        self, call: TorchCall, node: Node, function: Any, scores: Tensor, target: Tensor, **kwargs: Any
+    ) -> Any:
         weight, ignored = kwargs.get("weight"), kwargs.get("ignore_index", -100)
         if node.recipe is None:  # The targets are not known beforehand, so all of them have to count alike.
             uneven = (target == ignored).any() | (False if weight is None else (weight != weight[0]).any())
@@ -58,6 +60,6 @@ class Reductions:
         wide = widened(losses.dtype)
         return (losses.sum(dtype=wide) * self.scale / total.to(wide)).to(losses.dtype)
 
-    def drawn_once(self, call: Call, function: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def drawn_once(self, call: TorchCall, function: Any, *args: Any, **kwargs: Any) -> Tensor:
         first = self._totals.once(call.address, lambda: function(*args, **kwargs).clone())
         return args[0].copy_(first) if call.in_place else first.clone()

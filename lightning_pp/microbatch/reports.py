@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_pp.microbatch.cutter import children
-from lightning_pp.microbatch.graph import Kind, Node, derive
+from lightning_pp.microbatch.graph import Node, Role, derive
 from lightning_pp.microbatch.merging import mean, merge
 from lightning_pp.microbatch.survey import DYNAMIC
 from lightning_pp.microbatch.tracer import Tracer
@@ -135,7 +135,7 @@ class Merger:
             return first
         if self._tracers and isinstance(first, Tensor) and (node := self._tracers[0].label(first)) is not None:
             selected = way is Way.JOINED and str(node.why).endswith(DYNAMIC)
-            if node.kind is Kind.OPAQUE and not selected:  # The trial's few rows may fit where more would not.
+            if node.role is Role.OPAQUE and not selected:  # The trial's few rows may fit where more would not.
                 raise _Unfit
         if way is Way.SAME:
             if not all(value is first or _close(value, first, 0.0) for value in values):
@@ -172,15 +172,15 @@ class Merger:
         first = nodes[0]
         if first.block is not None:
             self._tracers[0].shared.watched.add(first.block[0])
-        if first.kind is Kind.SHARED and not (first.suspect and self._tracers[0].suspect):
+        if first.role is Role.SHARED and not (first.suspect and self._tracers[0].suspect):
             return values[-1].detach()
         if any(node.owner is not tracer for node, tracer in zip(nodes, self._tracers, strict=True)):
             raise _Unfit
-        if first.kind is Kind.ROWS:
+        if first.role is Role.ROWS:
             return torch.cat([value.detach() for value in values], first.dim)
-        if first.kind is Kind.ESTIMATE:
+        if first.role is Role.ESTIMATE:
             return mean(values, self._weights)
-        if first.kind is not Kind.DERIVED:
+        if first.role is not Role.DERIVED:
             raise _Unfit
         return self.derive(nodes)
 
@@ -198,12 +198,12 @@ class Merger:
             varied = floats and len(set(taken)) > 1
             fitting = (function for function in _FUNCTIONS if varied and _maps(function, taken, values))
             if function := (lambda number: number) if same else next(fitting, None):
-                whole = self.derive(nodes).item() if nodes[0].kind is Kind.DERIVED else mean(taken, self._weights)
+                whole = self.derive(nodes).item() if nodes[0].role is Role.DERIVED else mean(taken, self._weights)
                 return type(values[0])(function(whole))
         raise _Unfit
 
     def derive(self, nodes: Sequence[Node]) -> Tensor:
-        if any(node.kind is not Kind.DERIVED or node.signature != nodes[0].signature for node in nodes):
+        if any(node.role is not Role.DERIVED or node.signature != nodes[0].signature for node in nodes):
             raise _Unfit
         try:
             with torch.no_grad():
@@ -220,7 +220,7 @@ class Merger:
             answers, nodes, places, _ = zip(*reads, strict=True)
             if type(answers[0]) is bool:
                 try:
-                    expected = bool(self.derive(nodes)) if nodes[0].kind is Kind.DERIVED else answers[0]
+                    expected = bool(self.derive(nodes)) if nodes[0].role is Role.DERIVED else answers[0]
                 except _Unfit:
                     expected = not answers[0]
                 if any(answer is not expected for answer in answers):

@@ -19,11 +19,11 @@ import torch
 from torch import Tensor
 
 from lightning_pp.microbatch import operations, recipes
-from lightning_pp.microbatch.graph import Fact, Kept, Kind, Node, Recipe, Totals, inherited
+from lightning_pp.microbatch.graph import Fact, Kept, Node, Recipe, Role, Totals, inherited
 from lightning_pp.microbatch.merging import mean
 from lightning_pp.microbatch.reductions import Reductions
 from lightning_pp.microbatch.survey import DYNAMIC
-from lightning_pp.microbatch.watching import Call, Proceed
+from lightning_pp.microbatch.watching import Proceed, TorchCall
 from lightning_pp.utils.torch_compat import is_forward_ad_enabled, saved_tensors_hooks
 
 _KEPT_ELEMENTS = 1 << 16  # Of rows that are copied for the sake of a report.
@@ -34,11 +34,11 @@ def _add(values: list[Tensor]) -> Tensor:
 
 
 def is_additive(node: Node) -> bool:
-    return node.kind is Kind.ESTIMATE or (isinstance(node.recipe, Kept) and node.recipe.combine is _add)
+    return node.role is Role.ESTIMATE or (isinstance(node.recipe, Kept) and node.recipe.combine is _add)
 
 
 class Outcome(NamedTuple):
-    kind: Kind
+    role: Role
     function: Callable[..., Any] | None = None  # In place of the call's own.
     recipe: Recipe | None = None
     why: str | None = None
@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
 
 
 class Rewriter:
-    """Tells, for each call of micro-batch `index`, the kind of its result and the function to call in its place.
+    """Tells, for each call of micro-batch `index`, the role of its result and the function to call in its place.
 
     Attributes:
         selects: The step has made a tensor whose size depends on the data.
@@ -58,7 +58,7 @@ class Rewriter:
         self.selects = self.in_block = False
 
     def with_whole_numbers(
-        self, call: Call, fact: Fact, function: Callable[..., Any], constants: list[Any]
+        self, call: TorchCall, fact: Fact, function: Callable[..., Any], constants: list[Any]
     ) -> tuple[Callable[..., Any], Fact | None]:
         """Give the call the whole batch's numbers, and add those that all micro-batches must share to `constants`."""
         powers, replaced = dict(fact.powers), {}
@@ -84,91 +84,91 @@ class Rewriter:
         return adjusted, fact
 
     def classify(
-        self, call: Call, fact: Fact, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None
+        self, call: TorchCall, fact: Fact, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None
     ) -> Outcome:
         why = inherited(call.name, inputs, call.place)
         selects = fact.obstacle is not None and fact.obstacle.endswith(DYNAMIC)
         self.selects |= selects
         # Rows that a mask has picked can be picked again from all rows, and the same goes for what follows from them.
-        follows = self.selects and {node.kind for node in inputs} - {Kind.SHARED} == {Kind.DERIVED}
+        follows = self.selects and {node.role for node in inputs} - {Role.SHARED} == {Role.DERIVED}
         if why is None and (selects or follows) and not self.in_block and all(power != 0 for _, power in fact.powers):
             return self._derived(call, inputs, function, proceed, DYNAMIC)
         if (why := why or fact.obstacle) is not None:
-            return Outcome(Kind.OPAQUE, why=why)
+            return Outcome(Role.OPAQUE, why=why)
         if call.kwargs.get("generator") is not None:
-            return Outcome(Kind.OPAQUE, why=f"{call.place()} draws from a generator of its own")
-        kinds = {node.kind for node in inputs}
+            return Outcome(Role.OPAQUE, why=f"{call.place()} draws from a generator of its own")
+        roles = {node.role for node in inputs}
         gives_rows = any(dim is not None for dim in fact.dims)
-        if Kind.ESTIMATE in kinds or Kind.DERIVED in kinds:
+        if Role.ESTIMATE in roles or Role.DERIVED in roles:
             if gives_rows:
                 why = next((node.why for node in inputs if str(node.why).endswith(DYNAMIC)), None)
-                return Outcome(Kind.OPAQUE, why=why or f"{call.place()} applies a statistic of the batch to its rows")
-            varying = [node.kind is not Kind.SHARED for node in inputs]
-            linear = kinds <= {Kind.SHARED, Kind.ESTIMATE} and operations.is_linear(call.name, varying, call.kwargs)
+                return Outcome(Role.OPAQUE, why=why or f"{call.place()} applies a statistic of the batch to its rows")
+            varying = [node.role is not Role.SHARED for node in inputs]
+            linear = roles <= {Role.SHARED, Role.ESTIMATE} and operations.is_linear(call.name, varying, call.kwargs)
             if linear and fact.floating:
-                return Outcome(Kind.ESTIMATE)
+                return Outcome(Role.ESTIMATE)
             return self._derived(call, inputs, function, proceed, "is not linear in a sum or mean over rows")
-        if not gives_rows and fact.dims and kinds - {Kind.SHARED}:
+        if not gives_rows and fact.dims and roles - {Role.SHARED}:
             return self._reduction(call, fact, inputs, function, proceed)
         if gives_rows:
-            positions = fact.positional or (Kind.POSITIONS in kinds and Kind.ROWS not in kinds)
+            positions = fact.positional or (Role.POSITIONS in roles and Role.ROWS not in roles)
             recipe = None if fact.random or proceed is None else recipes.recipe_for(call, function, inputs)
-            return Outcome(Kind.POSITIONS if positions else Kind.ROWS, recipe=recipe)
+            return Outcome(Role.POSITIONS if positions else Role.ROWS, recipe=recipe)
         recipe = None if proceed is None else recipes.recipe_for(call, function, inputs)
         if not fact.random:
-            return Outcome(Kind.SHARED, recipe=recipe)
+            return Outcome(Role.SHARED, recipe=recipe)
         if recipe is None:
-            return Outcome(Kind.OPAQUE, why=f"{call.place()} draws once for the whole batch")
-        return Outcome(Kind.SHARED, partial(self._reductions.drawn_once, call, function))
+            return Outcome(Role.OPAQUE, why=f"{call.place()} draws once for the whole batch")
+        return Outcome(Role.SHARED, partial(self._reductions.drawn_once, call, function))
 
     def _reduction(
-        self, call: Call, fact: Fact, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None
+        self, call: TorchCall, fact: Fact, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None
     ) -> Outcome:
         name, kwargs, first = call.name, call.kwargs, inputs[0]
         # A function that is recomputed for the backward pass, or has one of its own, would not repeat a change.
         fixed = proceed is None or not is_forward_ad_enabled() or saved_tensors_hooks() is not None
         if fixed or any(kwargs.get(key) is not None for key in ("out", "size_average", "reduce")):
-            return Outcome(Kind.OPAQUE, why=f"{call.place()} reduces over rows in a way that cannot be followed")
-        if any(node.kind is Kind.POSITIONS for node in inputs):
-            return Outcome(Kind.OPAQUE, why=f"{call.place()} depends on where a row stands in the batch")
+            return Outcome(Role.OPAQUE, why=f"{call.place()} reduces over rows in a way that cannot be followed")
+        if any(node.role is Role.POSITIONS for node in inputs):
+            return Outcome(Role.OPAQUE, why=f"{call.place()} depends on where a row stands in the batch")
         if name in operations.STATISTICS and len(inputs) == 1 and first.recipe is not None:
             total = partial(self._reductions.total, call.address, first, function, call.args[1:], kwargs)
             return Outcome(
-                Kind.SHARED, partial(self._reductions.checked, call, first, total), Recipe(total, (), {}, ())
+                Role.SHARED, partial(self._reductions.checked, call, first, total), Recipe(total, (), {}, ())
             )
         averaged = kwargs.get("reduction") != "sum"
         weighted = name in operations.DIVIDED_BY_WEIGHT and kwargs.get("weight") is not None
         if name in operations.CLASS_LOSSES and averaged and not call.tensors[1].is_floating_point():
-            return Outcome(Kind.ESTIMATE, partial(self._reductions.class_loss, call, inputs[1], function))
+            return Outcome(Role.ESTIMATE, partial(self._reductions.class_loss, call, inputs[1], function))
         losses = name in operations.CLASS_LOSSES or name in operations.ELEMENTWISE_LOSSES
         if name == "mean" or (losses and averaged and not weighted):
-            return Outcome(Kind.ESTIMATE)
+            return Outcome(Role.ESTIMATE)
         if (name in operations.SUMS and fact.floating) or (losses and not averaged):
-            return Outcome(Kind.ESTIMATE, partial(self._reductions.scaled, function))
+            return Outcome(Role.ESTIMATE, partial(self._reductions.scaled, function))
         why = f"{call.place()} is no sum or mean over rows"
         if (name in operations.SUMS or name in operations.EXTREMES) and len(fact.dims) == len(inputs) == 1:
             if (pick := operations.EXTREMES.get(name)) is None:
-                return Outcome(Kind.DERIVED, why=why, combine=_add)
-            return Outcome(Kind.DERIVED, why=why, combine=lambda values: pick(torch.stack(values), 0))
+                return Outcome(Role.DERIVED, why=why, combine=_add)
+            return Outcome(Role.DERIVED, why=why, combine=lambda values: pick(torch.stack(values), 0))
         return self._derived(call, inputs, function, proceed, "is no sum or mean over rows")
 
     def _derived(
-        self, call: Call, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None, problem: str
+        self, call: TorchCall, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None, problem: str
     ) -> Outcome:
-        why = next((node.why for node in inputs if node.kind is Kind.DERIVED), None) or f"{call.place()} {problem}"
+        why = next((node.why for node in inputs if node.role is Role.DERIVED), None) or f"{call.place()} {problem}"
         pairs = list(zip(inputs, call.tensors, strict=True))
-        large = any(node.kind is not Kind.DERIVED and tensor.numel() > _KEPT_ELEMENTS for node, tensor in pairs)
-        long = any(node.kind is Kind.DERIVED and node.depth > recipes.LONGEST_RECIPE for node in inputs)
+        large = any(node.role is not Role.DERIVED and tensor.numel() > _KEPT_ELEMENTS for node, tensor in pairs)
+        long = any(node.role is Role.DERIVED and node.depth > recipes.LONGEST_RECIPE for node in inputs)
         if proceed is None or large or long:
-            return Outcome(Kind.OPAQUE, why=why)
+            return Outcome(Role.OPAQUE, why=why)
         operands = [
-            node if node.kind is Kind.DERIVED else Kept(keep(tensor, proceed), self._combiner(node))
+            node if node.role is Role.DERIVED else Kept(keep(tensor, proceed), self._combiner(node))
             for node, tensor in pairs
         ]
-        return Outcome(Kind.DERIVED, recipe=Recipe(function, *recipes.template(call), operands, call.in_place), why=why)
+        return Outcome(Role.DERIVED, recipe=Recipe(function, *recipes.template(call), operands, call.in_place), why=why)
 
     def _combiner(self, node: Node) -> Callable[[list[Any]], Tensor]:
-        if node.kind is Kind.ESTIMATE:
+        if node.role is Role.ESTIMATE:
             return partial(mean, weights=self._sizes)
         return (lambda values: values[-1]) if node.dim is None else partial(torch.cat, dim=node.dim)
 

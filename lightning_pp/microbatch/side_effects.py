@@ -44,7 +44,7 @@ class Interception(functools.partial[Any]):
         return self.args[-1]
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """A container, and what to call it. `owned` tells what the model holds from globals and closures."""
 
     container: Any
@@ -57,7 +57,7 @@ class Place(NamedTuple):
 class Change(NamedTuple):
     """A value was set under `key`, or a list has `grown` by the items in `new`. Without either, it is unknown how."""
 
-    place: Place
+    location: Location
     key: Any = MISSING
     old: Any = MISSING
     new: Any = MISSING
@@ -66,12 +66,12 @@ class Change(NamedTuple):
     @property
     def name(self) -> str:
         if self.key is MISSING or self.key == "cell_contents":
-            return self.place.name
-        return _child(self.place.name, self.key)
+            return self.location.name
+        return _child(self.location.name, self.key)
 
     @property
     def identity(self) -> tuple[int, Any]:
-        return id(self.place.container), self.key
+        return id(self.location.container), self.key
 
 
 class Fields:
@@ -123,8 +123,8 @@ class Snapshot:
         self.iterator: str | None = None
         self._opaque, self._thorough = opaque, thorough
         self._seen: dict[int, Any] = {}
-        self._copies: dict[int, tuple[Place, Any]] = {}
-        self._states: list[tuple[Place, Callable[[], Any], Callable[[Any], Any]]] = []
+        self._copies: dict[int, tuple[Location, Any]] = {}
+        self._states: list[tuple[Location, Callable[[], Any], Callable[[Any], Any]]] = []
         self._saved: list[Any] = []
         self._values: list[tuple[Tensor, int, Tensor | None, str]] = []
         self._inside_metric = False
@@ -138,35 +138,37 @@ class Snapshot:
     def refresh(self) -> list[Change]:
         """Take the snapshot again, at little more than the cost of a comparison. Returns what was set meanwhile."""
         changes = []
-        for place, copy in [entry for entry in self._copies.values() if not _unchanged(entry[0].container, entry[1])]:
-            found = _differences(place, copy)
+        for location, copy in [
+            entry for entry in self._copies.values() if not _unchanged(entry[0].container, entry[1])
+        ]:
+            found = _differences(location, copy)
             changes += found
-            self._hold(place)
+            self._hold(location)
             for change in (change for change in found if change.key is not MISSING):
                 self._forget(change.old)
-                self._visit(change.new, change.name, place.owned, place.depth - 1)
+                self._visit(change.new, change.name, location.owned, location.depth - 1)
         self._save_values()
         return changes
 
     def changes(self) -> list[Change]:
         found = []
-        for place, copy in self._copies.values():
-            if not place.silent and not _unchanged(place.container, copy):
-                found += _differences(place, copy)
+        for location, copy in self._copies.values():
+            if not location.silent and not _unchanged(location.container, copy):
+                found += _differences(location, copy)
         found += [Change(s[0]) for s, saved in zip(self._states, self._saved, strict=True) if not _equal(s[1](), saved)]
         for tensor, version, _, name in self._values:
             if is_here(tensor) and version_of(tensor) != version:
-                found.append(Change(Place(tensor, name, True, 0)))
+                found.append(Change(Location(tensor, name, True, 0)))
         return found
 
     def restore(self) -> str | None:
         """Returns the name of a changed tensor that was too large to be saved."""
-        for place, copy in self._copies.values():
-            container = place.container
+        for location, copy in self._copies.values():
+            container = location.container
             if _unchanged(container, copy):
                 continue
             if isinstance(copy, dict):
-                for change in _differences(place, copy):
+                for change in _differences(location, copy):
                     put(container, change.key, change.old)
             else:
                 container.clear()
@@ -199,9 +201,9 @@ class Snapshot:
             for table in (self.tensors, self._copies, self._seen):
                 table.pop(id(value), None)
 
-    def _hold(self, place: Place) -> None:
-        container = place.container
-        self._copies[id(container)] = place, dict(container) if hasattr(container, "keys") else list(container)
+    def _hold(self, location: Location) -> None:
+        container = location.container
+        self._copies[id(container)] = location, dict(container) if hasattr(container, "keys") else list(container)
 
     def _visit(self, value: Any, name: str, owned: bool, depth: int) -> None:
         if type(value) in _ATOMS or id(value) in self._seen or value is MISSING:
@@ -223,15 +225,15 @@ class Snapshot:
         if isinstance(value, nn.Module):
             self._enter_module(value, name, owned)
         elif isinstance(value, (dict, Fields)):
-            self._enter_mapping(Place(value, name, owned, depth))
+            self._enter_mapping(Location(value, name, owned, depth))
         elif isinstance(value, (list, tuple, deque, set)):
             if not isinstance(value, tuple):
-                self._hold(Place(value, name, owned, depth))
+                self._hold(Location(value, name, owned, depth))
             for item in itertools.islice(value, _FOLLOWED):
                 if not isinstance(item, Tensor) or isinstance(value, tuple):
                     self._visit(item, name, owned, depth - 1)
         elif accessors := _accessors(value):
-            self._states.append((Place(value, name, owned, 0), *accessors))
+            self._states.append((Location(value, name, owned, 0), *accessors))
         elif isinstance(value, types.FunctionType):
             self._enter_function(value, depth)
         elif isinstance(value, (types.MethodType, functools.partial)):
@@ -248,29 +250,29 @@ class Snapshot:
         elif not isinstance(value, types.ModuleType) and not str(type(value).__module__).startswith(_FOREIGN):
             self._visit(type(value), name, False, 1)
             if type(fields := getattr(value, "__dict__", None)) is dict:
-                self._enter_mapping(Place(fields, name, owned, depth))
+                self._enter_mapping(Location(fields, name, owned, depth))
 
-    def _enter_mapping(self, place: Place, skipped: frozenset[str] = frozenset()) -> None:
-        self._hold(place)
-        for key, item in itertools.islice(self._copies[id(place.container)][1].items(), _FOLLOWED):
+    def _enter_mapping(self, location: Location, skipped: frozenset[str] = frozenset()) -> None:
+        self._hold(location)
+        for key, item in itertools.islice(self._copies[id(location.container)][1].items(), _FOLLOWED):
             if type(item) not in _ATOMS and key not in skipped:
-                self._visit(item, _child(place.name, key), place.owned, place.depth - 1)
+                self._visit(item, _child(location.name, key), location.owned, location.depth - 1)
 
     def _enter_module(self, module: nn.Module, name: str, owned: bool) -> None:
         fields = vars(module)
         self._visit(type(module), name, False, 1)
-        self._enter_mapping(Place(fields, name, owned, _DEPTH), _TORCH_FIELDS | {BUFFERS})
+        self._enter_mapping(Location(fields, name, owned, _DEPTH), _TORCH_FIELDS | {BUFFERS})
         for key, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
             if tensor is not None:
                 self.tensors[id(tensor)] = tensor, f"{_child(name, key)} ({type(module).__name__})"
         if own_buffers(module):
-            self._hold(Place(own_buffers(module), name, owned, 1))
+            self._hold(Location(own_buffers(module), name, owned, 1))
         for key in _TORCH_FIELDS:
             if key.endswith("hooks"):
                 for hook in fields.get(key, {}).values():
                     self._visit(hook, name, owned, _DEPTH)
             if self._thorough and key != PARAMETERS and isinstance(fields.get(key), (dict, set)):
-                self._hold(Place(fields[key], name, owned, 0, silent=True))
+                self._hold(Location(fields[key], name, owned, 0, silent=True))
         for key, child in own_modules(module).items():
             self._visit(child, _child(name, key), owned, _DEPTH)
 
@@ -280,7 +282,7 @@ class Snapshot:
         functions = [function for function in functions if _is_users(function)]
         if functions:
             data = [name for name, member in members.items() if not hasattr(member, "__get__")]
-            self._enter_mapping(Place(Fields(cls, data), f"`{cls.__name__}`", False, 3))
+            self._enter_mapping(Location(Fields(cls, data), f"`{cls.__name__}`", False, 3))
         for item in (*functions, *cls.__bases__):
             self._visit(item, "", False, _DEPTH)
 
@@ -291,12 +293,12 @@ class Snapshot:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self._seen:
                 self._seen[id(cell)] = cell
-                place = Place(Fields(cell, ["cell_contents"]), f"`{name}`", False, depth)
-                self._hold(place)
-                self._visit(place.container.get("cell_contents"), place.name, False, depth - 1)
+                location = Location(Fields(cell, ["cell_contents"]), f"`{name}`", False, depth)
+                self._hold(location)
+                self._visit(location.container.get("cell_contents"), location.name, False, depth - 1)
         scope = function.__globals__
         if id(scope) not in self._copies:
-            self._hold(Place(scope, "", False, 0))
+            self._hold(Location(scope, "", False, 0))
         for name in _globals_in(function.__code__) & scope.keys():
             self._visit(scope[name], f"`{name}`", False, depth - 1)
 
@@ -363,14 +365,14 @@ def _unchanged(container: Any, copy: Any) -> bool:
     return all(map(operator.is_, container, copy))
 
 
-def _differences(place: Place, copy: Any) -> list[Change]:
-    container = place.container
+def _differences(location: Location, copy: Any) -> list[Change]:
+    container = location.container
     if not isinstance(copy, dict):
         items = list(container)
         if isinstance(container, set):
-            return [] if container == set(copy) else [Change(place)]
+            return [] if container == set(copy) else [Change(location)]
         grown = len(items) > len(copy) and all(map(operator.is_, items, copy))
-        return [Change(place, new=items[len(copy) :], grown=True) if grown else Change(place)]
+        return [Change(location, new=items[len(copy) :], grown=True) if grown else Change(location)]
     found = []
     for key in {**copy, **dict.fromkeys(container.keys())}:
         old, new = copy.get(key, MISSING), container.get(key, MISSING)
@@ -378,5 +380,5 @@ def _differences(place: Place, copy: Any) -> list[Change]:
         ours = isinstance(old, (Wrapper, Interception)) or isinstance(new, (Wrapper, Interception))
         ours = ours or key in _TORCH_FIELDS
         if not same and not ours and not (isinstance(key, str) and key.startswith(("__", "_lightning_pp"))):
-            found.append(Change(place, key, old, new))
+            found.append(Change(location, key, old, new))
     return found

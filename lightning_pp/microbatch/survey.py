@@ -15,12 +15,12 @@ from torch import Tensor
 from lightning_pp.microbatch.graph import Fact
 from lightning_pp.microbatch.laboratory import Laboratory, Note
 from lightning_pp.microbatch.operations import SCALINGS, bound_on_rows
-from lightning_pp.microbatch.watching import Address, Call, Labels, Proceed, Watcher
+from lightning_pp.microbatch.watching import Address, Labels, Proceed, TorchCall, Watcher
 from lightning_pp.utils.torch_compat import DisableTorchDispatch, DisableTorchFunction
 from lightning_pp.utils.trees import map_leaves
 
 Facts = dict[Any, dict[int, Fact]]
-"""By `Call.key`, then by the count in its address. Where the count makes no difference there is one, under `ALWAYS`."""
+"""By `TorchCall.key`, then by the count in the address, or under `ALWAYS` if the count makes no difference."""
 
 ALWAYS = -1
 NUDGE = 101
@@ -39,7 +39,7 @@ class _Source(NamedTuple):
 
 @dataclass
 class _Record:
-    call: Call
+    call: TorchCall
     inputs: list[_Source]
     shapes: list[Shape] = field(default_factory=list)
     floating: bool = False
@@ -74,7 +74,7 @@ class Survey(Watcher):
         self.metric_results.append(self.unseen(partial(method, *args, **kwargs)))
         return self.metric_results[-1]
 
-    def _read(self, call: Call, read: Callable[[], Any]) -> Any:
+    def _read(self, call: TorchCall, read: Callable[[], Any]) -> Any:
         result = read()
         if self._leader is not None:
             return self._leader.reads.get(call.address, result)
@@ -82,18 +82,18 @@ class Survey(Watcher):
             result = self.reads[call.address] = result + NUDGE if call.address in self.nudged else result
         return result
 
-    def _operate(self, call: Call, function: Callable[..., Any], proceed: Proceed) -> Any:
+    def _operate(self, call: TorchCall, function: Callable[..., Any], proceed: Proceed) -> Any:
         assert self.laboratory is not None
         function = self.laboratory.observed(call, function, self.rows, None)
         return self._record(call, partial(proceed, call.full_name, function, call.args, call.kwargs))
 
-    def _enclosed(self, call: Call, proceed: Callable[[], Any]) -> Any:
+    def _enclosed(self, call: TorchCall, proceed: Callable[[], Any]) -> Any:
         return self._record(call, partial(self.unseen, proceed))
 
-    def _block(self, call: Call, index: int, proceed: Callable[[], Any]) -> Any:
+    def _block(self, call: TorchCall, index: int, proceed: Callable[[], Any]) -> Any:
         return self._record(call, proceed)
 
-    def _record(self, call: Call, proceed: Callable[[], Any]) -> Any:
+    def _record(self, call: TorchCall, proceed: Callable[[], Any]) -> Any:
         record = _Record(call, [self.label(tensor) or _Source(tuple(tensor.shape)) for tensor in call.tensors])
         result = proceed()
         outputs = call.outputs(result)

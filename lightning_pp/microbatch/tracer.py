@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from lightning_pp.microbatch import operations, recipes
-from lightning_pp.microbatch.graph import Fact, Kept, Kind, Node, Totals, inherited
+from lightning_pp.microbatch.graph import Fact, Kept, Node, Role, Totals, inherited
 from lightning_pp.microbatch.journal import Journal
 from lightning_pp.microbatch.laboratory import Laboratory
 from lightning_pp.microbatch.rewriting import Outcome, Rewriter, keep
 from lightning_pp.microbatch.survey import ALWAYS, NUDGE, Facts
-from lightning_pp.microbatch.watching import Address, Call, Labels, Proceed, Watcher, numbers_in
+from lightning_pp.microbatch.watching import Address, Labels, Proceed, TorchCall, Watcher, numbers_in
 from lightning_pp.utils.trees import map_leaves, tensors_in
 
-_PLAIN = (Kind.SHARED, Kind.ROWS, Kind.POSITIONS)
+_PLAIN = (Role.SHARED, Role.ROWS, Role.POSITIONS)
 
 
 @dataclass
-class Shared:
+class BatchTrace:
     """What the tracers of one batch have in common.
 
     Attributes:
@@ -75,7 +75,7 @@ class Tracer(Watcher):
         suspect: The first place at which rows went to Python, where nothing can be followed.
     """
 
-    def __init__(self, shared: Shared, index: int, *, tolerant: bool, laboratory: Laboratory | None = None) -> None:
+    def __init__(self, shared: BatchTrace, index: int, *, tolerant: bool, laboratory: Laboratory | None = None) -> None:
         super().__init__(tolerant=tolerant, laboratory=laboratory)
         self.shared, self.rows = shared, shared.sizes[index]
         self.novelty: str | None = None
@@ -91,7 +91,7 @@ class Tracer(Watcher):
 
     def adopt(self, leaf: Tensor, whole: Tensor | None) -> None:
         """Label a tensor of the micro-batch. Without `whole`, it is one row's own."""
-        node = Node(self, Kind.ROWS, 0, 0, whole) if whole is not None else Node(self, Kind.OPAQUE, None, 0)
+        node = Node(self, Role.ROWS, 0, 0, whole) if whole is not None else Node(self, Role.OPAQUE, None, 0)
         node.why = "the batch has a list with a tensor for each row" if whole is None else None
         self.shared.labels.set(leaf, node)
 
@@ -105,32 +105,32 @@ class Tracer(Watcher):
         node: Node | None = self.shared.labels.get(tensor)
         if node is None:
             return Node(
-                self, Kind.SHARED, None, 0, None if isinstance(tensor, nn.Parameter) else recipes.constant(tensor)
+                self, Role.SHARED, None, 0, None if isinstance(tensor, nn.Parameter) else recipes.constant(tensor)
             )
-        if node.owner is not self and node.kind is not Kind.SHARED:
-            node = Node(self, Kind.OPAQUE, node.dim, 0)
+        if node.owner is not self and node.role is not Role.SHARED:
+            node = Node(self, Role.OPAQUE, node.dim, 0)
             node.why = "the step carries a tensor from one batch to the next"
         elif node.block is not None and node.block != self._inside:
             self.shared.watched.add(node.block[0])
         return node
 
-    def _fact(self, call: Call, inputs: list[Node]) -> Fact | None:
+    def _fact(self, call: TorchCall, inputs: list[Node]) -> Fact | None:
         each = self.shared.facts.get(call.key(tuple([node.dim for node in inputs])))
         return None if each is None else each.get(ALWAYS) or each.get(call.address[2])
 
-    def _unknown(self, call: Call, inputs: list[Node]) -> Outcome:
+    def _unknown(self, call: TorchCall, inputs: list[Node]) -> Outcome:
         if (why := inherited(call.name, inputs, call.place)) is not None:
-            return Outcome(Kind.OPAQUE, why=why)
-        if not call.in_place and all(node.kind is Kind.SHARED for node in inputs):
-            return Outcome(Kind.SHARED)
+            return Outcome(Role.OPAQUE, why=why)
+        if not call.in_place and all(node.role is Role.SHARED for node in inputs):
+            return Outcome(Role.SHARED)
         self.novelty = self.novelty or f"{call.place()} is reached on some batches only"
-        return Outcome(Kind.OPAQUE, why=self.novelty)
+        return Outcome(Role.OPAQUE, why=self.novelty)
 
-    def _operate(self, call: Call, function: Callable[..., Any], proceed: Proceed) -> Any:
+    def _operate(self, call: TorchCall, function: Callable[..., Any], proceed: Proceed) -> Any:
         inputs = [self._input(tensor) for tensor in call.tensors]
         fact = self._fact(call, inputs)
         if (form := operations.form_only(call.name)) is not None and form < len(inputs):
-            inputs[form] = Node(self, Kind.SHARED, None, 0, recipes.form_of(call.tensors[form]))
+            inputs[form] = Node(self, Role.SHARED, None, 0, recipes.form_of(call.tensors[form]))
         constants: list[Any] = []
         given = function
         if fact is not None:
@@ -158,7 +158,7 @@ class Tracer(Watcher):
 
     def _label(
         self,
-        call: Call,
+        call: TorchCall,
         fact: Fact | None,
         inputs: list[Node],
         outputs: list[Tensor],
@@ -175,17 +175,17 @@ class Tracer(Watcher):
         suspect = self.suspect
         if self.shared.lenient:
             suspect = next((node.suspect for node in inputs if node.suspect), suspect)
-        self._eventful |= outcome.kind not in _PLAIN
-        self.straight &= not rewritten and outcome.kind is not Kind.DERIVED and outcome.kind is not Kind.OPAQUE
+        self._eventful |= outcome.role not in _PLAIN
+        self.straight &= not rewritten and outcome.role is not Role.DERIVED and outcome.role is not Role.OPAQUE
         nodes = []
         for index, tensor in enumerate(outputs):
             dim = fact.dims[index] if fact is not None and index < len(fact.dims) else None
-            kind = Kind.SHARED if dim is None and outcome.kind in _PLAIN else outcome.kind
+            role = Role.SHARED if dim is None and outcome.role in _PLAIN else outcome.role
             recipe = outcome.recipe._replace(output=index) if outcome.recipe is not None and index else outcome.recipe
-            node = Node(self, kind, dim, signature + index, recipe)
+            node = Node(self, role, dim, signature + index, recipe)
             node.why, node.suspect, node.block, node.depth = outcome.why, suspect, self._inside, depth
-            if self.shared.lenient and kind is Kind.OPAQUE and dim is not None:
-                node.kind, node.suspect = Kind.ROWS, suspect or outcome.why
+            if self.shared.lenient and role is Role.OPAQUE and dim is not None:
+                node.role, node.suspect = Role.ROWS, suspect or outcome.why
             nodes.append(node)
             # A cast that had nothing to do returns its argument, and a weight must not become this micro-batch's own.
             older = (
@@ -196,26 +196,26 @@ class Tracer(Watcher):
         if self.laboratory is not None:
             rounds, floating = any(t.is_floating_point() for t in call.tensors), fact is None or fact.floating
             sampled = not call.name.startswith("block ") and not call.name.endswith(".apply")
-            mixes = outcome.kind is Kind.OPAQUE and any(node.kind is Kind.ROWS for node in nodes)
+            mixes = outcome.role is Role.OPAQUE and any(node.role is Role.ROWS for node in nodes)
             place = partial(str, call.place())
             self.traced.append(Traced(call.address, place, inputs, nodes, floating, rounds, sampled, rewritten, mixes))
         return nodes
 
-    def _read(self, call: Call, read: Callable[[], Any]) -> Any:
+    def _read(self, call: TorchCall, read: Callable[[], Any]) -> Any:
         inputs, result = [self._input(tensor) for tensor in call.tensors], read()
         self.straight, self._eventful = False, True  # Whatever it reads may one day change its path.
-        if all(node.kind is Kind.SHARED for node in inputs):
+        if all(node.role is Role.SHARED for node in inputs):
             return result
-        if len(inputs) == 1 and inputs[0].kind in (Kind.ESTIMATE, Kind.DERIVED) and isinstance(result, (int, float)):
+        if len(inputs) == 1 and inputs[0].role in (Role.ESTIMATE, Role.DERIVED) and isinstance(result, (int, float)):
             if call.address in self.shared.nudged and self._first:
-                result += NUDGE if inputs[0].kind is Kind.DERIVED else NUDGE * self.rewriter.scale
+                result += NUDGE if inputs[0].role is Role.DERIVED else NUDGE * self.rewriter.scale
             self.reads.append(Read(result, inputs[0], call.place(), call.address))
         elif self.suspect is None:
-            opaque = next((node.why for node in inputs if node.kind is Kind.OPAQUE), None)
+            opaque = next((node.why for node in inputs if node.role is Role.OPAQUE), None)
             self.suspect = opaque or f"{call.place()} hands values of the rows to Python"
         return result
 
-    def _enclosed(self, call: Call, proceed: Callable[[], Any]) -> Any:
+    def _enclosed(self, call: TorchCall, proceed: Callable[[], Any]) -> Any:
         inputs = [self._input(tensor) for tensor in call.tensors]
         fact = self._fact(call, inputs)
         outcome = (
@@ -240,7 +240,7 @@ class Tracer(Watcher):
                     node = self._input(tensor)
                     dims.append(node.dim)
                     signature.append(node.signature)
-                    if node.kind not in _PLAIN:
+                    if node.role not in _PLAIN:
                         why = why or node.why or f"block {index} takes a statistic of the batch"
         site = 0, f"block {index}"
         count = self._counts[site] = self._counts.get(site, -1) + 1
@@ -253,12 +253,12 @@ class Tracer(Watcher):
         for at, tensor in enumerate(outputs):
             dim = fact.dims[at] if fact is not None and at < len(fact.dims) else None
             opaque = why is not None and not (self.shared.lenient and dim is not None)
-            node = Node(self, Kind.OPAQUE if opaque else Kind.SHARED if dim is None else Kind.ROWS, dim, number + at)
+            node = Node(self, Role.OPAQUE if opaque else Role.SHARED if dim is None else Role.ROWS, dim, number + at)
             node.why, node.suspect = why, self.suspect or why
             self.shared.labels.set(tensor, node)
         return result
 
-    def _block(self, call: Call, index: int, proceed: Callable[[], Any]) -> Any:
+    def _block(self, call: TorchCall, index: int, proceed: Callable[[], Any]) -> Any:
         inputs = [self._input(tensor) for tensor in call.tensors]
         fact = self._fact(call, inputs)
         self._blocks += 1
@@ -268,10 +268,10 @@ class Tracer(Watcher):
             inputs += [self._input(tensor) for tensor in outputs]
         finally:
             self._inside, self.rewriter.in_block = None, False
-        if self._eventful or fact is None or fact.obstacle or any(node.kind not in _PLAIN for node in inputs):
+        if self._eventful or fact is None or fact.obstacle or any(node.role not in _PLAIN for node in inputs):
             self.shared.watched.add(index)
         if index not in self.shared.watched:  # Only in a trial. From here on it is as if the inside had not been seen.
-            nodes = self._label(call, fact, inputs, outputs, Outcome(Kind.ROWS), [])
+            nodes = self._label(call, fact, inputs, outputs, Outcome(Role.ROWS), [])
             for node, inner in zip(nodes, inputs[len(inputs) - len(outputs) :], strict=True):
                 node.signature = inner.signature  # The next part may know by then that the block is watched.
         return result
@@ -293,7 +293,7 @@ class Tracer(Watcher):
         result = self.unseen(partial(method, *args, **kwargs))
         for index, tensor in enumerate(tensors_in(result)):
             whole = Kept(None, lambda _, at=index: tensors_in(self.shared.metric_results[number])[at])  # type: ignore[misc]
-            node = Node(self, Kind.DERIVED, None, hash((number, index)), whole)
+            node = Node(self, Role.DERIVED, None, hash((number, index)), whole)
             node.why = "the value of a metric is no sum or mean over rows"
             self.shared.labels.set(tensor, node)
         return result

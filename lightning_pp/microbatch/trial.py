@@ -53,7 +53,7 @@ class Host(Protocol):
 
     device: torch.device
     used_logger: bool
-    relayed: bool
+    has_pipeline: bool
     leads: bool  # It is the first rank of its pipeline.
 
     def snapshot(self, *, thorough: bool) -> Snapshot: ...
@@ -118,7 +118,7 @@ class Trial:
 
     @phase(Phase.TRIAL)
     def decide(self, order: Sequence[int], rows: int, nudged: Collection[Address]) -> Verdict:
-        """Try the first `rows` of the batch's rows in this `order`. `nudged` is as in `Shared`."""
+        """Try the first `rows` of the batch's rows in this `order`. `nudged` is as in `BatchTrace`."""
         host, self._nudged = self._host, nudged
         host.prepare()
         self._snapshot = host.snapshot(thorough=True)
@@ -161,7 +161,7 @@ class Trial:
         found = host.gather((laboratory.half, edits))
         half, rules = any(each[0] for each in found), Rules(None, self._insist, least_rows=least)
         rules.edits_batch, rules.tolerance = any(each[1] for each in found), _VALUE_TOLERANCE[half]
-        rules.assigned = {c.identity: c.place.container for c in whole.changes if c.key is not MISSING}
+        rules.assigned = {c.identity: c.location.container for c in whole.changes if c.key is not MISSING}
 
         notes: Notes = {}
         if self._traced:
@@ -182,7 +182,7 @@ class Trial:
         distance, norm = (math.sqrt(math.fsum(each[index] for each in sums)) for index in (0, 1))
         difference = distance / norm if norm else math.inf if distance else 0.0
         self._agree(stop=False)
-        if self._traced and host.relayed and not self._reasons:
+        if self._traced and host.has_pipeline and not self._reasons:
             self._try_size(survey, probe, rows)
         if not self._reasons and not difference <= _GRADIENT_TOLERANCE[half]:
             self._reasons.append("the gradients of a few rows differ when they are cut")
@@ -191,7 +191,7 @@ class Trial:
         rules.watched.update(*host.gather(list(rules.watched)))
         reason = self._reasons[0] if self._reasons else None
         verdict = Verdict(reason, rules if self._insist or reason is None else None, difference)
-        verdict.growing = [change.name for change in whole.changes if change.grown and not change.place.owned]
+        verdict.growing = [change.name for change in whole.changes if change.grown and not change.location.owned]
         made = any(
             (c.old is MISSING or c.old is None) and isinstance(c.new, list) for c in whole.changes if not c.grown
         )
@@ -230,7 +230,7 @@ class Trial:
                 problems += [cut.repeat_metric_calls(whole), cut.merger.wrong_branch()]
             problems.append(cut.merge_state(self._snapshot.changes(), whole, write=not self._insist))
             cut.merge_reports(outputs, logged, whole)
-            plain = all(tracer.straight for tracer in cut.tracers) and not any(c.place.owned for c in whole.changes)
+            plain = all(tracer.straight for tracer in cut.tracers) and not any(c.location.owned for c in whole.changes)
             rules.straight = self._traced and plain
             cut.close()
         self._reasons += filter(None, problems)

@@ -37,7 +37,7 @@ class Obstacle(Exception):
     """Stops a step that does what must not be tried or repeated."""
 
 
-class Call:
+class TorchCall:
     """One torch call. `options` are the arguments that choose what it does, such as `reduction` or a sum's `dim`."""
 
     __slots__ = ("address", "args", "code", "full_name", "in_place", "kwargs", "line", "name", "options", "tensors")
@@ -138,7 +138,7 @@ class Watcher:
             self.laboratory.before(self, name, args, kwargs)
         if self.hidden:
             return proceed(name, function, args, kwargs)
-        call = self._address(Call(name, args, kwargs))
+        call = self._address(TorchCall(name, args, kwargs))
         if call.name in READS and name not in _CASTS:
             return self._read(call, partial(proceed, name, function, args, kwargs))
         return self._operate(call, function, proceed)
@@ -147,12 +147,12 @@ class Watcher:
         """An autograd function has a backward pass of its own, so nothing inside it may be changed."""
         if self.hidden:
             return proceed()
-        return self._enclosed(self._address(Call(name, args, kwargs)), proceed)
+        return self._enclosed(self._address(TorchCall(name, args, kwargs)), proceed)
 
     def block(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Callable[[], Any]) -> Any:
         if self.hidden:
             return proceed()
-        return self._block(self._address(Call(f"block {index}", args, kwargs), sited=False), index, proceed)
+        return self._block(self._address(TorchCall(f"block {index}", args, kwargs), sited=False), index, proceed)
 
     def unseen(self, work: Callable[[], Any]) -> Any:
         self.hidden += 1
@@ -176,19 +176,19 @@ class Watcher:
         """The outermost call of a metric's method."""
         raise NotImplementedError
 
-    def _operate(self, call: Call, function: Callable[..., Any], proceed: Proceed) -> Any:
+    def _operate(self, call: TorchCall, function: Callable[..., Any], proceed: Proceed) -> Any:
         raise NotImplementedError
 
-    def _read(self, call: Call, read: Callable[[], Any]) -> Any:
+    def _read(self, call: TorchCall, read: Callable[[], Any]) -> Any:
         raise NotImplementedError
 
-    def _enclosed(self, call: Call, proceed: Callable[[], Any]) -> Any:
+    def _enclosed(self, call: TorchCall, proceed: Callable[[], Any]) -> Any:
         raise NotImplementedError
 
-    def _block(self, call: Call, index: int, proceed: Callable[[], Any]) -> Any:
+    def _block(self, call: TorchCall, index: int, proceed: Callable[[], Any]) -> Any:
         raise NotImplementedError
 
-    def _address(self, call: Call, *, sited: bool = True) -> Call:
+    def _address(self, call: TorchCall, *, sited: bool = True) -> TorchCall:
         site, call.code, call.line = 0, None, 0
         frame: FrameType | None = sys._getframe(2) if sited else None
         while frame is not None:

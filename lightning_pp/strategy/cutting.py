@@ -132,7 +132,7 @@ class Cutting:
             return False
 
         self.host.arguments, options = batch.arguments, self._options
-        compiled = not self.host.relayed and any(is_compiled(m) for _, m in self._model.model_blocks.shells)
+        compiled = not self.host.has_pipeline and any(is_compiled(m) for _, m in self._model.model_blocks.shells)
         earlier = self.verdict.rules if self.verdict else None
         traced = options.microbatch_weight is None and not compiled
         trial = Trial(
@@ -223,13 +223,13 @@ class Cutting:
         assert self.verdict is not None and self.verdict.rules is not None
         watched, switched = self.verdict.rules.watched, None
         for change in self._snapshot.refresh():
-            blocks = self._block_settings.get(id(change.place.container), (None, set()))[1] - watched
+            blocks = self._block_settings.get(id(change.location.container), (None, set()))[1] - watched
             replaced = isinstance(change.new, Tensor) and isinstance(change.old, Tensor)
             if replaced or change.identity in self.verdict.rules.assigned:  # The step itself sets those.
                 continue
             if blocks and type(change.new) in (int, float):  # A branch on it could come at any value.
                 watched |= blocks
-            if (blocks and not change.grown) or (not change.place.owned and type(change.new) in (bool, str)):
+            if (blocks and not change.grown) or (not change.location.owned and type(change.new) in (bool, str)):
                 switched = f"{change.name} is changed between batches"
         if switched:
             return switched

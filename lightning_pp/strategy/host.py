@@ -40,7 +40,7 @@ class StepHost:
         self.arguments: tuple[Any, ...] = ()
         self.asked: set[str] = set()
         self.used_logger = False
-        self.relayed, self.leads = engine.mesh.pipeline_size > 1, engine.mesh.pipeline_rank == 0
+        self.has_pipeline, self.leads = engine.mesh.pipeline_size > 1, engine.mesh.pipeline_rank == 0
         self._trainer, self._model = trainer, engine.model
         self._package = lightning_compat.package_of(engine.model.module)
 

@@ -33,7 +33,7 @@ class Overlap:
     """
 
     def __init__(self, trainer: Any, host: StepHost) -> None:
-        option = host.relayed and host.engine.model.options.overlap_accumulation
+        option = host.has_pipeline and host.engine.model.options.overlap_accumulation
         self.on = option is True
         self.obstacle: str | None = None
         self._trainer, self._engine, self._host = trainer, host.engine, host
@@ -47,7 +47,7 @@ class Overlap:
             return self._train_guarded(work, settings, self._snapshot)
         if self._observations and self._trainer.accumulate_grad_batches > 1:
             self._observe(work, settings)
-        elif not self._host.relayed:
+        elif not self._host.has_pipeline:
             with self._host.logs.at_once():
                 train_whole(work, self._host, settings)
         else:
@@ -68,7 +68,7 @@ class Overlap:
         # Each stage takes the batches in order, so what happens at one place in the step keeps its order.
         chunks = [chunk for chunk in plan.route.chunks if chunk is not None]
         if len(set(chunks)) == len(chunks):
-            self._written = {c.name for c in snapshot.changes() if isinstance(c.place.container, Tensor)}
+            self._written = {c.name for c in snapshot.changes() if isinstance(c.location.container, Tensor)}
             self._written.update(*host.gather(list(self._written | window.watchers[0].written)))
         self.obstacle = next(filter(None, host.gather(next(iter(found + window.obstacles(self._written)), None))), None)
         self.on = self.obstacle is None
@@ -126,8 +126,8 @@ class _Window:
         found += ["the step draws from Python's or NumPy's generator"] * self._drew
         found += [f"the step changes {name}" for watcher in self.watchers for name in sorted(watcher.written - written)]
         for change in self._snapshot.changes():
-            in_order = not change.place.owned or len(change.new) <= len(self._work) if change.grown else False
-            if not in_order and not (change.name in written and isinstance(change.place.container, Tensor)):
+            in_order = not change.location.owned or len(change.new) <= len(self._work) if change.grown else False
+            if not in_order and not (change.name in written and isinstance(change.location.container, Tensor)):
                 found.append(f"the step changes {change.name}")
         return found
 

@@ -35,7 +35,7 @@ _RATE = 2.0**50
 
 
 @dataclass
-class Trial:
+class CheckRun:
     """The trial under the strategy comes first. It leaves its batches and weights in `folder` for the others.
 
     Attributes:
@@ -77,7 +77,7 @@ class Trial:
         return torch.load(self.folder / self.name, mmap=True)
 
     def _make_trainer(self) -> Any:
-        package, divided = self._package, self.microbatches is None
+        package, partitioned = self._package, self.microbatches is None
         environments = importlib.import_module(f"{package.__name__}.plugins.environments")
         callback = package.callbacks.LambdaCallback(
             on_train_batch_start=lambda *_: self._start(),
@@ -87,7 +87,7 @@ class Trial:
         return package.Trainer(
             accelerator="cpu",
             devices=dist.get_world_size(),
-            strategy=PipelineShardingStrategy(**vars(self.project.options) | self.changes) if divided else "auto",
+            strategy=PipelineShardingStrategy(**vars(self.project.options) | self.changes) if partitioned else "auto",
             plugins=[environments.LightningEnvironment()],  # Not SLURM's, even inside a job.
             precision=self.precision,
             accumulate_grad_batches=self.project.accumulation,
@@ -147,11 +147,11 @@ class Trial:
             setattr(model, hook, MethodType(getattr(self._package.LightningModule, hook), model))
 
     def _replace_step(self) -> None:
-        original, divided = self._model.training_step, self.microbatches is None
+        original, partitioned = self._model.training_step, self.microbatches is None
 
         def seeded(*args: Any) -> Any:
             # The strategy's own trial has to see the step as it is.
-            watcher = self._trainer.strategy._state.engine.current_watcher() if divided else None
+            watcher = self._trainer.strategy._state.engine.current_watcher() if partitioned else None
             if watcher is None or watcher.laboratory is None:
                 fixed_rng.reseed()
             return original(*args)
@@ -168,7 +168,7 @@ class Trial:
             loss = (torch.zeros(()) if loss is None else loss.detach()).requires_grad_()
             return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
-        self._model.training_step = functools.wraps(original)(seeded if divided else accumulating)
+        self._model.training_step = functools.wraps(original)(seeded if partitioned else accumulating)
 
     def _backward(self, output: Any, weight: float) -> Any:
         fresh = torch.Generator().manual_seed(0).get_state()
