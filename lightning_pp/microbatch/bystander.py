@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_pp.microbatch.calls import Obstacle, Proceed
 from lightning_pp.microbatch.operations import writes_in_place
-from lightning_pp.microbatch.watching import Labels, Obstacle, Proceed, Watcher
+from lightning_pp.microbatch.watching import Labels, Watcher
 from lightning_pp.utils.trees import tensors_in
 
 _VIEWS = frozenset({"data", "detach", "__getitem__", "view", "T", "t", "flatten", "narrow"})

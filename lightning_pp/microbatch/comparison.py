@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from lightning_pp.microbatch.calls import Address
 from lightning_pp.microbatch.graph import Node, Role, inherited
 from lightning_pp.microbatch.laboratory import Note, Samples
 from lightning_pp.microbatch.operations import REARRANGING, is_linear
 from lightning_pp.microbatch.tracer import Traced, Tracer
-from lightning_pp.microbatch.watching import Address
 from lightning_pp.utils.dtypes import widened
 from lightning_pp.utils.grad_hooks import OwnHook
 

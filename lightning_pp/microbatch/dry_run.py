@@ -11,8 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_pp.microbatch.calls import Obstacle, Proceed, TorchCall, numbers_in
 from lightning_pp.microbatch.survey import Survey, plain
-from lightning_pp.microbatch.watching import Obstacle, Proceed, TorchCall, Watcher, numbers_in
+from lightning_pp.microbatch.watching import Watcher
 from lightning_pp.utils.torch_compat import DisableTorchFunction
 from lightning_pp.utils.trees import map_leaves
 

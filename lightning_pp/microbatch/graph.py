@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_pp.microbatch.calls import TorchCall
 from lightning_pp.microbatch.operations import INDEXING
 from lightning_pp.utils.trees import map_leaves, tensors_in
+
+LONGEST_RECIPE = 100
 
 
 class Role(enum.Enum):
@@ -94,6 +98,27 @@ class Node:
         self.why: str | None = None
         self.suspect: str | None = None
         self.block: tuple[int, int] | None = None
+
+
+def constant(tensor: Tensor) -> Recipe:
+    return Recipe(lambda: tensor, (), {}, ())
+
+
+def form_of(tensor: Tensor) -> Recipe:
+    shape, dtype, device = tensor.shape, tensor.dtype, tensor.device
+    return Recipe(lambda: torch.empty((), dtype=dtype, device=device).expand(shape), (), {}, ())
+
+
+def template(call: TorchCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    positions = itertools.count()
+    return map_leaves((call.args, call.kwargs), Tensor, lambda _: Operand(next(positions)))
+
+
+def recipe_for(call: TorchCall, function: Callable[..., Any], inputs: list[Node]) -> Recipe | None:
+    for node in inputs:
+        if node.recipe is None or node.depth > LONGEST_RECIPE:
+            return None
+    return Recipe(function, *template(call), inputs, call.in_place)
 
 
 def inherited(name: str, inputs: Sequence[Node], place: Callable[[], str]) -> str | None:

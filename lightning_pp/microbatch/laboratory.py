@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from lightning_pp.microbatch.calls import Address, Obstacle, TorchCall
 from lightning_pp.microbatch.draws import fixed_draw
 from lightning_pp.microbatch.journal import Journal, is_here
-from lightning_pp.microbatch.watching import Address, Obstacle, TorchCall
 from lightning_pp.utils.dtypes import HALF
 from lightning_pp.utils.torch_compat import (
     DisableTorchDispatch,

@@ -18,12 +18,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_pp.microbatch import operations, recipes
-from lightning_pp.microbatch.graph import Fact, Kept, Node, Recipe, Role, Totals, inherited
+from lightning_pp.microbatch import operations
+from lightning_pp.microbatch.calls import Address, Proceed, TorchCall
+from lightning_pp.microbatch.graph import (
+    LONGEST_RECIPE,
+    Fact,
+    Kept,
+    Node,
+    Recipe,
+    Role,
+    Totals,
+    inherited,
+    recipe_for,
+    template,
+)
 from lightning_pp.microbatch.merging import mean
-from lightning_pp.microbatch.reductions import Reductions
 from lightning_pp.microbatch.survey import DYNAMIC
-from lightning_pp.microbatch.watching import Proceed, TorchCall
+from lightning_pp.utils.dtypes import widened
 from lightning_pp.utils.torch_compat import is_forward_ad_enabled, saved_tensors_hooks
 
 _KEPT_ELEMENTS = 1 << 16  # Of rows that are copied for the sake of a report.
@@ -112,9 +123,9 @@ class Rewriter:
             return self._reduction(call, fact, inputs, function, proceed)
         if gives_rows:
             positions = fact.positional or (Role.POSITIONS in roles and Role.ROWS not in roles)
-            recipe = None if fact.random or proceed is None else recipes.recipe_for(call, function, inputs)
+            recipe = None if fact.random or proceed is None else recipe_for(call, function, inputs)
             return Outcome(Role.POSITIONS if positions else Role.ROWS, recipe=recipe)
-        recipe = None if proceed is None else recipes.recipe_for(call, function, inputs)
+        recipe = None if proceed is None else recipe_for(call, function, inputs)
         if not fact.random:
             return Outcome(Role.SHARED, recipe=recipe)
         if recipe is None:
@@ -158,14 +169,14 @@ class Rewriter:
         why = next((node.why for node in inputs if node.role is Role.DERIVED), None) or f"{call.place()} {problem}"
         pairs = list(zip(inputs, call.tensors, strict=True))
         large = any(node.role is not Role.DERIVED and tensor.numel() > _KEPT_ELEMENTS for node, tensor in pairs)
-        long = any(node.role is Role.DERIVED and node.depth > recipes.LONGEST_RECIPE for node in inputs)
+        long = any(node.role is Role.DERIVED and node.depth > LONGEST_RECIPE for node in inputs)
         if proceed is None or large or long:
             return Outcome(Role.OPAQUE, why=why)
         operands = [
             node if node.role is Role.DERIVED else Kept(keep(tensor, proceed), self._combiner(node))
             for node, tensor in pairs
         ]
-        return Outcome(Role.DERIVED, recipe=Recipe(function, *recipes.template(call), operands, call.in_place), why=why)
+        return Outcome(Role.DERIVED, recipe=Recipe(function, *template(call), operands, call.in_place), why=why)
 
     def _combiner(self, node: Node) -> Callable[[list[Any]], Tensor]:
         if node.role is Role.ESTIMATE:
@@ -176,3 +187,54 @@ class Rewriter:
 def keep(tensor: Tensor, proceed: Proceed) -> Tensor:
     """A copy that every rank has once the step has ended."""
     return proceed("keep", lambda tensor: tensor.detach().clone(), (tensor,), {})
+
+
+class Reductions:
+    """For the micro-batch that has `rows` rows from `start` on."""
+
+    def __init__(self, totals: Totals, start: int, rows: int) -> None:
+        self.scale = totals.rows / rows
+        self._totals, self._start, self._rows = totals, start, rows
+
+    def scaled(self, function: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        return function(*args, **kwargs) * self.scale
+
+    def _all_rows(self, address: Address, node: Node) -> Tensor:
+        totals = self._totals
+        return totals.once(("rows", address), lambda: totals.all_rows(node, self._rows))
+
+    def total(self, address: Address, node: Node, function: Any, args: Any, kwargs: Any) -> Any:
+        total = self._totals.once(address, lambda: function(self._all_rows(address, node), *args, **kwargs))
+        return total.clone() if isinstance(total, Tensor) else type(total)([item.clone() for item in total])
+
+    def checked(self, call: TorchCall, node: Node, result: Callable[[], Any], rows: Tensor, *_: Any, **__: Any) -> Any:
+        """`result`, which was computed from the recipe of `node`. A write through a view may have outdated that."""
+        assert node.dim is not None
+        each = rows.shape[node.dim] // self._rows
+        expected = self._all_rows(call.address, node).narrow(node.dim, self._start * each, self._rows * each)
+        same = expected.isclose(rows, 1e-3, 1e-5, equal_nan=True) if rows.is_floating_point() else expected == rows
+        self._totals.checks.append((~same.all(), f"{call.place()} needs a count that is not known beforehand"))
+        return result()
+
+    def class_loss(
+        self, call: TorchCall, node: Node, function: Any, scores: Tensor, target: Tensor, **kwargs: Any
+    ) -> Any:
+        weight, ignored = kwargs.get("weight"), kwargs.get("ignore_index", -100)
+        if node.recipe is None:  # The targets are not known beforehand, so all of them have to count alike.
+            uneven = (target == ignored).any() | (False if weight is None else (weight != weight[0]).any())
+            self._totals.checks.append((uneven, f"{call.place()} needs a count that is not known beforehand"))
+            return function(scores, target, **kwargs)
+
+        def count() -> Tensor:
+            targets = self._all_rows(call.address, node)
+            valid = targets != ignored
+            return valid.sum() if weight is None else (weight[targets * valid] * valid).sum(dtype=torch.float64)
+
+        total = self.checked(call, node, partial(self._totals.once, call.address, count), target)
+        losses = function(scores, target, **{**kwargs, "reduction": "none"})
+        wide = widened(losses.dtype)
+        return (losses.sum(dtype=wide) * self.scale / total.to(wide)).to(losses.dtype)
+
+    def drawn_once(self, call: TorchCall, function: Any, *args: Any, **kwargs: Any) -> Tensor:
+        first = self._totals.once(call.address, lambda: function(*args, **kwargs).clone())
+        return args[0].copy_(first) if call.in_place else first.clone()

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_pp.microbatch.calls import Address, Proceed, TorchCall
 from lightning_pp.microbatch.graph import Fact
 from lightning_pp.microbatch.laboratory import Laboratory, Note
 from lightning_pp.microbatch.operations import SCALINGS, bound_on_rows
-from lightning_pp.microbatch.watching import Address, Labels, Proceed, TorchCall, Watcher
+from lightning_pp.microbatch.watching import Labels, Watcher
 from lightning_pp.utils.torch_compat import DisableTorchDispatch, DisableTorchFunction
 from lightning_pp.utils.trees import map_leaves
 

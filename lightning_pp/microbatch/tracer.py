@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from lightning_pp.microbatch import operations, recipes
-from lightning_pp.microbatch.graph import Fact, Kept, Node, Role, Totals, inherited
+from lightning_pp.microbatch import operations
+from lightning_pp.microbatch.calls import Address, Proceed, TorchCall, numbers_in
+from lightning_pp.microbatch.graph import Fact, Kept, Node, Role, Totals, constant, form_of, inherited
 from lightning_pp.microbatch.journal import Journal
 from lightning_pp.microbatch.laboratory import Laboratory
 from lightning_pp.microbatch.rewriting import Outcome, Rewriter, keep
 from lightning_pp.microbatch.survey import ALWAYS, NUDGE, Facts
-from lightning_pp.microbatch.watching import Address, Labels, Proceed, TorchCall, Watcher, numbers_in
+from lightning_pp.microbatch.watching import Labels, Watcher
 from lightning_pp.utils.trees import map_leaves, tensors_in
 
 _PLAIN = (Role.SHARED, Role.ROWS, Role.POSITIONS)
@@ -104,9 +105,7 @@ class Tracer(Watcher):
     def _input(self, tensor: Tensor) -> Node:
         node: Node | None = self.shared.labels.get(tensor)
         if node is None:
-            return Node(
-                self, Role.SHARED, None, 0, None if isinstance(tensor, nn.Parameter) else recipes.constant(tensor)
-            )
+            return Node(self, Role.SHARED, None, 0, None if isinstance(tensor, nn.Parameter) else constant(tensor))
         if node.owner is not self and node.role is not Role.SHARED:
             node = Node(self, Role.OPAQUE, node.dim, 0)
             node.why = "the step carries a tensor from one batch to the next"
@@ -130,7 +129,7 @@ class Tracer(Watcher):
         inputs = [self._input(tensor) for tensor in call.tensors]
         fact = self._fact(call, inputs)
         if (form := operations.form_only(call.name)) is not None and form < len(inputs):
-            inputs[form] = Node(self, Role.SHARED, None, 0, recipes.form_of(call.tensors[form]))
+            inputs[form] = Node(self, Role.SHARED, None, 0, form_of(call.tensors[form]))
         constants: list[Any] = []
         given = function
         if fact is not None:

@@ -23,13 +23,14 @@ from torch import Tensor
 
 from lightning_pp.microbatch import comparison
 from lightning_pp.microbatch.batch import CutBatch, Observed, Rules, loss_problem
+from lightning_pp.microbatch.calls import Address
 from lightning_pp.microbatch.cutter import Cutter, tensors
 from lightning_pp.microbatch.dry_run import DryRun
 from lightning_pp.microbatch.laboratory import Laboratory, Note
 from lightning_pp.microbatch.metrics import MetricCalls
 from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.microbatch.survey import Survey, drops_a_dimension, find_facts
-from lightning_pp.microbatch.watching import Address, Watcher
+from lightning_pp.microbatch.watching import Watcher
 from lightning_pp.utils import rng
 from lightning_pp.utils.grad_hooks import is_hooked
 from lightning_pp.utils.loss import loss_of

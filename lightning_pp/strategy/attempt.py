@@ -14,12 +14,13 @@ from torch import Tensor
 
 from lightning_pp.engine.engine import BatchSettings, GradientPhase, Microbatch, SavePoint
 from lightning_pp.microbatch.batch import CutBatch, Rules
+from lightning_pp.microbatch.calls import Address
 from lightning_pp.microbatch.cutter import Cutter, UncuttableError, tensors
 from lightning_pp.microbatch.metrics import MetricCalls
 from lightning_pp.microbatch.rewriting import is_additive
 from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.microbatch.tracer import Tracer
-from lightning_pp.microbatch.watching import Address, Watcher
+from lightning_pp.microbatch.watching import Watcher
 from lightning_pp.strategy.host import StepHost
 from lightning_pp.strategy.logs import LogCall, logged_values, merge_logs
 from lightning_pp.utils.loss import loss_of

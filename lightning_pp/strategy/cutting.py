@@ -16,11 +16,11 @@ from torch import Tensor
 
 from lightning_pp.engine.engine import BatchSettings
 from lightning_pp.microbatch.batch import Rules, report_name
+from lightning_pp.microbatch.calls import Address
 from lightning_pp.microbatch.cutter import Cutter, UncuttableError
 from lightning_pp.microbatch.reports import Way
 from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.microbatch.trial import GRADIENT_HOOK, HOST_DRAWS, Trial, Verdict, telling_rows
-from lightning_pp.microbatch.watching import Address
 from lightning_pp.partition.blocks import ModelBlocks, is_compiled
 from lightning_pp.strategy import summary
 from lightning_pp.strategy.attempt import Attempt, Batch, take_back

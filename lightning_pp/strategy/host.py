@@ -14,8 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_pp.distributed.collectives import all_gather_values, any_rank
 from lightning_pp.engine.engine import BatchSettings, Engine, Microbatch
+from lightning_pp.microbatch.calls import Obstacle
 from lightning_pp.microbatch.side_effects import Fields, Snapshot
-from lightning_pp.microbatch.watching import Obstacle, Watcher
+from lightning_pp.microbatch.watching import Watcher
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.logs import LogCall, LogCollector, logged_values
 from lightning_pp.tensors.placeholder import is_placeholder
