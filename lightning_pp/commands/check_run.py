@@ -1,7 +1,7 @@
 """One short `fit` in a worker process, under the strategy or without it, which leaves its gradients in a file.
 
 Gradients are read from the weights: plain SGD steps at so high a rate that the old weight, and with it the rounding
-of the subtraction, is negligible. Then the weights are put back, so every step of every trial starts from the same.
+of the subtraction, is negligible. Then the weights are put back, so every step of every run starts from the same.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,16 +27,36 @@ from lightning_pp.microbatch.cutter import Cutter, weigh
 from lightning_pp.microbatch.merging import merge
 from lightning_pp.sharding.config import check_optimizer
 from lightning_pp.strategy import lightning_compat
+from lightning_pp.strategy.session import Session
 from lightning_pp.strategy.strategy import PipelineShardingStrategy
 from lightning_pp.utils.dtypes import widened
 from lightning_pp.utils.loss import loss_of
 
+Gradients = list[dict[str, Tensor]]
+"""For each step, by parameter name."""
+
 _RATE = 2.0**50
+
+
+class RunResult(NamedTuple):
+    """The fields with defaults are known only under the strategy. `whole` and `inexact` are as in `Cutting`."""
+
+    gradients: Gradients
+    unfixed_draws: bool
+    pipeline_size: int = 1
+    parts: int = 1
+    whole: str | None = None
+    inexact: str | None = None
+
+
+class _InspectedStrategy(PipelineShardingStrategy):
+    def current_session(self) -> Session:
+        return self._state
 
 
 @dataclass
 class CheckRun:
-    """The trial under the strategy comes first. It leaves its batches and weights in `folder` for the others.
+    """The run under the strategy comes first. It leaves its batches and weights in `folder` for the others.
 
     Attributes:
         microbatches: Without the strategy, the parts to cut a batch into. None: under the strategy.
@@ -55,7 +75,8 @@ class CheckRun:
         fixed_rng.reseed()
         self._model, data = self.project.model(), self.project.data()
         self._package = lightning_compat.package_of(self._model)
-        self._found: dict[str, Any] = {"gradients": [], "unfixed_draws": False}
+        self._gradients: Gradients = []
+        self._unfixed_draws = False
         self._initial: dict[str, Tensor] = {}
         self._sums: dict[Tensor, Tensor] = {}
         self._cutter = Cutter()
@@ -65,16 +86,17 @@ class CheckRun:
         self._replace_step()
         self._trainer = self._make_trainer()
         self._trainer.fit(self._model, datamodule=datamodule)
+        result = RunResult(self._gradients, self._unfixed_draws)
         if self.microbatches is None:
-            state = self._trainer.strategy._state
-            cutting = state.fitting.cutting
-            self._found.update(parts=cutting.most_parts, whole=cutting.whole, inexact=cutting.inexact)
-            self._found.update(pipeline_size=state.dims.pipeline_size)
+            session = self._trainer.strategy.current_session()
+            size, cutting = session.dims.pipeline_size, session.fitting.cutting
+            result = result._replace(pipeline_size=size, parts=cutting.most_parts)
+            result = result._replace(whole=cutting.whole, inexact=cutting.inexact)
         if dist.get_rank() == 0:
-            torch.save(self._found, self.folder / self.name)
+            torch.save(result._asdict(), self.folder / self.name)
 
-    def result(self) -> dict[str, Any]:
-        return torch.load(self.folder / self.name, mmap=True)
+    def result(self) -> RunResult:
+        return RunResult(**torch.load(self.folder / self.name, mmap=True))
 
     def _make_trainer(self) -> Any:
         package, partitioned = self._package, self.microbatches is None
@@ -87,7 +109,7 @@ class CheckRun:
         return package.Trainer(
             accelerator="cpu",
             devices=dist.get_world_size(),
-            strategy=PipelineShardingStrategy(**vars(self.project.options) | self.changes) if partitioned else "auto",
+            strategy=_InspectedStrategy(**vars(self.project.options) | self.changes) if partitioned else "auto",
             plugins=[environments.LightningEnvironment()],  # Not SLURM's, even inside a job.
             precision=self.precision,
             accumulate_grad_batches=self.project.accumulation,
@@ -151,7 +173,7 @@ class CheckRun:
 
         def seeded(*args: Any) -> Any:
             # The strategy's own trial has to see the step as it is.
-            watcher = self._trainer.strategy._state.engine.current_watcher() if partitioned else None
+            watcher = self._trainer.strategy.current_session().engine.current_watcher() if partitioned else None
             if watcher is None or watcher.laboratory is None:
                 fixed_rng.reseed()
             return original(*args)
@@ -172,7 +194,7 @@ class CheckRun:
 
     def _backward(self, output: Any, weight: float) -> Any:
         fresh = torch.Generator().manual_seed(0).get_state()
-        self._found["unfixed_draws"] |= not torch.equal(torch.get_rng_state(), fresh)
+        self._unfixed_draws |= not torch.equal(torch.get_rng_state(), fresh)
         loss = loss_of(output)
         if loss is not None and weight:
             self._model.zero_grad()
@@ -208,7 +230,7 @@ class CheckRun:
 
     @torch.no_grad()
     def _read_gradients(self) -> None:
-        steps = self._found["gradients"]
+        steps = self._gradients
         if self._trainer.global_step == len(steps):
             return
         steps.append({})

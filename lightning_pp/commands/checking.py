@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_pp.commands.check_run import CheckRun
+from lightning_pp.commands.check_run import CheckRun, Gradients, RunResult
 from lightning_pp.commands.project import Project, open_project
 from lightning_pp.commands.text import paragraph
 from lightning_pp.commands.workers import WorkerError, run_workers
@@ -24,10 +24,8 @@ from lightning_pp.strategy.summary import decision
 from lightning_pp.utils import parsing
 from lightning_pp.utils.dtypes import HALF
 
-Gradients = list[dict[str, Tensor]]
-
 # For full and for half precision: the largest relative difference that rounding explains, and the share of the
-# model's typical gradient below which a parameter's own is measured against that instead. Some are zero but for noise.
+# model's typical gradient below which a parameter's own is measured against that instead. Some are only rounding.
 _TOLERANCE = {False: 1e-4, True: 3e-2}
 _FLOOR = {False: 1e-2, True: 0.5}
 _NOTABLE = 1e-3
@@ -127,7 +125,7 @@ def _check(project: Project, folder: Path, count: int, steps: int, deadline: flo
         project.notes.append(f"{precision} stood in for {project.precision}, whose loss scale skips the first steps.")
     new_run = partial(CheckRun, project, folder, steps=steps)
 
-    def plain(name: str, precision: str, microbatches: int) -> dict[str, Any]:
+    def plain(name: str, precision: str, microbatches: int) -> RunResult:
         ready = new_run(name, precision=precision, microbatches=microbatches)
         try:
             run_workers(ready, 1, deadline)
@@ -135,7 +133,7 @@ def _check(project: Project, folder: Path, count: int, steps: int, deadline: flo
             raise PipelineError(f"The model fails without the strategy, on the CPU: {error}") from None
         return ready.result()
 
-    def partitioned(name: str, precision: str, ranks: int, **changes: Any) -> dict[str, Any]:
+    def partitioned(name: str, precision: str, ranks: int, **changes: Any) -> RunResult:
         ready = new_run(name, precision=precision, changes=changes)
         try:
             run_workers(ready, ranks, deadline)
@@ -152,34 +150,34 @@ def _check(project: Project, folder: Path, count: int, steps: int, deadline: flo
     dtypes = {name: getattr(project.options, name) for name in _DTYPES}
     half = "16" in precision or any(dtype in HALF for dtype in dtypes.values())
     ours = partitioned("strategy", precision, count)
-    parts, inexact, size = ours["parts"], ours["inexact"], ours["pipeline_size"]
+    parts, inexact, size = ours.parts, ours.inexact, ours.pipeline_size
     reference = f"plain PyTorch on {'the same micro-batches' if inexact else 'whole batches'}"
     theirs = plain("reference", precision, parts if inexact else 1)
-    difference, worst = _worst_parameter(ours["gradients"], theirs["gradients"], _FLOOR[half])
+    difference, worst = _worst_parameter(ours.gradients, theirs.gradients, _FLOOR[half])
     if inexact and difference > _TOLERANCE[half] and project.options.microbatch_weight is None:
         # Plain PyTorch weighs micro-batches by their rows, and the strategy by what the loss counts.
         alone = partitioned("alone", precision, 1, **_ONE_RANK, num_microbatches=parts)
-        if _worst_parameter(alone["gradients"], theirs["gradients"], _FLOOR[half])[0] > _TOLERANCE[half]:
+        if _worst_parameter(alone.gradients, theirs.gradients, _FLOOR[half])[0] > _TOLERANCE[half]:
             reference = "one rank on the same micro-batches, weighted as the loss counts"
-            difference, worst = _worst_parameter(ours["gradients"], alone["gradients"], _FLOOR[half])
+            difference, worst = _worst_parameter(ours.gradients, alone.gradients, _FLOOR[half])
 
     effect = 0.0
     if parts > 1:  # In full precision, since rounding would drown it.
         full = "32-true" if "16" in precision else precision
         cut = partitioned("full", full, count, **dict.fromkeys(dtypes)) if half else ours
         whole = plain("whole", full, 1) if half or inexact else theirs
-        effect = _overall(cut["gradients"], whole["gradients"])
+        effect = _overall(cut.gradients, whole.gradients)
 
     agrees = difference <= _TOLERANCE[half]
     largest = f"The largest difference is {difference:.1e}, in `{worst}`; the limit is {_TOLERANCE[half]:.0e}."
     lines = [
-        f"{len(ours['gradients'])} step(s) on the CPU: {size} pipeline rank(s) x {count // size} replica(s), "
+        f"{len(ours.gradients)} step(s) on the CPU: {size} pipeline rank(s) x {count // size} replica(s), "
         f"{parts} micro-batch(es), precision {precision}",
         "",
         f"(a) The gradients {'agree with' if agrees else 'DIFFER from'} {reference}.",
         paragraph(largest if difference else "They are identical.", "    "),
-        *([] if agrees else [paragraph(_suspects(theirs["unfixed_draws"]), "    ")]),
-        *_cutting(effect, parts, ours["whole"], inexact),
+        *([] if agrees else [paragraph(_suspects(theirs.unfixed_draws), "    ")]),
+        *_cutting(effect, parts, ours.whole, inexact),
         "",
         "Dropout was turned off, and other random draws in the step were replaced by fixed values.",
         *(paragraph(f"Note: {note}") for note in project.notes),

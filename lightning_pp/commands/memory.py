@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
 from typing import NamedTuple
 
 import torch
@@ -15,6 +14,8 @@ from lightning_pp.commands.project import describe
 from lightning_pp.engine.config import Options
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
+from lightning_pp.partition.redistribute import held_by
+from lightning_pp.sharding.buckets import assign_to_least_loaded
 from lightning_pp.sharding.config import is_elementwise
 from lightning_pp.utils.dtypes import HALF, widened
 from lightning_pp.utils.trees import tensors_in
@@ -49,7 +50,7 @@ class RankMemory(NamedTuple):
 
 
 class Footprint:
-    """Measures the optimizer's state once, and then prices any placement. It uses the optimizer up."""
+    """Measures the optimizer's state once, and then prices any placement. The optimizer is unusable afterwards."""
 
     def __init__(self, optimizer: Optimizer, notes: list[str]) -> None:
         self._elementwise = is_elementwise(optimizer)
@@ -62,14 +63,14 @@ class Footprint:
             tiny.grad = torch.ones_like(tiny)
             on_host: dict[str, bool] = {key: False for key in ("fused", "capturable") if key in groups[group]}
             optimizer.param_groups = [{**groups[group], **on_host, "params": [tiny]}]
-            optimizer.state = defaultdict(dict)
+            optimizer.state.clear()
             try:
                 optimizer.step()
             except Exception as error:
                 note = f"Adam's state is assumed, because the optimizer cannot step on the CPU: {describe(error)}."
                 notes.extend({note} - set(notes))
                 return [tiny.shape] * 2
-            return _shapes(optimizer.state[tiny])
+            return _shapes(optimizer.state.get(tiny))
 
         for number, group in enumerate(groups):
             for parameter in (parameter for parameter in group["params"] if parameter.requires_grad):
@@ -92,22 +93,20 @@ class Footprint:
             master = options.offload_optimizer or dtype(tensor) in HALF
             return (tensor.numel() * master + self._state[id(tensor)]) * widened(dtype(tensor)).itemsize
 
-        placed = {id(weight.tensor) for weight in model_blocks.weights}
-        common = [buffer for buffer in model_blocks.model.buffers() if id(buffer) not in placed]
         flat = options.sharding_layout == "flat" or (options.sharding_layout == "auto" and self._elementwise)
         result = []
         for rank in range(max(placement.ranks) + 1):
             held = {i: weight.tensor for i, weight in enumerate(model_blocks.weights) if rank in placement.holders[i]}
             trained = {i: tensor for i, tensor in held.items() if id(tensor) in self._state}
             owned = [tensor for i, tensor in trained.items() if placement.owner(i) == rank]
-            share, divisor = (owned, shards) if flat else (max(_deal(owned, shards), key=_elements), 1)
+            share, divisor = (owned, shards) if flat else (_largest_shard(owned, shards), 1)
             gradients, optimizer = sum(map(gradient, owned)), sum(map(update, share)) // divisor
             in_transit = sum(map(gradient, trained.values())) - gradients
             if options.sharding_stage == 2 and shards > 1:
                 cap = round(options.bucket_bytes)
                 in_transit += min(gradients, _BUCKETS_IN_TRANSIT * max([cap, *map(gradient, owned)]))
                 gradients = sum(map(gradient, share)) // divisor
-            weights = sum(tensor.numel() * dtype(tensor).itemsize for tensor in (*held.values(), *common))
+            weights = sum(tensor.numel() * dtype(tensor).itemsize for tensor in held_by(model_blocks, placement, rank))
             host = optimizer * options.offload_optimizer
             result.append(RankMemory(weights, gradients, optimizer - host, in_transit, host))
         return tuple(result)
@@ -123,16 +122,9 @@ def _scaled(probed: torch.Size, shape: torch.Size) -> int:
     return math.prod(sizes.get(size, size) for size in probed)
 
 
-def _elements(tensors: list[Tensor]) -> int:
-    return sum(tensor.numel() for tensor in tensors)
-
-
-def _deal(tensors: list[Tensor], shards: int) -> list[list[Tensor]]:
-    """As `sharding_layout="parameter"` does: the largest first, each to the least loaded rank."""
-    hands: list[list[Tensor]] = [[] for _ in range(shards)]
+def _largest_shard(tensors: list[Tensor], shards: int) -> list[Tensor]:
+    """The parameters of the fullest rank under `sharding_layout="parameter"`."""
     loads = [0] * shards
-    for tensor in sorted(tensors, key=lambda tensor: -tensor.numel()):
-        least = loads.index(min(loads))
-        hands[least].append(tensor)
-        loads[least] += tensor.numel()
-    return hands
+    ranks = assign_to_least_loaded([tensor.numel() for tensor in tensors], loads)
+    fullest = loads.index(max(loads))
+    return [tensor for tensor, rank in zip(tensors, ranks, strict=True) if rank == fullest]

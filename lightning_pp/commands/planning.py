@@ -1,4 +1,4 @@
-"""`plan`: the split, the memory and the idle share of a run that has not been started."""
+"""`plan`: the stages, the memory and the idle share of a run that has not been started."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from lightning_pp.engine.config import Options, check_devices, parse_options
 from lightning_pp.engine.parallel_dims import ParallelDims, resolve_dims
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition.blocks import ModelBlocks
-from lightning_pp.partition.placement import Placement, Usage, Use
+from lightning_pp.partition.placement import Placement, guess_usage
 from lightning_pp.pipeline.planner import choose
 from lightning_pp.pipeline.schedules import build_schedule
 from lightning_pp.pipeline.simulator import Costs, simulate_schedule
@@ -29,7 +29,6 @@ from lightning_pp.sharding.config import check_optimizer
 from lightning_pp.strategy import summary
 from lightning_pp.utils.dtypes import HALF
 
-_ASSUMED_TOKENS = 1024
 # The share of a device that a recommendation fills, if it can. The rest is for activations.
 _COMFORTABLE = 0.8
 
@@ -98,13 +97,6 @@ def plan(
     return PlanResult(given.ranks, idle_share, fits, changes, "\n".join(lines))
 
 
-def _overlaps(options: Options) -> bool:
-    return options.overlap_accumulation is True or (options.overlap_accumulation, options.num_microbatches) == (
-        "auto",
-        1,
-    )
-
-
 class _Estimate(NamedTuple):
     changes: dict[str, Any]
     options: Options
@@ -131,7 +123,7 @@ class _Planner:
         self._node_size, self._world_size = node_size, node_size * project.nodes
         self._footprint = Footprint(optimizer, project.notes)
         self._dims = resolve_dims(project.options, model, self._node_size, self._world_size)
-        self._partitions: dict[Any, tuple[ModelBlocks, str, Placement]] = {}
+        self._partitions: dict[object, tuple[ModelBlocks, str, Placement]] = {}
 
     def estimate(self, changes: dict[str, Any]) -> _Estimate:
         """Raises ValueError if the changes contradict the other options, the devices or the model."""
@@ -151,7 +143,8 @@ class _Planner:
 
     def simulate(self, estimate: _Estimate) -> tuple[int, float]:
         """The micro-batches that go through the pipeline together, and the idle share."""
-        window = self._project.accumulation if _overlaps(estimate.options) else 1
+        overlap, whole = estimate.options.overlap_accumulation, estimate.options.num_microbatches == 1
+        window = self._project.accumulation if overlap is True or (overlap == "auto" and whole) else 1
         microbatches = estimate.dims.microbatches(estimate.options, window) * window
         route, costs = estimate.placement.ranks, estimate.placement.costs
         schedule = build_schedule(estimate.schedule, route, microbatches)
@@ -215,14 +208,9 @@ class _Planner:
 
 
 def _guess_profile(model_blocks: ModelBlocks) -> StepProfile:
-    """A step that calls each block once, in the order of registration, and only multiplies by its weights."""
-    costs, layers = {}, 0
-    for index, (_, block) in enumerate(model_blocks.blocks):
-        products = [module for module in block.modules() if not isinstance(module, nn.Embedding | nn.EmbeddingBag)]
-        costs[2 * index] = 2.0 * _ASSUMED_TOKENS * sum(p.numel() for m in products for p in m.parameters(recurse=False))
-        layers += sum(isinstance(module, nn.Linear) for module in products)
-    usage = Usage(tuple(Use(position, position // 2) for position in costs), costs, frozenset())
-    share, linear_size = float(layers > 0), sum(costs.values()) / max(layers, 1)
+    usage = guess_usage(model_blocks)
+    layers = sum(isinstance(module, nn.Linear) for _, block in model_blocks.blocks for module in block.modules())
+    share, linear_size = float(layers > 0), sum(usage.costs.values()) / max(layers, 1)
     return StepProfile(usage=usage, linear_share=share, linear_size=linear_size)
 
 

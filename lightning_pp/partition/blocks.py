@@ -102,7 +102,7 @@ class ModelBlocks:
         return any(len(self._children(inner)) > 1 for inner in module.modules())
 
     def _too_big(self, stages: int, open_layers: bool) -> nn.Module | None:
-        """The largest block worth opening. One with a list inside has seams of its own, so it is opened sooner."""
+        """The largest block worth opening. One that holds a list of layers divides well, so it is opened sooner."""
         if stages == 1 and len(self.blocks) > 1:
             return None
         share = self.size(self.model) / stages

@@ -17,7 +17,7 @@ from lightning_pp.partition.blocks import ModelBlocks, find_twins
 _PARAMETER_COST = 30
 # Before a step has been seen: the rows or tokens that a micro-batch is taken to have.
 _ASSUMED_TOKENS = 1024
-# A stage gets copies of the weights that it reads from at most this many blocks. For more, the step goes to them.
+# A stage gets copies of weights that it reads from up to this many other blocks. With more, the step visits them.
 _MOST_LENDERS = 2
 
 
@@ -31,7 +31,7 @@ class Use(NamedTuple):
 
 @dataclass(frozen=True)
 class Usage:
-    """What one step was seen to do: its uses in order, the cost at each mark, and the weights that it changed."""
+    """What one step was seen to do: its uses in order, the cost at each position, and the weights that it changed."""
 
     uses: tuple[Use, ...]
     costs: dict[int, float]
@@ -74,7 +74,7 @@ def place(
         order, here = tuple(range(len(blocks))), (frozenset({0}),) * len(weights)
         return Placement((0,), order, (0,) * len(blocks), (0,) * len(weights), here, (1.0,))
 
-    calls, costs, readers = _guess(model_blocks) if usage is None else _measure(model_blocks, usage)
+    calls, costs, readers = _estimate(model_blocks, usage or guess_usage(model_blocks))
     for weight in weights:
         costs[weight.home] += weight.tensor.numel() * (_PARAMETER_COST if weight.tensor.requires_grad else 1)
     twins = find_twins(model_blocks, set(range(len(blocks))) - set(calls))
@@ -83,7 +83,7 @@ def place(
     for copy, original in twins.items():
         costs[original] += costs[copy]
     units = list(dict.fromkeys(twins.get(block, block) for block in calls))
-    for block in range(len(blocks)):  # One that was not called stays behind its neighbour.
+    for block in range(len(blocks)):  # One that was not called follows the block registered before it.
         if block not in twins and block not in units:
             before = next((units.index(other) for other in reversed(range(block)) if other in units), -1)
             units.insert(before + 1, block)
@@ -104,29 +104,27 @@ def place(
     return Placement(tuple(ranks), (*units, *twins), chunk_of, tuple(owner_of), tuple(holders), chunk_costs)
 
 
-Estimate = tuple[list[int], dict[int, float], dict[int, list[int]]]
-"""The blocks in the order of their calls, their costs, and for each weight the other blocks beside which it is read."""
-
-
-def _guess(model_blocks: ModelBlocks) -> Estimate:
-    costs = dict.fromkeys(range(len(model_blocks.blocks)), 0.0)
+def guess_usage(model_blocks: ModelBlocks) -> Usage:
+    """A step that calls each block once, in the order of registration, and only multiplies by its weights."""
+    costs = {}
     for index, (_, block) in enumerate(model_blocks.blocks):
         products = (module for module in block.modules() if not isinstance(module, (nn.Embedding, nn.EmbeddingBag)))
-        costs[index] = 2.0 * _ASSUMED_TOKENS * sum(p.numel() for m in products for p in m.parameters(recurse=False))
-    return list(costs), costs, {}
+        costs[2 * index] = 2.0 * _ASSUMED_TOKENS * sum(p.numel() for m in products for p in m.parameters(recurse=False))
+    return Usage(tuple(Use(position, position // 2) for position in costs), costs, frozenset())
 
 
-def _measure(model_blocks: ModelBlocks, usage: Usage) -> Estimate:
+def _estimate(model_blocks: ModelBlocks, usage: Usage) -> tuple[list[int], dict[int, float], dict[int, list[int]]]:
+    """The blocks in the order of their calls, their costs, and for each weight the other blocks that read it."""
     weights = model_blocks.weights
     called = {use.block for use in usage.uses}
     lenders = Counter(
         position for position, _ in {(use.position, weights[w].home) for use in usage.uses for w in use.weights}
     )
     calls: list[int] = []
-    sharing: dict[int, list[int]] = {}  # The blocks that bear the cost of each mark.
+    sharing: dict[int, list[int]] = {}  # The blocks that bear the cost of each position.
     readers: dict[int, list[int]] = {}
     for position, block, used in usage.uses:
-        # A block whose own `forward` is never called is at work where its weights are.
+        # A block whose `forward` is never called counts as called wherever its weights are used.
         working = [weights[w].home for w in used if weights[w].blocks and weights[w].home not in called]
         for worker in [block] if block is not None else working * (position % 2 == 0):
             calls.append(worker)

@@ -22,11 +22,7 @@ from lightning_pp.utils.profiling import Phase, phase
 
 def held_by(model_blocks: ModelBlocks, placement: Placement, rank: int) -> list[Tensor]:
     """The weights of a pipeline rank, and the buffers that every rank has."""
-    own = [
-        weight.tensor
-        for weight, holders in zip(model_blocks.weights, placement.holders, strict=True)
-        if rank in holders
-    ]
+    own = [w.tensor for w, holders in zip(model_blocks.weights, placement.holders, strict=True) if rank in holders]
     return own + [buffer for _, buffer in _common_buffers(model_blocks)]
 
 

@@ -59,8 +59,10 @@ def test_auto_is_the_largest_divisor_of_a_node_that_the_model_has_blocks_for(dep
 
 def stages_of(model, batches):
     fit(model, batches, {"pipeline_parallel_size": torch.distributed.get_world_size(), "schedule": "1f1b"})
-    split = PartitionedModel.of(model)
-    chunks = {name: split.placement.chunk_of[index] for index, (name, _) in enumerate(split.model_blocks.blocks)}
+    partitioned = PartitionedModel.of(model)
+    chunks = {
+        name: partitioned.placement.chunk_of[index] for index, (name, _) in enumerate(partitioned.model_blocks.blocks)
+    }
     return chunks, internals.pipeline_plan(model.trainer).route.ranks
 
 
