@@ -44,9 +44,9 @@ class Alternate(pl.Callback):
         self.rules: Any = None
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
-        if (verdict := trainer.strategy._state.fitting.cutting.verdict) is not None:
-            self.rules = self.rules or verdict.rules
-            verdict.rules = None if batch_idx // 3 % 2 else self.rules
+        cutting = trainer.strategy._state.fitting.cutting
+        self.rules = self.rules or cutting.verdict.rules
+        cutting.verdict = cutting.verdict._replace(rules=None if batch_idx // 3 % 2 else self.rules)
         self.start = time.perf_counter()
 
     def on_train_batch_end(self, *_: Any) -> None:
@@ -55,7 +55,7 @@ class Alternate(pl.Callback):
 
 def times(name: str) -> tuple[float, float, float]:
     """The trial's seconds, a step's, and the median ratio of a guarded run to the plain one after it."""
-    spent, hold_trial = [], Cutting._try
+    spent, hold_trial = [], Cutting._hold_trial
 
     def timed(*args: Any) -> bool:
         torch.distributed.barrier()
@@ -64,7 +64,7 @@ def times(name: str) -> tuple[float, float, float]:
         spent.append(time.perf_counter() - start)
         return held
 
-    Cutting._try = timed
+    Cutting._hold_trial = timed
     clock = Alternate()
     fit(*workload(name, 6 + 6 * PAIRS[name]), {}, callbacks=[clock])
     runs = [statistics.mean(clock.times[start + 1 : start + 3]) for start in range(6, len(clock.times), 3)]
@@ -75,14 +75,14 @@ def times(name: str) -> tuple[float, float, float]:
 def peaks(name: str) -> tuple[float, float]:
     """Peak resident memory until the end of the trial, and in the steps after it."""
     return_freed_memory()
-    memory, found, hold_trial = Resident(), [], Cutting._try
+    memory, found, hold_trial = Resident(), [], Cutting._hold_trial
 
     def measured(*args: Any) -> bool:
         held = hold_trial(*args)
         found.append(memory.take_peak())
         return held
 
-    Cutting._try = measured
+    Cutting._hold_trial = measured
     fit(*workload(name, 4), {})
     return found[0], memory.take_peak()
 

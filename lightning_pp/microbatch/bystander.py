@@ -22,12 +22,11 @@ class Bystander(Watcher):
     """
 
     def __init__(self, names: Mapping[int, tuple[Tensor, str]], allowed: Container[str] | None, replicas: int) -> None:
-        super().__init__(tolerant=allowed is not None)
-        self.hidden = 1
+        super().__init__(tolerant=allowed is not None, followed=False)
         self.written: set[str] = set()
         self.collective: str | None = None
         self._names, self._allowed, self._replicas = names, allowed, replicas
-        self._views = Labels()
+        self._views: Labels[str] = Labels()
 
     def call(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed) -> Any:
         if name.startswith("distributed.") and self._replicas > 1:
@@ -46,8 +45,5 @@ class Bystander(Watcher):
     def _name(self, tensor: Tensor) -> str | None:
         return self._names[id(tensor)][1] if id(tensor) in self._names else self._views.get(tensor)
 
-    def label(self, tensor: Tensor) -> None:
-        return None
-
-    def metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return method(*args, **kwargs)

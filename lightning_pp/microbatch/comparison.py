@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,13 @@ Sampled = Mapping[Address, list[Samples]]
 
 _WIDTH = 1021  # A prime, so that the sums do not line up with a weight's rows.
 _MASKING = 1e4  # Values from here on, such as those of an additive mask, say nothing about the size of the others.
+
+
+class Squares(NamedTuple):
+    """Squared norms, which add up over the ranks."""
+
+    difference: float
+    expected: float
 
 
 class Sketch:
@@ -49,8 +57,8 @@ class Sketch:
             folded[:rest] += flat[:rest]
             self._sums[index] = folded + self._sums.get(index, 0)
 
-    def distance_from(self, expected: Sketch) -> tuple[float, float]:
-        """The squares of the distance and of the norm of `expected`, where that is finite."""
+    def distance_from(self, expected: Sketch) -> Squares:
+        """Only the sums that are finite in `expected` count."""
         distance = norm = 0.0
         for index in self._sums.keys() | expected._sums.keys():
             zero = torch.zeros_like((self if index in self._sums else expected)._sums[index])
@@ -58,7 +66,7 @@ class Sketch:
             finite = theirs.isfinite()
             distance += float((ours - theirs)[finite].nan_to_num(1e100, 1e100, 1e100).square().sum())
             norm += float(theirs[finite].square().sum())
-        return distance, norm
+        return Squares(distance, norm)
 
 
 def differing(
@@ -114,7 +122,7 @@ def blame(tracers: Sequence[Tracer], differ: set[Address], half: bool) -> dict[A
         ):
             rearranged.update(traced.outputs)
         elif differs:
-            if not (half and traced.rounds and not traced.floating):  # There a maximum may fall on another index.
+            if not (half and traced.takes_floats and not traced.floating):  # Rounding may move an argmax.
                 notes[traced.address] = {Note.COUPLED}
             excused.update(traced.outputs)
     return notes
@@ -133,7 +141,7 @@ def relabel(tracers: Sequence[Tracer], notes: Mapping[Address, set[Note]], watch
                 inner = traced.inputs[len(traced.inputs) - len(traced.outputs) :]
                 for node, source in zip(traced.outputs, inner, strict=True):
                     if source in changed:
-                        node.role, node.why = source.role, source.why
+                        node.relabel(source.role, source.why)
                         changed.add(node)
                         watched.add(int(name.split()[1]))
                 continue
@@ -145,18 +153,18 @@ def relabel(tracers: Sequence[Tracer], notes: Mapping[Address, set[Note]], watch
                 if why is None and node.dim is None and any(given.dim is not None for given in affected):
                     why = f"{traced.place()} depends on where a row stands in the batch"
                 if why is not None:
-                    node.role, node.why = Role.OPAQUE, why
+                    node.relabel(Role.OPAQUE, why)
                     watched.update(node.block[:1] if node.block else ())
                     changed.add(node)
                 elif positions and node.role is Role.ROWS:
-                    node.role = Role.POSITIONS
+                    node.relabel(Role.POSITIONS, node.why)
                     changed.add(node)
 
 
 def half_rewritten(tracers: Sequence[Tracer], losses: Iterable[Node]) -> dict[Address, set[Note]]:
     """The calls that must run as they were written, in a loss that is cut although some of its terms are not exact.
 
-    Such a term has to see one micro-batch throughout, or it would divide that one's sum by the whole batch's count.
+    If such a term were rewritten in part, it could divide one micro-batch's sum by the whole batch's count.
     """
     makers = {node: traced for tracer in tracers for traced in tracer.traced for node in traced.outputs}
 

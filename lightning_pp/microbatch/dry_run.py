@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
-from lightning_pp.microbatch.calls import Obstacle, Proceed, TorchCall, numbers_in
-from lightning_pp.microbatch.survey import Survey, plain
+from lightning_pp.microbatch.calls import Obstacle, Proceed, TorchCall, numbers_in, plain
+from lightning_pp.microbatch.survey import Survey
 from lightning_pp.microbatch.watching import Watcher
 from lightning_pp.utils.torch_compat import DisableTorchFunction
 from lightning_pp.utils.trees import map_leaves
@@ -48,10 +48,7 @@ class DryRun(Watcher):
         for record in self._unseen.values():
             self.deviation = self.deviation or f"{record.call.place()} is left out"
 
-    def label(self, tensor: Tensor) -> None:
-        return None
-
-    def metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return next(self._metric_results, None)
 
     def _read(self, call: TorchCall, read: Callable[[], Any]) -> Any:
@@ -73,7 +70,6 @@ class DryRun(Watcher):
         record, other = self._unseen.pop(call.address, None), self._probe.records.get(call.address)
         if record is None:
             self._deviate(f"{call.place()} is reached")
-        assert record is not None
         if other is None or record.result is Survey.UNKNOWN or len(other.shapes) != len(record.shapes):
             raise _Inconclusive
         calls = (plain((each.args, tuple(each.kwargs.values()))) for each in (call, record.call, other.call))
@@ -90,7 +86,7 @@ class DryRun(Watcher):
 
         with DisableTorchFunction():
             result = map_leaves(record.result, Tensor, expanded)
-        return record.kind(result) if isinstance(result, tuple) else result
+        return record.tuple_type(result) if isinstance(result, tuple) else result
 
     def _extrapolate(self, large: float, small: float) -> Iterator[float]:
         """A number that is linear in the rows, or goes with their inverse."""
@@ -99,6 +95,6 @@ class DryRun(Watcher):
         if large != small:
             yield large * rows / self._rows
 
-    def _deviate(self, how: str) -> None:
+    def _deviate(self, how: str) -> NoReturn:
         self.deviation = self.deviation or how
         raise Obstacle(how)

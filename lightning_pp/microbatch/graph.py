@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -54,19 +55,18 @@ class Operand(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """A call to make again. In `args` and `kwargs`, each tensor is replaced by an `Operand`."""
+    """A call to make again. In its `arguments`, each tensor is replaced by an `Operand`."""
 
     function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    operands: Sequence[Any]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})  # By position and by keyword.
+    operands: Sequence[Node | Kept] = ()
     in_place: bool = False
     output: int = 0
 
     def make(self, values: list[Tensor]) -> Tensor:
         if self.in_place:
             values = [values[0].clone(), *values[1:]]
-        args, kwargs = map_leaves((self.args, self.kwargs), Operand, lambda operand: values[operand.position])
+        args, kwargs = map_leaves(self.arguments, Operand, lambda operand: values[operand.position])
         result = self.function(*args, **kwargs)
         return values[0] if self.in_place else tensors_in(result)[self.output]
 
@@ -78,6 +78,7 @@ class Kept(NamedTuple):
     combine: Callable[[list[Any]], Tensor]
 
 
+@dataclass(slots=True, eq=False)
 class Node:
     """One tensor of one micro-batch.
 
@@ -86,39 +87,51 @@ class Node:
         recipe: For rows and shared values that follow from the batch alone, a `Recipe`, or the batch's own tensor. For
             a derived value, a `Recipe` whose operands are derived too, or `Kept`.
         why: For an opaque value, the cause.
-        suspect: Why it may depend on the micro-batch's values by way of Python.
+        suspect: Why it may depend on values of this micro-batch that went through Python, where nothing is followed.
         block: The call of a block, as (index, serial), inside which it was made.
     """
 
-    __slots__ = ("block", "depth", "dim", "owner", "recipe", "role", "signature", "suspect", "why")
+    owner: object
+    role: Role
+    dim: int | None = None
+    signature: int = 0
+    recipe: Recipe | Kept | Tensor | None = None
+    why: str | None = None
+    suspect: str | None = None
+    block: tuple[int, int] | None = None
+    depth: int = 0  # The length of the longest chain of recipes behind it.
 
-    def __init__(self, owner: object, role: Role, dim: int | None, signature: int, recipe: Any = None) -> None:
-        self.owner, self.role, self.dim, self.signature, self.recipe = owner, role, dim, signature, recipe
-        self.depth = 0
-        self.why: str | None = None
-        self.suspect: str | None = None
-        self.block: tuple[int, int] | None = None
+    def relabel(self, role: Role, why: str | None) -> None:
+        self.role, self.why = role, why
+
+    def keep(self, kept: Kept) -> None:
+        self.recipe = kept
+
+    def sign_as(self, other: Node) -> None:
+        self.signature = other.signature
 
 
 def constant(tensor: Tensor) -> Recipe:
-    return Recipe(lambda: tensor, (), {}, ())
+    return Recipe(lambda: tensor)
 
 
 def form_of(tensor: Tensor) -> Recipe:
     shape, dtype, device = tensor.shape, tensor.dtype, tensor.device
-    return Recipe(lambda: torch.empty((), dtype=dtype, device=device).expand(shape), (), {}, ())
+    return Recipe(lambda: torch.empty((), dtype=dtype, device=device).expand(shape))
 
 
-def template(call: TorchCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def recipe_of(call: TorchCall, function: Callable[..., Any], operands: Sequence[Node | Kept]) -> Recipe:
     positions = itertools.count()
-    return map_leaves((call.args, call.kwargs), Tensor, lambda _: Operand(next(positions)))
+    arguments = map_leaves((call.args, call.kwargs), Tensor, lambda _: Operand(next(positions)))
+    return Recipe(function, arguments, operands, call.in_place)
 
 
-def recipe_for(call: TorchCall, function: Callable[..., Any], inputs: list[Node]) -> Recipe | None:
+def recipe_from_batch(call: TorchCall, function: Callable[..., Any], inputs: list[Node]) -> Recipe | None:
+    """None unless all inputs can be computed from the batch alone."""
     for node in inputs:
         if node.recipe is None or node.depth > LONGEST_RECIPE:
             return None
-    return Recipe(function, *template(call), inputs, call.in_place)
+    return recipe_of(call, function, inputs)
 
 
 def inherited(name: str, inputs: Sequence[Node], place: Callable[[], str]) -> str | None:
@@ -141,9 +154,9 @@ class Totals:
     def __init__(self, rows: int) -> None:
         self.rows = rows
         self.checks: list[tuple[Tensor, str]] = []
-        self._values: dict[Any, Any] = {}
+        self._values: dict[Hashable, Any] = {}
 
-    def once(self, key: Any, compute: Callable[[], Any]) -> Any:
+    def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         if key not in self._values:
             self._values[key] = compute()
         return self._values[key]
@@ -165,28 +178,26 @@ class Totals:
         return torch.cat(windows, node.dim).narrow(node.dim, 0, windows[0].shape[node.dim] // size * self.rows)
 
 
-def _on_rows(node: Node | Tensor, rows: slice | list[int], known: dict[Node, Tensor]) -> Tensor:
-    if isinstance(node, Tensor):
-        return node
+def _on_rows(node: Node, rows: slice | list[int], known: dict[Node, Tensor]) -> Tensor:
     if node not in known:
-        recipe = node.recipe
+        recipe = cast("Recipe | Tensor", node.recipe)
         if isinstance(recipe, Tensor):
             known[node] = recipe[rows]
         else:
-            known[node] = recipe.make([_on_rows(operand, rows, known) for operand in recipe.operands])
+            known[node] = recipe.make([_on_rows(cast(Node, operand), rows, known) for operand in recipe.operands])
     return known[node]
 
 
-def derive(operands: Sequence[Node | Kept], known: dict[Node, Tensor]) -> Tensor:
+def derive(parts: Sequence[Node | Kept], known: dict[Node, Tensor]) -> Tensor:
     """The whole batch's value, from the same derived node or kept value of each micro-batch."""
-    first = operands[0]
+    first = parts[0]
     if isinstance(first, Kept):
-        return first.combine([kept.value for kept in operands])  # type: ignore[union-attr]
+        return first.combine([cast(Kept, part).value for part in parts])
     if first not in known:
-        recipes = [node.recipe for node in operands]  # type: ignore[union-attr]
-        if isinstance(recipes[0], Kept):
-            known[first] = derive(recipes, known)
+        recipes = [cast(Node, part).recipe for part in parts]
+        if isinstance(first.recipe, Recipe):
+            columns = zip(*(cast(Recipe, recipe).operands for recipe in recipes), strict=True)
+            known[first] = first.recipe.make([derive(column, known) for column in columns])
         else:
-            columns = zip(*(recipe.operands for recipe in recipes), strict=True)
-            known[first] = recipes[0].make([derive(column, known) for column in columns])
+            known[first] = derive(cast("list[Kept]", recipes), known)
     return known[first]

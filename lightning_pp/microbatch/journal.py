@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
 from torch import Tensor
 
 from lightning_pp.replay.refs import RemoteTensor
@@ -9,28 +13,39 @@ from lightning_pp.tensors.placeholder import is_placeholder
 
 
 def is_here(tensor: Tensor) -> bool:
+    """Whether this rank has the tensor's values."""
     return type(tensor) is not RemoteTensor and not is_placeholder(tensor)
+
+
+class SavedTensor(NamedTuple):
+    tensor: Tensor
+    value: Tensor | None  # None if it was too large to be copied.
+    version: int = 0
+    name: str = ""
+
+    def restore(self) -> bool:
+        """Returns whether that was possible."""
+        if self.value is None or self.value.shape != self.tensor.shape:
+            return False
+        self.tensor.data.copy_(self.value)
+        return True
 
 
 class Journal:
     """The values that tensors had before they were written."""
 
     def __init__(self) -> None:
-        self._entries: list[tuple[Tensor, Tensor, bool]] = []
+        self._undo: list[Callable[[], object]] = []
 
     def save(self, tensor: Tensor) -> None:
         if is_here(tensor):
-            self._entries.append((tensor.detach(), tensor.detach().clone(), False))
+            self._undo.append(SavedTensor(tensor.detach(), tensor.detach().clone()).restore)
 
     def save_binding(self, tensor: Tensor) -> None:
         """Before `tensor.data = ...`."""
         if is_here(tensor):
-            self._entries.append((tensor, tensor.data, True))
+            self._undo.append(partial(setattr, tensor, "data", tensor.data))
 
     def undo(self) -> None:
-        while self._entries:
-            tensor, value, binding = self._entries.pop()
-            if binding:
-                tensor.data = value
-            elif tensor.shape == value.shape:
-                tensor.data.copy_(value)
+        while self._undo:
+            self._undo.pop()()

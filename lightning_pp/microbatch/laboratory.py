@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,32 +13,34 @@ from torch import Tensor
 from lightning_pp.microbatch.calls import Address, Obstacle, TorchCall
 from lightning_pp.microbatch.draws import fixed_draw
 from lightning_pp.microbatch.journal import Journal, is_here
+from lightning_pp.tensors.meta_ops import written_by
 from lightning_pp.utils.dtypes import HALF
 from lightning_pp.utils.torch_compat import (
     DisableTorchDispatch,
     DisableTorchFunction,
     EagerDispatchMode,
+    OpOverload,
     schema_of,
     storage_key,
 )
 from lightning_pp.utils.trees import tensors_in
 
-if TYPE_CHECKING:
-    from lightning_pp.microbatch.watching import Watcher
-
 Samples = dict[int | None, Tensor]
 """Some values of a tensor, as a matrix with a line for each row, by the dimension that was taken for the rows."""
 
+NUDGE = 101
 _PER_DIMENSION = 5
-_STATISTICS = ("running_mean", "running_var")  # Normalisation layers write these without saying so in their schema.
+_VENDOR_NORMS = ("cudnn_batch_norm", "miopen_batch_norm")  # `written_by` does not know that they update statistics.
 
 
 class Note(enum.IntEnum):
+    """What a trial has found out about a call, beyond its shapes."""
+
     RANDOM = enum.auto()
-    DYNAMIC = enum.auto()
-    COUPLED = enum.auto()
-    POSITIONAL = enum.auto()
-    PLAIN = enum.auto()
+    DYNAMIC = enum.auto()  # Its result's shape depends on the data.
+    COUPLED = enum.auto()  # A row's result depends on the other rows.
+    POSITIONAL = enum.auto()  # It numbers the rows.
+    PLAIN = enum.auto()  # It must not be rewritten.
 
 
 class Laboratory(EagerDispatchMode):
@@ -45,26 +48,38 @@ class Laboratory(EagerDispatchMode):
 
     Attributes:
         written: The first older tensor that the step changed. With `strict`, the step is stopped before it does.
-        samples: For each call that this rank computed, those of its outputs. None: nothing is sampled.
-        excused: Metrics keep their states in older tensors, and are dealt with elsewhere.
+        nudged: The reads of totals to which the first row adds `NUDGE`, so that they differ between micro-batches.
     """
 
-    def __init__(self, names: Mapping[int, tuple[Tensor, str]], *, strict: bool) -> None:
+    def __init__(self, names: Mapping[int, tuple[Tensor, str]], nudged: Collection[Address], *, strict: bool) -> None:
         super().__init__()
-        self.journal = Journal()
         self.notes: dict[Address, set[Note]] = {}
-        self.samples: dict[Address, list[Samples]] | None = None
         self.written: str | None = None
-        self.half = self.excused = self.drew = False
-        self._strict, self._names = strict, names
-        self._older: dict[int, tuple[Any, str]] = {}
+        self.half = self.drew = self._writes_allowed = False
+        self.nudged, self._strict, self._names, self._journal = nudged, strict, names, Journal()
+        self._samples: dict[Address, list[Samples]] | None = None
+        self._older: dict[int, tuple[torch.UntypedStorage, str]] = {}
         self._address: Address | None = None
         for tensor, name in names.values():
             self._register(tensor, name)
 
+    def start_sampling(self) -> dict[Address, list[Samples]]:
+        """From here on, the returned table gets samples of the outputs of each call that this rank computes."""
+        self._samples = {}
+        return self._samples
+
+    @contextlib.contextmanager
+    def allowing_writes(self) -> Iterator[None]:
+        """For a metric, whose state is in older tensors and is restored by `MetricGuard`."""
+        self._writes_allowed = True
+        try:
+            yield
+        finally:
+            self._writes_allowed = False
+
     def close(self) -> None:
         """Undo the writes, and let go of the storages, which the sharded optimizer is about to replace."""
-        self.journal.undo()
+        self._journal.undo()
         self._older.clear()
 
     def _register(self, tensor: Tensor, name: str) -> None:
@@ -72,16 +87,16 @@ class Laboratory(EagerDispatchMode):
             storage = tensor.untyped_storage()
             self._older.setdefault(storage_key(storage), (storage, name))
 
-    def before(self, watcher: Watcher, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Every rank comes here before each torch call."""
-        if self.excused:
+    def before(self, name: str, args: Any, kwargs: Any, label: Callable[[Tensor], object], *, followed: bool) -> None:
+        """Every rank comes here before each torch call. A tensor without a `label` is older than the step."""
+        if self._writes_allowed:
             return
-        if name == "data=" and watcher.label(args[0]) is None:
+        if name == "data=" and label(args[0]) is None:
             self._write(self._names.get(id(args[0]), (None, "a tensor"))[1])
-            self.journal.save_binding(args[0])
-        if not watcher.hidden:
+            self._journal.save_binding(args[0])
+        if followed:
             for tensor in tensors_in((args, kwargs)):
-                if id(tensor) not in self._names and watcher.label(tensor) is None and not tensor.requires_grad:
+                if id(tensor) not in self._names and label(tensor) is None and not tensor.requires_grad:
                     self._register(tensor, "a tensor that is older than the step")
 
     def observed(
@@ -97,20 +112,20 @@ class Laboratory(EagerDispatchMode):
                 self._address = None
             outputs = call.outputs(result)
             self.half |= any(tensor.dtype in HALF for tensor in outputs)
-            if self.samples is not None and (dims is None or len(dims) == len(outputs)):
+            if self._samples is not None and (dims is None or len(dims) == len(outputs)):
                 with DisableTorchDispatch(), DisableTorchFunction():
-                    self.samples[call.address] = [
+                    self._samples[call.address] = [
                         _sample(tensor, rows, None if dims is None else [dims[at]]) for at, tensor in enumerate(outputs)
                     ]
             return result
 
         return observe
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with DisableTorchFunction():
             name = operator.overloadpacket.__name__
-            if not self.excused and (schema_of(operator).is_mutable or "batch_norm" in name):
+            if not self._writes_allowed and (schema_of(operator).is_mutable or "batch_norm" in name):
                 self._guard(operator, args, kwargs)
             if torch.Tag.dynamic_output_shape in operator.tags and (
                 name != "index" or any(index is not None and index.dtype == torch.bool for index in args[1])
@@ -127,18 +142,13 @@ class Laboratory(EagerDispatchMode):
         if self._address is not None:
             self.notes.setdefault(self._address, set()).add(note)
 
-    def _guard(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        schema = schema_of(operator).arguments
-        given = {**{item.name: value for item, value in zip(schema, args, strict=False)}, **kwargs}
-        for item in schema:
-            quiet = item.name in _STATISTICS and given.get("training")
-            if not quiet and not (item.alias_info is not None and item.alias_info.is_write):
-                continue
-            for tensor in tensors_in(given.get(item.name)):
-                dense = is_here(tensor) and tensor.layout is torch.strided
-                if dense and (older := self._older.get(storage_key(tensor.untyped_storage()))) is not None:
-                    self._write(older[1])
-                    self.journal.save(tensor)
+    def _guard(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        statistics = args[3:5] if operator.overloadpacket.__name__ in _VENDOR_NORMS and args[5] else ()
+        for tensor in (*written_by(operator, args, kwargs), *tensors_in(statistics)):
+            dense = is_here(tensor) and tensor.layout is torch.strided
+            if dense and (older := self._older.get(storage_key(tensor.untyped_storage()))) is not None:
+                self._write(older[1])
+                self._journal.save(tensor)
 
     def _write(self, name: str) -> None:
         self.written = self.written or f"the step changes {name} in place"

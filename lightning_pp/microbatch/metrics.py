@@ -15,8 +15,8 @@ from lightning_pp.utils.torch_compat import DisableTorchFunction
 _METHODS = ("forward", "update", "compute", "reset")
 
 
-class MetricCalls:
-    """`current` gives the watcher of the step that is running."""
+class MetricGuard:
+    """Saves each metric's state before its first call. `current` gives the watcher of the step that is running."""
 
     def __init__(self, metrics: Sequence[nn.Module], current: Callable[[], Watcher | None]) -> None:
         self._metrics, self._current = metrics, current
@@ -33,17 +33,8 @@ class MetricCalls:
         watcher = self._current()
         if watcher is None or watcher.in_metric:
             return method(*args, **kwargs)
-        laboratory = watcher.laboratory
-        watcher.in_metric = True
-        try:
-            self._save(metric)
-            if laboratory is not None:
-                laboratory.excused = True
-            return watcher.metric(method, args, kwargs)
-        finally:
-            watcher.in_metric = False
-            if laboratory is not None:
-                laboratory.excused = False
+        self._save(metric)
+        return watcher.metric(method, args, kwargs)
 
     def _save(self, metric: nn.Module) -> None:
         if id(metric) not in self._before:

@@ -7,7 +7,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ class Way(enum.Enum):
     """How a value combines. Where there is a graph, it tells. Otherwise the trial takes the first that fits."""
 
     GRAPH = enum.auto()
-    ZERO = enum.auto()  # Which fits any way, and so holds only for as long as it is zero.
+    ZERO = enum.auto()  # Zeros fit every way, so this holds only while the values stay zero.
     SAME = enum.auto()
     JOINED = enum.auto()
     BY_ROWS = enum.auto()  # A constant times the number of rows.
@@ -66,8 +66,14 @@ class Merger:
         self._tolerance = tolerance
         self._derived: dict[Node, Tensor] = {}
 
+    def withdraw_failures(self, start: int) -> bool:
+        """Remove the failures after the first `start`, which are not of reports. Returns whether there were any."""
+        failed, self.failures = self.failures[start:], self.failures[:start]
+        self.surprises = [path for path in self.surprises if path not in failed]
+        return bool(failed)
+
     def merge(self, values: Sequence[Any], path: Path, whole: Any = MISSING) -> Any:
-        """Given the `whole` batch's value, this learns the way."""
+        """In a trial the `whole` batch's value is given, and the way that gives it is remembered for `path`."""
         first = values[0]
         tables = [children(value) for value in values]
         per_row = isinstance(first, (list, tuple)) and self._is_per_row(first, path, whole)
@@ -166,8 +172,8 @@ class Merger:
             return self._as_read(values)
         if not all(isinstance(value, Tensor) for value in values):
             raise _Unfit
-        nodes: list[Any] = [t.label(values[index]) for index, t in zip(self._followed, self._tracers, strict=True)]
-        if any(node is None or node.signature != nodes[0].signature for node in nodes):
+        nodes = [node for at, t in zip(self._followed, self._tracers, strict=True) if (node := t.label(values[at]))]
+        if len(nodes) < len(self._tracers) or any(node.signature != nodes[0].signature for node in nodes):
             raise _Unfit
         first = nodes[0]
         if first.block is not None:
@@ -177,17 +183,15 @@ class Merger:
         if any(node.owner is not tracer for node, tracer in zip(nodes, self._tracers, strict=True)):
             raise _Unfit
         if first.role is Role.ROWS:
-            return torch.cat([value.detach() for value in values], first.dim)
+            return torch.cat([value.detach() for value in values], cast(int, first.dim))
         if first.role is Role.ESTIMATE:
             return mean(values, self._weights)
-        if first.role is not Role.DERIVED:
-            raise _Unfit
-        return self.derive(nodes)
+        return self._derive(nodes)
 
     def _as_read(self, values: Sequence[Any]) -> Any:
         """A number that the step took from a tensor, as it is or through one of a few functions."""
         floats = isinstance(values[0], float)
-        # Equal small integers are one object, so that only a pattern of them tells.
+        # Floats are recognised by identity. Small integers are shared objects, so they must vary to be recognised.
         if not floats and (len(set(values)) == 1 or list(values) == list(self._sizes)):
             raise _Unfit
         for reads in zip(*(tracer.reads for tracer in self._tracers), strict=False):
@@ -198,11 +202,11 @@ class Merger:
             varied = floats and len(set(taken)) > 1
             fitting = (function for function in _FUNCTIONS if varied and _maps(function, taken, values))
             if function := (lambda number: number) if same else next(fitting, None):
-                whole = self.derive(nodes).item() if nodes[0].role is Role.DERIVED else mean(taken, self._weights)
+                whole = self._derive(nodes).item() if nodes[0].role is Role.DERIVED else mean(taken, self._weights)
                 return type(values[0])(function(whole))
         raise _Unfit
 
-    def derive(self, nodes: Sequence[Node]) -> Tensor:
+    def _derive(self, nodes: Sequence[Node]) -> Tensor:
         if any(node.role is not Role.DERIVED or node.signature != nodes[0].signature for node in nodes):
             raise _Unfit
         try:
@@ -217,14 +221,14 @@ class Merger:
     def wrong_branch(self) -> str | None:
         """Where a micro-batch may have taken another branch than the whole batch would."""
         for reads in zip(*(tracer.reads for tracer in self._tracers), strict=False):
-            answers, nodes, places, _ = zip(*reads, strict=True)
+            answers, nodes = [read.value for read in reads], [read.node for read in reads]
             if type(answers[0]) is bool:
                 try:
-                    expected = bool(self.derive(nodes)) if nodes[0].role is Role.DERIVED else answers[0]
+                    expected = bool(self._derive(nodes)) if nodes[0].role is Role.DERIVED else answers[0]
                 except _Unfit:
                     expected = not answers[0]
                 if any(answer is not expected for answer in answers):
-                    return f"{places[0]} branches on a value of the batch"
+                    return f"{reads[0].place} branches on a value of the batch"
         return None
 
 

@@ -18,26 +18,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_pp.microbatch import operations
+from lightning_pp.microbatch import graph, operations
 from lightning_pp.microbatch.calls import Address, Proceed, TorchCall
-from lightning_pp.microbatch.graph import (
-    LONGEST_RECIPE,
-    Fact,
-    Kept,
-    Node,
-    Recipe,
-    Role,
-    Totals,
-    inherited,
-    recipe_for,
-    template,
-)
+from lightning_pp.microbatch.graph import Fact, Kept, Node, Recipe, Role, Totals, inherited
 from lightning_pp.microbatch.merging import mean
 from lightning_pp.microbatch.survey import DYNAMIC
 from lightning_pp.utils.dtypes import widened
 from lightning_pp.utils.torch_compat import is_forward_ad_enabled, saved_tensors_hooks
 
-_KEPT_ELEMENTS = 1 << 16  # Of rows that are copied for the sake of a report.
+_KEPT_ELEMENTS = 1 << 16  # The most that are copied from one tensor in order to compute a report.
 
 
 def _add(values: list[Tensor]) -> Tensor:
@@ -64,9 +53,8 @@ class Rewriter:
     """
 
     def __init__(self, totals: Totals, sizes: list[int], index: int) -> None:
-        self._reductions, self._sizes = Reductions(totals, sum(sizes[:index]), sizes[index]), sizes
-        self.scale = self._reductions.scale
-        self.selects = self.in_block = False
+        self._totals, self._sizes, self._start, self._rows = totals, sizes, sum(sizes[:index]), sizes[index]
+        self.scale, self.selects = totals.rows / self._rows, False
 
     def with_whole_numbers(
         self, call: TorchCall, fact: Fact, function: Callable[..., Any], constants: list[Any]
@@ -79,7 +67,7 @@ class Rewriter:
             if power is None and number:
                 return function, None
             if power:
-                whole = number * self._reductions.scale**power
+                whole = number * self.scale**power
                 exact = isinstance(number, int) and abs(whole - round(whole)) < 1e-6
                 replaced[position] = round(whole) if exact else whole
                 constants.append(f"{whole:.6g}")
@@ -95,14 +83,15 @@ class Rewriter:
         return adjusted, fact
 
     def classify(
-        self, call: TorchCall, fact: Fact, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None
+        self, call: TorchCall, fact: Fact, inputs: list[Node], function: Any, proceed: Proceed | None, in_block: bool
     ) -> Outcome:
+        """`proceed` is None for an autograd function, which can be neither replaced nor repeated."""
         why = inherited(call.name, inputs, call.place)
         selects = fact.obstacle is not None and fact.obstacle.endswith(DYNAMIC)
         self.selects |= selects
         # Rows that a mask has picked can be picked again from all rows, and the same goes for what follows from them.
         follows = self.selects and {node.role for node in inputs} - {Role.SHARED} == {Role.DERIVED}
-        if why is None and (selects or follows) and not self.in_block and all(power != 0 for _, power in fact.powers):
+        if why is None and (selects or follows) and not in_block and all(power != 0 for _, power in fact.powers):
             return self._derived(call, inputs, function, proceed, DYNAMIC)
         if (why := why or fact.obstacle) is not None:
             return Outcome(Role.OPAQUE, why=why)
@@ -123,14 +112,14 @@ class Rewriter:
             return self._reduction(call, fact, inputs, function, proceed)
         if gives_rows:
             positions = fact.positional or (Role.POSITIONS in roles and Role.ROWS not in roles)
-            recipe = None if fact.random or proceed is None else recipe_for(call, function, inputs)
+            recipe = None if fact.random or proceed is None else graph.recipe_from_batch(call, function, inputs)
             return Outcome(Role.POSITIONS if positions else Role.ROWS, recipe=recipe)
-        recipe = None if proceed is None else recipe_for(call, function, inputs)
+        recipe = None if proceed is None else graph.recipe_from_batch(call, function, inputs)
         if not fact.random:
             return Outcome(Role.SHARED, recipe=recipe)
         if recipe is None:
             return Outcome(Role.OPAQUE, why=f"{call.place()} draws once for the whole batch")
-        return Outcome(Role.SHARED, partial(self._reductions.drawn_once, call, function))
+        return Outcome(Role.SHARED, partial(self._drawn_once, call, function))
 
     def _reduction(
         self, call: TorchCall, fact: Fact, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None
@@ -143,19 +132,17 @@ class Rewriter:
         if any(node.role is Role.POSITIONS for node in inputs):
             return Outcome(Role.OPAQUE, why=f"{call.place()} depends on where a row stands in the batch")
         if name in operations.STATISTICS and len(inputs) == 1 and first.recipe is not None:
-            total = partial(self._reductions.total, call.address, first, function, call.args[1:], kwargs)
-            return Outcome(
-                Role.SHARED, partial(self._reductions.checked, call, first, total), Recipe(total, (), {}, ())
-            )
+            total = partial(self._total, call.address, first, function, call.args[1:], kwargs)
+            return Outcome(Role.SHARED, partial(self._checked, call, first, total), Recipe(total))
         averaged = kwargs.get("reduction") != "sum"
         weighted = name in operations.DIVIDED_BY_WEIGHT and kwargs.get("weight") is not None
         if name in operations.CLASS_LOSSES and averaged and not call.tensors[1].is_floating_point():
-            return Outcome(Role.ESTIMATE, partial(self._reductions.class_loss, call, inputs[1], function))
+            return Outcome(Role.ESTIMATE, partial(self._class_loss, call, inputs[1], function))
         losses = name in operations.CLASS_LOSSES or name in operations.ELEMENTWISE_LOSSES
         if name == "mean" or (losses and averaged and not weighted):
             return Outcome(Role.ESTIMATE)
         if (name in operations.SUMS and fact.floating) or (losses and not averaged):
-            return Outcome(Role.ESTIMATE, partial(self._reductions.scaled, function))
+            return Outcome(Role.ESTIMATE, partial(self._scaled, function))
         why = f"{call.place()} is no sum or mean over rows"
         if (name in operations.SUMS or name in operations.EXTREMES) and len(fact.dims) == len(inputs) == 1:
             if (pick := operations.EXTREMES.get(name)) is None:
@@ -169,46 +156,34 @@ class Rewriter:
         why = next((node.why for node in inputs if node.role is Role.DERIVED), None) or f"{call.place()} {problem}"
         pairs = list(zip(inputs, call.tensors, strict=True))
         large = any(node.role is not Role.DERIVED and tensor.numel() > _KEPT_ELEMENTS for node, tensor in pairs)
-        long = any(node.role is Role.DERIVED and node.depth > LONGEST_RECIPE for node in inputs)
+        long = any(node.role is Role.DERIVED and node.depth > graph.LONGEST_RECIPE for node in inputs)
         if proceed is None or large or long:
             return Outcome(Role.OPAQUE, why=why)
         operands = [
             node if node.role is Role.DERIVED else Kept(keep(tensor, proceed), self._combiner(node))
             for node, tensor in pairs
         ]
-        return Outcome(Role.DERIVED, recipe=Recipe(function, *template(call), operands, call.in_place), why=why)
+        return Outcome(Role.DERIVED, recipe=graph.recipe_of(call, function, operands), why=why)
 
     def _combiner(self, node: Node) -> Callable[[list[Any]], Tensor]:
         if node.role is Role.ESTIMATE:
             return partial(mean, weights=self._sizes)
         return (lambda values: values[-1]) if node.dim is None else partial(torch.cat, dim=node.dim)
 
+    # The replacements, which only the rank that computes a call runs.
 
-def keep(tensor: Tensor, proceed: Proceed) -> Tensor:
-    """A copy that every rank has once the step has ended."""
-    return proceed("keep", lambda tensor: tensor.detach().clone(), (tensor,), {})
-
-
-class Reductions:
-    """For the micro-batch that has `rows` rows from `start` on."""
-
-    def __init__(self, totals: Totals, start: int, rows: int) -> None:
-        self.scale = totals.rows / rows
-        self._totals, self._start, self._rows = totals, start, rows
-
-    def scaled(self, function: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    def _scaled(self, function: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         return function(*args, **kwargs) * self.scale
 
     def _all_rows(self, address: Address, node: Node) -> Tensor:
-        totals = self._totals
-        return totals.once(("rows", address), lambda: totals.all_rows(node, self._rows))
+        return self._totals.once(("rows", address), lambda: self._totals.all_rows(node, self._rows))
 
-    def total(self, address: Address, node: Node, function: Any, args: Any, kwargs: Any) -> Any:
+    def _total(self, address: Address, node: Node, function: Any, args: Any, kwargs: Any) -> Any:
         total = self._totals.once(address, lambda: function(self._all_rows(address, node), *args, **kwargs))
         return total.clone() if isinstance(total, Tensor) else type(total)([item.clone() for item in total])
 
-    def checked(self, call: TorchCall, node: Node, result: Callable[[], Any], rows: Tensor, *_: Any, **__: Any) -> Any:
-        """`result`, which was computed from the recipe of `node`. A write through a view may have outdated that."""
+    def _checked(self, call: TorchCall, node: Node, result: Callable[[], Any], rows: Tensor, *_: Any, **__: Any) -> Any:
+        """`result`, with a check that the recipe of `node` gives `rows`. After a write through a view it may not."""
         assert node.dim is not None
         each = rows.shape[node.dim] // self._rows
         expected = self._all_rows(call.address, node).narrow(node.dim, self._start * each, self._rows * each)
@@ -216,7 +191,7 @@ class Reductions:
         self._totals.checks.append((~same.all(), f"{call.place()} needs a count that is not known beforehand"))
         return result()
 
-    def class_loss(
+    def _class_loss(
         self, call: TorchCall, node: Node, function: Any, scores: Tensor, target: Tensor, **kwargs: Any
     ) -> Any:
         weight, ignored = kwargs.get("weight"), kwargs.get("ignore_index", -100)
@@ -230,11 +205,16 @@ class Reductions:
             valid = targets != ignored
             return valid.sum() if weight is None else (weight[targets * valid] * valid).sum(dtype=torch.float64)
 
-        total = self.checked(call, node, partial(self._totals.once, call.address, count), target)
+        total = self._checked(call, node, partial(self._totals.once, call.address, count), target)
         losses = function(scores, target, **{**kwargs, "reduction": "none"})
         wide = widened(losses.dtype)
         return (losses.sum(dtype=wide) * self.scale / total.to(wide)).to(losses.dtype)
 
-    def drawn_once(self, call: TorchCall, function: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def _drawn_once(self, call: TorchCall, function: Any, *args: Any, **kwargs: Any) -> Tensor:
         first = self._totals.once(call.address, lambda: function(*args, **kwargs).clone())
         return args[0].copy_(first) if call.in_place else first.clone()
+
+
+def keep(tensor: Tensor, proceed: Proceed) -> Tensor:
+    """A copy that every rank has once the step has ended."""
+    return proceed("keep", lambda tensor: tensor.detach().clone(), (tensor,), {})

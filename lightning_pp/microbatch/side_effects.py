@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from lightning_pp.microbatch.journal import is_here
+from lightning_pp.microbatch.journal import SavedTensor, is_here
 from lightning_pp.replay.wrappers import Wrapper
 from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.source import is_users_file
@@ -45,7 +45,7 @@ class Interception(functools.partial[Any]):
 
 
 class Location(NamedTuple):
-    """A container, and what to call it. `owned` tells what the model holds from globals and closures."""
+    """A container, and what to call it. It is `owned` if it is not reached through a global or a closure."""
 
     container: Any
     name: str
@@ -68,6 +68,14 @@ class Change(NamedTuple):
         if self.key is MISSING or self.key == "cell_contents":
             return self.location.name
         return _child(self.location.name, self.key)
+
+    @property
+    def of_tensor(self) -> bool:
+        return isinstance(self.location.container, Tensor)
+
+    @property
+    def grows_global(self) -> bool:
+        return self.grown and not self.location.owned
 
     @property
     def identity(self) -> tuple[int, Any]:
@@ -126,7 +134,7 @@ class Snapshot:
         self._copies: dict[int, tuple[Location, Any]] = {}
         self._states: list[tuple[Location, Callable[[], Any], Callable[[Any], Any]]] = []
         self._saved: list[Any] = []
-        self._values: list[tuple[Tensor, int, Tensor | None, str]] = []
+        self._values: list[SavedTensor] = []
         self._inside_metric = False
         roots = list(roots)
         self._seen.update({id(root): root for _, root in roots})
@@ -138,9 +146,8 @@ class Snapshot:
     def refresh(self) -> list[Change]:
         """Take the snapshot again, at little more than the cost of a comparison. Returns what was set meanwhile."""
         changes = []
-        for location, copy in [
-            entry for entry in self._copies.values() if not _unchanged(entry[0].container, entry[1])
-        ]:
+        changed = [(at, copy) for at, copy in self._copies.values() if not _unchanged(at.container, copy)]
+        for location, copy in changed:
             found = _differences(location, copy)
             changes += found
             self._hold(location)
@@ -155,8 +162,10 @@ class Snapshot:
         for location, copy in self._copies.values():
             if not location.silent and not _unchanged(location.container, copy):
                 found += _differences(location, copy)
-        found += [Change(s[0]) for s, saved in zip(self._states, self._saved, strict=True) if not _equal(s[1](), saved)]
-        for tensor, version, _, name in self._values:
+        for (location, get, _), saved in zip(self._states, self._saved, strict=True):
+            if not _equal(get(), saved):
+                found.append(Change(location))
+        for tensor, _, version, name in self._values:
             if is_here(tensor) and version_of(tensor) != version:
                 found.append(Change(Location(tensor, name, True, 0)))
         return found
@@ -177,14 +186,11 @@ class Snapshot:
             if not _equal(get(), saved):
                 set_state(saved)
         lost = None
-        for index, (tensor, version, value, name) in enumerate(self._values):
-            if not is_here(tensor):
-                continue
-            if value is not None and value.shape == tensor.shape:
-                tensor.data.copy_(value)
-            elif version_of(tensor) != version:
-                lost = name
-            self._values[index] = tensor, version_of(tensor), value, name
+        for index, old in enumerate(self._values):
+            if is_here(old.tensor):
+                if not old.restore() and version_of(old.tensor) != old.version:
+                    lost = old.name
+                self._values[index] = old._replace(version=version_of(old.tensor))
         return lost
 
     def _save_values(self) -> None:
@@ -193,7 +199,8 @@ class Snapshot:
         for tensor, name in self.tensors.values():
             if not isinstance(tensor, nn.Parameter) and is_here(tensor) and not tensor.is_inference():
                 small = self._inside_metric or (tensor.numel() <= _SMALL and 0 not in tensor.stride())
-                self._values.append((tensor, version_of(tensor), tensor.detach().clone() if small else None, name))
+                value = tensor.detach().clone() if small else None
+                self._values.append(SavedTensor(tensor, value, version_of(tensor), name))
 
     def _forget(self, value: Any) -> None:
         """A value that was replaced must not be kept alive here."""
@@ -236,12 +243,12 @@ class Snapshot:
             self._states.append((Location(value, name, owned, 0), *accessors))
         elif isinstance(value, types.FunctionType):
             self._enter_function(value, depth)
-        elif isinstance(value, (types.MethodType, functools.partial)):
-            parts = (
-                (value.__func__, value.__self__) if isinstance(value, types.MethodType) else (value.func, value.args)
-            )
-            for part in parts:
-                self._visit(part, name, owned, depth)
+        elif isinstance(value, types.MethodType):
+            self._visit(value.__func__, name, owned, depth)
+            self._visit(value.__self__, name, owned, depth)
+        elif isinstance(value, functools.partial):
+            self._visit(value.func, name, owned, depth)
+            self._visit(value.args, name, owned, depth)
         elif isinstance(value, type):
             self._enter_class(value)
         elif isinstance(value, Iterator):

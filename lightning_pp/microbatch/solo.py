@@ -1,4 +1,4 @@
-"""Without a pipeline there is no relay, so this brings a step's calls to its watcher."""
+"""Without a pipeline nothing is replayed, so this brings a step's calls to its watcher."""
 
 from __future__ import annotations
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,17 +13,15 @@ from torch import Tensor
 
 from lightning_pp.microbatch.calls import Address, Proceed, TorchCall
 from lightning_pp.microbatch.graph import Fact
-from lightning_pp.microbatch.laboratory import Laboratory, Note
+from lightning_pp.microbatch.laboratory import NUDGE, Laboratory, Note
 from lightning_pp.microbatch.operations import SCALINGS, bound_on_rows
 from lightning_pp.microbatch.watching import Labels, Watcher
 from lightning_pp.utils.torch_compat import DisableTorchDispatch, DisableTorchFunction
-from lightning_pp.utils.trees import map_leaves
 
-Facts = dict[Any, dict[int, Fact]]
-"""By `TorchCall.key`, then by the count in the address, or under `ALWAYS` if the count makes no difference."""
+Facts = dict[Hashable, dict[int, Fact]]
+"""By `fact_key`, then by the count in the address, or under `ALWAYS` if the count makes no difference."""
 
 ALWAYS = -1
-NUDGE = 101
 DYNAMIC = "gives a shape that depends on the data"
 Shape = tuple[int, ...]
 
@@ -38,41 +35,39 @@ class _Source(NamedTuple):
     rows: bool = False
 
 
-@dataclass
-class _Record:
+class _Record(NamedTuple):
     call: TorchCall
     inputs: list[_Source]
-    shapes: list[Shape] = field(default_factory=list)
-    floating: bool = False
-    result: Any = None  # With one element in place of each tensor.
-    kind: Callable[[Any], Any] = tuple
+    shapes: list[Shape]
+    floating: bool
+    result: Any  # With one element in place of each tensor.
+    tuple_type: type  # To rebuild the result with, if it is a tuple.
 
 
 class Survey(Watcher):
     """Records a step and changes nothing. With a `leader`, it reads the leader's numbers, so as to take its path."""
 
     UNKNOWN = object()
+    laboratory: Laboratory
 
-    def __init__(self, rows: int, leaves: list[Tensor], laboratory: Laboratory, leader: Survey | None = None) -> None:
-        super().__init__(tolerant=True, laboratory=laboratory)
-        self.rows = rows
+    def __init__(
+        self, rows: int, leaves: list[Tensor], laboratory: Laboratory, leader: Survey | None, *, followed: bool
+    ) -> None:
+        super().__init__(tolerant=True, laboratory=laboratory, followed=followed)
+        self.rows, self._leader = rows, leader
         self.records: dict[Address, _Record] = {}
-        self.metric_calls: list[tuple[Any, ...]] = []
         self.metric_results: list[Any] = []
-        self.nudged: Collection[Address] = ()
-        self._leader = leader
-        self.reads: dict[Address, Any] = {}
-        self._labels = Labels()
-        self._elements: dict[Any, Tensor] = {}
+        self.reads: dict[Address, float] = {}
+        self._labels: Labels[_Source] = Labels()
+        self._elements: dict[tuple[torch.dtype, torch.device], Tensor] = {}
         for leaf in leaves:
             self._labels.set(leaf, _Source(tuple(leaf.shape), rows=True))
 
     def label(self, tensor: Tensor) -> _Source | None:
         return self._labels.get(tensor)
 
-    def metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.metric_calls.append((method, *map_leaves((args, kwargs), Tensor, self.copy)))
-        self.metric_results.append(self.unseen(partial(method, *args, **kwargs)))
+    def _metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.metric_results.append(super()._metric(method, args, kwargs))
         return self.metric_results[-1]
 
     def _read(self, call: TorchCall, read: Callable[[], Any]) -> Any:
@@ -80,11 +75,10 @@ class Survey(Watcher):
         if self._leader is not None:
             return self._leader.reads.get(call.address, result)
         if isinstance(result, (int, float)):
-            result = self.reads[call.address] = result + NUDGE if call.address in self.nudged else result
+            result = self.reads[call.address] = result + NUDGE if call.address in self.laboratory.nudged else result
         return result
 
     def _operate(self, call: TorchCall, function: Callable[..., Any], proceed: Proceed) -> Any:
-        assert self.laboratory is not None
         function = self.laboratory.observed(call, function, self.rows, None)
         return self._record(call, partial(proceed, call.full_name, function, call.args, call.kwargs))
 
@@ -95,20 +89,16 @@ class Survey(Watcher):
         return self._record(call, proceed)
 
     def _record(self, call: TorchCall, proceed: Callable[[], Any]) -> Any:
-        record = _Record(call, [self.label(tensor) or _Source(tuple(tensor.shape)) for tensor in call.tensors])
-        result = proceed()
-        outputs = call.outputs(result)
-        record.shapes = [tuple(tensor.shape) for tensor in outputs]
-        record.floating = all(tensor.is_floating_point() for tensor in outputs)
-        if self._leader is None:
-            record.result = self._example(result)
-            record.kind = type(result) if hasattr(result, "n_fields") else tuple
+        inputs = [self.label(tensor) or _Source(tuple(tensor.shape)) for tensor in call.tensors]
+        outputs = call.outputs(result := proceed())
+        shapes, floating = [tuple(t.shape) for t in outputs], all(t.is_floating_point() for t in outputs)
+        example = self._example(result) if self._leader is None else None
+        tuple_type = type(result) if hasattr(result, "n_fields") else tuple
         for index, tensor in enumerate(outputs):
             if self.label(tensor) is not None or not any(tensor is given for given in call.tensors):
-                self._labels.set(tensor, _Source(record.shapes[index], call.address, index))
-        call.args, call.kwargs = plain(call.args), {key: plain(value) for key, value in call.kwargs.items()}
-        call.tensors = []
-        self.records[call.address] = record
+                self._labels.set(tensor, _Source(shapes[index], call.address, index))
+        call.drop_tensors()
+        self.records[call.address] = _Record(call, inputs, shapes, floating, example, tuple_type)
         return result
 
     def _example(self, result: Any) -> Any:
@@ -125,13 +115,9 @@ class Survey(Watcher):
         return result if result is None or isinstance(result, (int, float, str, torch.dtype)) else Survey.UNKNOWN
 
 
-def plain(value: Any) -> Any:
-    """An argument without anything that could hold a tensor."""
-    if isinstance(value, (tuple, list)):
-        return (tuple if isinstance(value, tuple) else list)(map(plain, value))
-    if isinstance(value, slice):
-        return slice(*plain((value.start, value.stop, value.step)))
-    return value if value is None or value is ... or isinstance(value, (int, float)) else "other"
+def fact_key(address: Address, options: tuple[object, ...], dims: tuple[int | None, ...]) -> Hashable:
+    """What decides which `Fact` holds. `dims` has the dimension of the rows in each of the call's tensors."""
+    return address[:2], options, frozenset(dims) if address[1] == "compare" else dims
 
 
 def drops_a_dimension(whole: Survey, probe: Survey) -> bool:
@@ -156,7 +142,7 @@ def find_facts(whole: Survey, probe: Survey, notes: Mapping[Address, set[Note]])
             fact = Fact((None,) * len(record.shapes), record.floating, obstacle=why)
         else:
             fact = _compare(record, other, dims, whole.rows / probe.rows, notes.get(address, set()))
-        found[address] = facts.setdefault(record.call.key(dims), {})[address[2]] = fact
+        found[address] = facts.setdefault(fact_key(address, record.call.options, dims), {})[address[2]] = fact
     return {key: {ALWAYS: each.popitem()[1]} if len(set(each.values())) == 1 else each for key, each in facts.items()}
 
 

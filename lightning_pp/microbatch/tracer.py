@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from lightning_pp.microbatch import operations
-from lightning_pp.microbatch.calls import Address, Proceed, TorchCall, numbers_in
+from lightning_pp.microbatch.calls import Address, Proceed, TorchCall, next_address, numbers_in
 from lightning_pp.microbatch.graph import Fact, Kept, Node, Role, Totals, constant, form_of, inherited
 from lightning_pp.microbatch.journal import Journal
-from lightning_pp.microbatch.laboratory import Laboratory
+from lightning_pp.microbatch.laboratory import NUDGE, Laboratory
 from lightning_pp.microbatch.rewriting import Outcome, Rewriter, keep
-from lightning_pp.microbatch.survey import ALWAYS, NUDGE, Facts
+from lightning_pp.microbatch.survey import ALWAYS, Facts, fact_key
 from lightning_pp.microbatch.watching import Labels, Watcher
-from lightning_pp.utils.trees import map_leaves, tensors_in
+from lightning_pp.utils.trees import tensors_in
 
 _PLAIN = (Role.SHARED, Role.ROWS, Role.POSITIONS)
 
@@ -29,7 +29,6 @@ class BatchTrace:
     Attributes:
         watched: The blocks whose inside is followed. The others are known to treat rows separately.
         loose: The batch has Python values for each row, so shapes and indices may follow from a part's own.
-        nudged: In a trial, the reads of totals to which the first row adds `NUDGE`, so that they differ between parts.
         journal: What was changed in place by calls that the trial did not see.
     """
 
@@ -39,8 +38,7 @@ class BatchTrace:
     totals: Totals
     lenient: bool
     loose: bool
-    nudged: Collection[Address] = ()
-    labels: Labels = field(default_factory=Labels)
+    labels: Labels[Node] = field(default_factory=Labels)
     journal: Journal = field(default_factory=Journal)
     metric_results: list[Any] = field(default_factory=list)
 
@@ -53,37 +51,38 @@ class Traced(NamedTuple):
     inputs: list[Node]
     outputs: list[Node]
     floating: bool
-    rounds: bool  # It takes floating-point values.
+    takes_floats: bool
     sampled: bool
     rewritten: bool
-    mixes: bool  # Its rows are only taken for rows because the user has asked for the cut.
+    mixes: bool  # It mixes rows, and its result counts as rows only because the user has asked for the cut.
 
 
 class Read(NamedTuple):
-    value: Any
+    value: float
     node: Node
     place: str
     address: Address
 
 
 class Tracer(Watcher):
-    """Follows micro-batch `index`.
+    """Follows micro-batch `index`. If that is not `followed`, this only notices its failure and its metric calls.
 
     Attributes:
         novelty: The first call about which the trial says nothing.
         reads: The numbers that the step took from tensors, with their nodes.
-        straight: So far it has been as `Rules.straight` says.
+        straight: So far no call has been rewritten or has read a value.
         suspect: The first place at which rows went to Python, where nothing can be followed.
     """
 
-    def __init__(self, shared: BatchTrace, index: int, *, tolerant: bool, laboratory: Laboratory | None = None) -> None:
-        super().__init__(tolerant=tolerant, laboratory=laboratory)
+    def __init__(
+        self, shared: BatchTrace, index: int, laboratory: Laboratory | None, *, tolerant: bool, followed: bool
+    ) -> None:
+        super().__init__(tolerant=tolerant, laboratory=laboratory, followed=followed)
         self.shared, self.rows = shared, shared.sizes[index]
         self.novelty: str | None = None
         self.suspect: str | None = None
         self.straight = True
         self.reads: list[Read] = []
-        self.metric_calls: list[tuple[Any, ...]] = []
         self.traced: list[Traced] = []
         self.rewriter = Rewriter(shared.totals, shared.sizes, index)
         self._inside: tuple[int, int] | None = None
@@ -92,9 +91,13 @@ class Tracer(Watcher):
 
     def adopt(self, leaf: Tensor, whole: Tensor | None) -> None:
         """Label a tensor of the micro-batch. Without `whole`, it is one row's own."""
-        node = Node(self, Role.ROWS, 0, 0, whole) if whole is not None else Node(self, Role.OPAQUE, None, 0)
-        node.why = "the batch has a list with a tensor for each row" if whole is None else None
+        why = "the batch has a list with a tensor for each row"
+        node = Node(self, Role.OPAQUE, why=why) if whole is None else Node(self, Role.ROWS, 0, recipe=whole)
         self.shared.labels.set(leaf, node)
+
+    def note_novelty(self, novelty: str) -> str:
+        self.novelty = self.novelty or novelty
+        return self.novelty
 
     def label(self, tensor: Tensor) -> Node | None:
         return self.shared.labels.get(tensor)
@@ -103,31 +106,29 @@ class Tracer(Watcher):
         return self.laboratory is not None or block in self.shared.watched
 
     def _input(self, tensor: Tensor) -> Node:
-        node: Node | None = self.shared.labels.get(tensor)
+        node = self.shared.labels.get(tensor)
         if node is None:
             return Node(self, Role.SHARED, None, 0, None if isinstance(tensor, nn.Parameter) else constant(tensor))
         if node.owner is not self and node.role is not Role.SHARED:
-            node = Node(self, Role.OPAQUE, node.dim, 0)
-            node.why = "the step carries a tensor from one batch to the next"
-        elif node.block is not None and node.block != self._inside:
+            return Node(self, Role.OPAQUE, node.dim, why="the step carries a tensor from one batch to the next")
+        if node.block is not None and node.block != self._inside:
             self.shared.watched.add(node.block[0])
         return node
 
-    def _fact(self, call: TorchCall, inputs: list[Node]) -> Fact | None:
-        each = self.shared.facts.get(call.key(tuple([node.dim for node in inputs])))
-        return None if each is None else each.get(ALWAYS) or each.get(call.address[2])
+    def _fact(self, address: Address, options: tuple[object, ...], inputs: list[Node]) -> Fact | None:
+        each = self.shared.facts.get(fact_key(address, options, tuple([node.dim for node in inputs])))
+        return None if each is None else each.get(ALWAYS) or each.get(address[2])
 
     def _unknown(self, call: TorchCall, inputs: list[Node]) -> Outcome:
         if (why := inherited(call.name, inputs, call.place)) is not None:
             return Outcome(Role.OPAQUE, why=why)
         if not call.in_place and all(node.role is Role.SHARED for node in inputs):
             return Outcome(Role.SHARED)
-        self.novelty = self.novelty or f"{call.place()} is reached on some batches only"
-        return Outcome(Role.OPAQUE, why=self.novelty)
+        return Outcome(Role.OPAQUE, why=self.note_novelty(f"{call.place()} is reached on some batches only"))
 
     def _operate(self, call: TorchCall, function: Callable[..., Any], proceed: Proceed) -> Any:
         inputs = [self._input(tensor) for tensor in call.tensors]
-        fact = self._fact(call, inputs)
+        fact = self._fact(call.address, call.options, inputs)
         if (form := operations.form_only(call.name)) is not None and form < len(inputs):
             inputs[form] = Node(self, Role.SHARED, None, 0, form_of(call.tensors[form]))
         constants: list[Any] = []
@@ -139,7 +140,7 @@ class Tracer(Watcher):
             for tensor in tensors_in(call.args[:1]) if call.in_place else ():
                 (self.shared.journal.save_binding if call.name == "data=" else self.shared.journal.save)(tensor)
         else:
-            outcome = self.rewriter.classify(call, fact, inputs, function, proceed)
+            outcome = self.rewriter.classify(call, fact, inputs, function, proceed, self._inside is not None)
         rewritten = outcome.function is not None or function is not given
         function, self._eventful = outcome.function or function, self._eventful or rewritten
         if self.laboratory is not None and fact is not None:
@@ -152,7 +153,7 @@ class Tracer(Watcher):
             constants += numbers_in(call.args[1:]) if call.name == "getitem" else []
         nodes = self._label(call, fact, inputs, outputs, outcome, constants, rewritten)
         if outcome.combine is not None:
-            nodes[0].recipe = Kept(keep(result, proceed), outcome.combine)
+            nodes[0].keep(Kept(keep(result, proceed), outcome.combine))
         return result
 
     def _label(
@@ -166,9 +167,9 @@ class Tracer(Watcher):
         rewritten: bool = False,
     ) -> list[Node]:
         signatures = [node.signature for node in inputs]
-        signature = hash(
-            (call.address[:2], *constants, *(sorted(signatures) if call.name == "compare" else signatures))
-        )
+        if call.name == "compare":  # Its sides may be swapped on some ranks.
+            signatures.sort()
+        signature = hash((call.address[:2], *constants, *signatures))
         operands = outcome.recipe.operands if outcome.recipe is not None else ()
         depth = 1 + max([operand.depth for operand in operands if type(operand) is Node], default=0)
         suspect = self.suspect
@@ -181,23 +182,21 @@ class Tracer(Watcher):
             dim = fact.dims[index] if fact is not None and index < len(fact.dims) else None
             role = Role.SHARED if dim is None and outcome.role in _PLAIN else outcome.role
             recipe = outcome.recipe._replace(output=index) if outcome.recipe is not None and index else outcome.recipe
-            node = Node(self, role, dim, signature + index, recipe)
-            node.why, node.suspect, node.block, node.depth = outcome.why, suspect, self._inside, depth
+            doubt = suspect
             if self.shared.lenient and role is Role.OPAQUE and dim is not None:
-                node.role, node.suspect = Role.ROWS, suspect or outcome.why
-            nodes.append(node)
+                role, doubt = Role.ROWS, suspect or outcome.why
+            nodes.append(Node(self, role, dim, signature + index, recipe, outcome.why, doubt, self._inside, depth))
             # A cast that had nothing to do returns its argument, and a weight must not become this micro-batch's own.
-            older = (
-                any(tensor is given for given in call.tensors) and getattr(self.label(tensor), "owner", 0) is not self
-            )
-            if not older:
-                self.shared.labels.set(tensor, node)
+            if not any(tensor is given for given in call.tensors) or getattr(self.label(tensor), "owner", 0) is self:
+                self.shared.labels.set(tensor, nodes[-1])
         if self.laboratory is not None:
-            rounds, floating = any(t.is_floating_point() for t in call.tensors), fact is None or fact.floating
+            takes_floats, floating = any(t.is_floating_point() for t in call.tensors), fact is None or fact.floating
             sampled = not call.name.startswith("block ") and not call.name.endswith(".apply")
             mixes = outcome.role is Role.OPAQUE and any(node.role is Role.ROWS for node in nodes)
             place = partial(str, call.place())
-            self.traced.append(Traced(call.address, place, inputs, nodes, floating, rounds, sampled, rewritten, mixes))
+            self.traced.append(
+                Traced(call.address, place, inputs, nodes, floating, takes_floats, sampled, rewritten, mixes)
+            )
         return nodes
 
     def _read(self, call: TorchCall, read: Callable[[], Any]) -> Any:
@@ -206,7 +205,7 @@ class Tracer(Watcher):
         if all(node.role is Role.SHARED for node in inputs):
             return result
         if len(inputs) == 1 and inputs[0].role in (Role.ESTIMATE, Role.DERIVED) and isinstance(result, (int, float)):
-            if call.address in self.shared.nudged and self._first:
+            if self.laboratory is not None and call.address in self.laboratory.nudged and self._first:
                 result += NUDGE if inputs[0].role is Role.DERIVED else NUDGE * self.rewriter.scale
             self.reads.append(Read(result, inputs[0], call.place(), call.address))
         elif self.suspect is None:
@@ -216,19 +215,20 @@ class Tracer(Watcher):
 
     def _enclosed(self, call: TorchCall, proceed: Callable[[], Any]) -> Any:
         inputs = [self._input(tensor) for tensor in call.tensors]
-        fact = self._fact(call, inputs)
-        outcome = (
-            self._unknown(call, inputs) if fact is None else self.rewriter.classify(call, fact, inputs, proceed, None)
-        )
+        fact = self._fact(call.address, call.options, inputs)
+        if fact is None:
+            outcome = self._unknown(call, inputs)
+        else:
+            outcome = self.rewriter.classify(call, fact, inputs, proceed, None, self._inside is not None)
         result = self.unseen(proceed)
         self._label(call, fact, inputs, call.outputs(result), outcome, [])
         return result
 
     def block(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Callable[[], Any]) -> Any:
-        """Most calls of a step are of blocks that treat rows separately, on every rank. So this has to be quick."""
+        """The fast path, for a block that is not watched. Most calls of a step come here, on every rank."""
         if self.hidden or self.opens(index):
             return super().block(index, args, kwargs, proceed)
-        dims, options, signature, why = [], [], [index], None
+        inputs, options, signature, why = [], [], [index], None
         for value in (*args, *kwargs.values()) if kwargs else args:
             if (kind := type(value)) is bool or kind is str:
                 options.append(value)
@@ -236,43 +236,38 @@ class Tracer(Watcher):
                 signature.append(value)
             elif value is not None:
                 for tensor in tensors_in(value):
-                    node = self._input(tensor)
-                    dims.append(node.dim)
+                    inputs.append(node := self._input(tensor))
                     signature.append(node.signature)
                     if node.role not in _PLAIN:
                         why = why or node.why or f"block {index} takes a statistic of the batch"
-        site = 0, f"block {index}"
-        count = self._counts[site] = self._counts.get(site, -1) + 1
-        each = self.shared.facts.get((site, tuple(options), tuple(dims)), {})
-        fact = each.get(ALWAYS) or each.get(count)
+        fact = self._fact(next_address(self._counts, 0, f"block {index}"), tuple(options), inputs)
         outputs = tensors_in(result := self.unseen(proceed))
         if fact is None or len(fact.dims) != len(outputs):
-            why = self.novelty = self.novelty or "a block is called in a way that only some batches take"
+            why = self.note_novelty("a block is called in a way that only some batches take")
         number = hash(tuple(signature))
         for at, tensor in enumerate(outputs):
             dim = fact.dims[at] if fact is not None and at < len(fact.dims) else None
             opaque = why is not None and not (self.shared.lenient and dim is not None)
-            node = Node(self, Role.OPAQUE if opaque else Role.SHARED if dim is None else Role.ROWS, dim, number + at)
-            node.why, node.suspect = why, self.suspect or why
-            self.shared.labels.set(tensor, node)
+            role = Role.OPAQUE if opaque else Role.SHARED if dim is None else Role.ROWS
+            self.shared.labels.set(tensor, Node(self, role, dim, number + at, None, why, self.suspect or why))
         return result
 
     def _block(self, call: TorchCall, index: int, proceed: Callable[[], Any]) -> Any:
         inputs = [self._input(tensor) for tensor in call.tensors]
-        fact = self._fact(call, inputs)
+        fact = self._fact(call.address, call.options, inputs)
         self._blocks += 1
-        self._inside, self._eventful, self.rewriter.in_block = (index, self._blocks), False, True
+        self._inside, self._eventful = (index, self._blocks), False
         try:
             outputs = call.outputs(result := proceed())
             inputs += [self._input(tensor) for tensor in outputs]
         finally:
-            self._inside, self.rewriter.in_block = None, False
+            self._inside = None
         if self._eventful or fact is None or fact.obstacle or any(node.role not in _PLAIN for node in inputs):
             self.shared.watched.add(index)
-        if index not in self.shared.watched:  # Only in a trial. From here on it is as if the inside had not been seen.
+        if index not in self.shared.watched:  # Only in a trial: label the outputs as the fast path will.
             nodes = self._label(call, fact, inputs, outputs, Outcome(Role.ROWS), [])
             for node, inner in zip(nodes, inputs[len(inputs) - len(outputs) :], strict=True):
-                node.signature = inner.signature  # The next part may know by then that the block is watched.
+                node.sign_as(inner)  # So that it agrees with a later micro-batch, for which the block may be watched.
         return result
 
     def copy(self, tensor: Tensor) -> Tensor:
@@ -281,18 +276,15 @@ class Tracer(Watcher):
             self.shared.labels.set(copy, self._input(tensor))
         return copy
 
-    def metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The call is made again with the whole batch's arguments, so what it returns here is only for show."""
+    def _metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The call is made again with the whole batch's arguments, so the result here is provisional."""
         if self.hidden:
             if self.shared.facts:
-                self.novelty = self.novelty or "a metric is called on some batches only"
+                self.note_novelty("a metric is called on some batches only")
             return method(*args, **kwargs)
         number, self.straight, self._eventful = len(self.metric_calls), False, True
-        self.metric_calls.append((method, *map_leaves((args, kwargs), Tensor, self.copy)))
-        result = self.unseen(partial(method, *args, **kwargs))
+        result, why = super()._metric(method, args, kwargs), "the value of a metric is no sum or mean over rows"
         for index, tensor in enumerate(tensors_in(result)):
             whole = Kept(None, lambda _, at=index: tensors_in(self.shared.metric_results[number])[at])  # type: ignore[misc]
-            node = Node(self, Role.DERIVED, None, hash((number, index)), whole)
-            node.why = "the value of a metric is no sum or mean over rows"
-            self.shared.labels.set(tensor, node)
+            self.shared.labels.set(tensor, Node(self, Role.DERIVED, None, hash((number, index)), whole, why))
         return result

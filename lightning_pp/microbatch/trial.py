@@ -14,20 +14,20 @@ import io
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_pp.microbatch import comparison
-from lightning_pp.microbatch.batch import CutBatch, Observed, Rules, loss_problem
+from lightning_pp.microbatch.batch import CutBatch, Logged, Observed, Rules, loss_problem
 from lightning_pp.microbatch.calls import Address
 from lightning_pp.microbatch.cutter import Cutter, tensors
 from lightning_pp.microbatch.dry_run import DryRun
 from lightning_pp.microbatch.laboratory import Laboratory, Note
-from lightning_pp.microbatch.metrics import MetricCalls
+from lightning_pp.microbatch.metrics import MetricGuard
 from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.microbatch.survey import Survey, drops_a_dimension, find_facts
 from lightning_pp.microbatch.watching import Watcher
@@ -38,6 +38,7 @@ from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.profiling import Phase, phase
 from lightning_pp.utils.torch_compat import grad_hooks_of, version_of
 
+_T = TypeVar("_T")
 Notes = dict[Address, set[Note]]
 
 GRADIENT_HOOK = "a parameter has a hook, which would see one micro-batch's gradient at a time"
@@ -53,27 +54,23 @@ class Host(Protocol):
     """Runs the user's step on this rank, alone or as part of a pipeline."""
 
     device: torch.device
-    used_logger: bool
     has_pipeline: bool
     leads: bool  # It is the first rank of its pipeline.
 
     def snapshot(self, *, thorough: bool) -> Snapshot: ...
     def parameters(self) -> list[Tensor]: ...
     def current(self) -> Watcher | None: ...
-    def gather(self, value: Any) -> list[Any]: ...
+    def gather(self, value: _T) -> list[_T]: ...
+    def take_logger_use(self) -> bool: ...
     def prepare(self) -> None: ...
     def rehearsing(self) -> contextlib.AbstractContextManager[None]: ...
-
-    def step(self, logged: dict[tuple[str, int], Any], batch: Any) -> Any:
-        """The step itself, which leaves the values of its log calls in `logged`."""
 
     def forward(self, watcher: Watcher, step: Callable[[], Any]) -> tuple[Any, Callable[[float], None]]:
         """The output, and its backward pass, which takes the loss's factor."""
 
 
-@dataclass
-class Verdict:
-    """All ranks come to the same.
+class Verdict(NamedTuple):
+    """The trial's result, which is the same on all ranks.
 
     Attributes:
         reason: Why cutting changes the result, or may. None if it does not.
@@ -83,12 +80,37 @@ class Verdict:
         growing: The lists outside the module and its callbacks to which the step adds.
     """
 
-    reason: str | None
+    reason: str | None = None
     rules: Rules | None = None
     difference: float | None = None
     used_logger: bool = False
     sets_up: bool = False
-    growing: list[str] = field(default_factory=list)
+    growing: Sequence[str] = ()
+
+
+class _Reference(NamedTuple):
+    """A run of the rows without cutting them."""
+
+    survey: Survey
+    observed: Observed
+    gradients: comparison.Sketch
+    samples: comparison.Sampled
+    edits_batch: bool
+
+
+class _Traits(NamedTuple):
+    """One rank's findings about the whole rows."""
+
+    half: bool
+    edits_batch: bool
+    sets_up: bool
+
+
+class _Objections(NamedTuple):
+    """One rank's, after a forward pass."""
+
+    failure: str | None
+    reasons: list[str]
 
 
 class _Refuted(Exception):
@@ -100,11 +122,15 @@ class _TooFewRows(_Refuted):
 
 
 class Trial:
-    """With `insist`, batches will be cut whatever comes out, so the trial goes on to measure the difference."""
+    """With `insist`, batches will be cut whatever comes out, so the trial goes on to measure the difference.
+
+    `step` is the user's step, which leaves the values of its log calls in its first argument.
+    """
 
     def __init__(
         self,
         host: Host,
+        step: Callable[[Logged, Any], Any],
         batch: Any,
         cutter: Cutter,
         earlier: Rules | None,
@@ -113,17 +139,17 @@ class Trial:
         insist: bool,
         traced: bool,
     ) -> None:
-        self._host, self._batch, self._cutter = host, batch, copy.deepcopy(cutter)
+        self._host, self._step, self._batch, self._cutter = host, step, batch, copy.deepcopy(cutter)
         self._earlier, self._weight, self._insist, self._traced = earlier, weight, insist, traced
         self._reasons: list[str] = []
 
     @phase(Phase.TRIAL)
     def decide(self, order: Sequence[int], rows: int, nudged: Collection[Address]) -> Verdict:
-        """Try the first `rows` of the batch's rows in this `order`. `nudged` is as in `BatchTrace`."""
+        """Try the first `rows` of the batch's rows in this `order`. `nudged` is as in `Laboratory`."""
         host, self._nudged = self._host, nudged
         host.prepare()
         self._snapshot = host.snapshot(thorough=True)
-        host.used_logger = False
+        host.take_logger_use()
         try:
             if name := self._snapshot.iterator:
                 self._reasons.append(
@@ -143,8 +169,7 @@ class Trial:
                     verdict = self._compare([order[row % len(order)] for row in range(5)], 2)
         except _Refuted as refuted:
             verdict = Verdict(str(refuted))
-        verdict.used_logger, host.used_logger = any(host.gather(host.used_logger)), False
-        return verdict
+        return verdict._replace(used_logger=any(host.gather(host.take_logger_use())))
 
     def _agree(self, *, stop: bool) -> None:
         self._reasons = list(dict.fromkeys(reason for each in self._host.gather(self._reasons) for reason in each))
@@ -152,74 +177,77 @@ class Trial:
             raise _Refuted(self._reasons[0])
 
     def _compare(self, rows: list[int], least: int) -> Verdict:
-        host = self._host
-        with self._undone() as laboratory:
-            samples: dict[Address, Any] = {}
-            laboratory.samples = samples
-            batch = self._cutter.take(self._batch, rows)
-            survey, whole, expected = self._survey(batch, len(rows), laboratory, None)
-            edits = any(version_of(tensor) for tensor, _ in self._cutter.leaves(batch, self._batch, self._batch))
-        found = host.gather((laboratory.half, edits))
-        half, rules = any(each[0] for each in found), Rules(None, self._insist, least_rows=least)
-        rules.edits_batch, rules.tolerance = any(each[1] for each in found), _VALUE_TOLERANCE[half]
-        rules.assigned = {c.identity: c.location.container for c in whole.changes if c.key is not MISSING}
-
-        notes: Notes = {}
-        if self._traced:
-            self._share(notes, laboratory.notes)
-            with self._undone() as laboratory:
-                probe = self._survey(self._cutter.take(self._batch, rows[:least]), least, laboratory, survey)[0]
-            if least == 1 and any(host.gather(drops_a_dimension(survey, probe))):
-                raise _TooFewRows("a tensor has fewer dimensions when there is one row, as after `squeeze()`")
-            rules.facts = find_facts(survey, probe, notes)
-
-        gradients = self._run_parts(rows, rules, whole, samples, notes, half)
-        if self._traced:
-            rules.facts = find_facts(survey, probe, notes)
-        if any(Note.PLAIN in each for each in notes.values()):  # The parts will not run as they just did.
-            gradients = self._run_parts(rows, rules, whole, samples, {}, half)
-
-        sums = host.gather(gradients.distance_from(expected))
-        distance, norm = (math.sqrt(math.fsum(each[index] for each in sums)) for index in (0, 1))
-        difference = distance / norm if norm else math.inf if distance else 0.0
-        self._agree(stop=False)
-        if self._traced and host.has_pipeline and not self._reasons:
-            self._try_size(survey, probe, rows)
-        if not self._reasons and not difference <= _GRADIENT_TOLERANCE[half]:
-            self._reasons.append("the gradients of a few rows differ when they are cut")
-        self._take_over(rules)
-        rules.straight = all(host.gather(rules.straight))
-        rules.watched.update(*host.gather(list(rules.watched)))
-        reason = self._reasons[0] if self._reasons else None
-        verdict = Verdict(reason, rules if self._insist or reason is None else None, difference)
-        verdict.growing = [change.name for change in whole.changes if change.grown and not change.location.owned]
-        made = any(
-            (c.old is MISSING or c.old is None) and isinstance(c.new, list) for c in whole.changes if not c.grown
+        """`least` is the number of rows of the second survey, and then the fewest that a micro-batch may have."""
+        host, whole = self._host, self._survey(rows, None)
+        changes, laboratory = whole.observed.changes, whole.survey.laboratory
+        sets_up = any((c.old is MISSING or c.old is None) and isinstance(c.new, list) for c in changes if not c.grown)
+        found = host.gather(_Traits(laboratory.half, whole.edits_batch, sets_up))
+        traits = _Traits(*map(any, zip(*found, strict=True)))
+        rules = Rules(
+            facts=None,
+            lenient=self._insist,
+            assigned={change.identity: change.location.container for change in changes if change.key is not MISSING},
+            edits_batch=traits.edits_batch,
+            least_rows=least,
+            tolerance=_VALUE_TOLERANCE[traits.half],
         )
-        verdict.sets_up = any(host.gather(made))
-        return verdict
+        notes: Notes = {}
+        probe = self._probe(rows[:least], whole.survey, notes) if self._traced else None
+
+        def learned() -> Rules:
+            return replace(rules, facts=None if probe is None else find_facts(whole.survey, probe, notes))
+
+        gradients, straight = self._run_parts(rows, learned(), whole, notes, traits.half)
+        rules = learned()
+        if any(Note.PLAIN in each for each in notes.values()):  # The parts will not run as they just did.
+            gradients, straight = self._run_parts(rows, rules, whole, {}, traits.half)
+        difference = self._relative_distance(gradients, whole.gradients)
+        self._agree(stop=False)
+        if probe is not None and host.has_pipeline and not self._reasons:
+            self._try_size(whole.survey, probe, rows)
+        if not self._reasons and not difference <= _GRADIENT_TOLERANCE[traits.half]:
+            self._reasons.append("the gradients of a few rows differ when they are cut")
+
+        if self._earlier is not None:
+            rules, straight = rules.including(self._earlier), straight and self._earlier.straight
+        rules = replace(rules, straight=all(host.gather(straight)))
+        rules.watched.update(*host.gather(list(rules.watched)))
+        reason, growing = next(iter(self._reasons), None), [change.name for change in changes if change.grows_global]
+        usable = rules if self._insist or reason is None else None
+        return Verdict(reason, usable, difference, sets_up=traits.sets_up, growing=growing)
+
+    def _probe(self, rows: list[int], survey: Survey, notes: Notes) -> Survey:
+        """The second survey, on fewer rows."""
+        self._share(notes, survey.laboratory.notes)
+        probe = self._survey(rows, survey).survey
+        if len(rows) == 1 and any(self._host.gather(drops_a_dimension(survey, probe))):
+            raise _TooFewRows("a tensor has fewer dimensions when there is one row, as after `squeeze()`")
+        return probe
+
+    def _relative_distance(self, gradients: comparison.Sketch, expected: comparison.Sketch) -> float:
+        squares = self._host.gather(gradients.distance_from(expected))
+        distance = math.sqrt(math.fsum(each.difference for each in squares))
+        norm = math.sqrt(math.fsum(each.expected for each in squares))
+        return distance / norm if norm else math.inf if distance else 0.0
 
     def _run_parts(
-        self, rows: list[int], rules: Rules, whole: Observed, samples: comparison.Sampled, notes: Notes, half: bool
-    ) -> comparison.Sketch:
-        """Adds what it finds to the reasons, to `rules` and to `notes`."""
-        host, gradients = self._host, comparison.Sketch(self._host.parameters())
-        rules.straight = False
+        self, rows: list[int], rules: Rules, reference: _Reference, notes: Notes, half: bool
+    ) -> tuple[comparison.Sketch, bool]:
+        """Adds what it finds to the reasons, `rules` and `notes`. Returns the gradients and `Rules.straight`."""
+        host, whole, gradients = self._host, reference.observed, comparison.Sketch(self._host.parameters())
         with self._undone() as laboratory:
             batch = self._cutter.take(self._batch, rows)
-            cut = CutBatch(batch, self._cutter, 2, rules, self._weight, tolerant=True, laboratory=laboratory)
-            cut.shared.nudged = self._nudged
-            logged: list[dict[tuple[str, int], Any]] = [{} for _ in cut.parts]
-            parts: list[dict[Address, Any]] = [{} for _ in cut.parts]
-            outputs = []
+            cut = CutBatch(batch, self._cutter, 2, rules, self._weight, laboratory=laboratory)
+            logged: list[Logged] = [{} for _ in cut.parts]
+            samples, outputs = [], []
             with self._metrics.intercepted():
                 for index, tracer in enumerate(cut.tracers):
-                    laboratory.samples = parts[index]
-                    step = partial(cut.run, index, partial(host.step, logged[index]))
+                    samples.append(laboratory.start_sampling())
+                    step = partial(cut.run, index, partial(self._step, logged[index]))
                     outputs.append(self._pass(tracer, step, cut.weights[index], gradients, small=min(cut.sizes) == 1))
             problems = [cut.gradient_problem()]
             if self._traced:
-                differing = comparison.differing(cut.tracers, parts, samples, cut.weights, rules.tolerance)
+                differing = comparison.differing(cut.tracers, samples, reference.samples, cut.weights, rules.tolerance)
                 self._share(notes, comparison.blame(cut.tracers, set().union(*host.gather(list(differing))), half))
                 losses = [(tracer, loss_of(output)) for tracer, output in zip(cut.tracers, outputs, strict=True)]
                 nodes = [tracer.label(loss) for tracer, loss in losses if isinstance(loss, Tensor)]
@@ -232,23 +260,22 @@ class Trial:
             problems.append(cut.merge_state(self._snapshot.changes(), whole, write=not self._insist))
             cut.merge_reports(outputs, logged, whole)
             plain = all(tracer.straight for tracer in cut.tracers) and not any(c.location.owned for c in whole.changes)
-            rules.straight = self._traced and plain
             cut.close()
         self._reasons += filter(None, problems)
-        return gradients
+        return gradients, self._traced and plain
 
     def _try_size(self, survey: Survey, probe: Survey, rows: list[int]) -> None:
         def deviation(chosen: list[int]) -> str | None:
             dry = DryRun(survey, probe, len(chosen))
             with self._undone(), self._metrics.intercepted():
-                step = partial(self._host.step, {}, self._cutter.take(self._batch, chosen))
+                step = partial(self._step, {}, self._cutter.take(self._batch, chosen))
                 self._host.forward(dry, partial(dry.run, step) if self._host.leads else lambda: None)
             return dry.deviation
 
         # The trial's own rows are repeated, so that nothing but their number differs.
         size = self._cutter.rows(self._batch)
         found = deviation([rows[row % len(rows)] for row in range(size)])
-        if any(self._host.gather(found)):  # It may as well be the stand-ins that the step does not take.
+        if any(self._host.gather(found)):  # The fake values may be the cause, and then the trial's rows deviate too.
             if not deviation(rows) and found:
                 self._reasons.append(f"with {size} rows, unlike with {len(rows)}, {found}")
             self._agree(stop=False)
@@ -259,29 +286,22 @@ class Trial:
             for address, note in found:
                 notes.setdefault(address, set()).add(Note(note))
 
-    def _take_over(self, rules: Rules) -> None:
-        """What earlier trials found about other paths through the step still holds."""
-        if (earlier := self._earlier) is not None:
-            if rules.facts is not None:
-                rules.facts = {**(earlier.facts or {}), **rules.facts}
-            rules.ways, rules.assigned = {**earlier.ways, **rules.ways}, {**earlier.assigned, **rules.assigned}
-            rules.watched |= earlier.watched
-            rules.edits_batch |= earlier.edits_batch
-            rules.straight &= earlier.straight
-            rules.least_rows = max(rules.least_rows, earlier.least_rows)
-
-    def _survey(
-        self, batch: Any, rows: int, laboratory: Laboratory, leader: Survey | None
-    ) -> tuple[Survey, Observed, comparison.Sketch]:
-        host = self._host
-        leaves = [leaf for leaf, whole in self._cutter.leaves(batch, self._batch, self._batch) if whole is not None]
-        survey, gradients = Survey(rows, leaves, laboratory, leader), comparison.Sketch(host.parameters())
-        survey.hidden, survey.nudged = int(not self._traced), self._nudged
-        logged: dict[tuple[str, int], Any] = {}
-        with self._metrics.intercepted():
-            step = partial(survey.run, partial(host.step, logged, batch))
-            output = self._pass(survey, step, 0.0 if leader else 1.0, gradients, small=rows == 1)
-        return survey, Observed(output, logged, survey.metric_calls, self._snapshot.changes()), gradients
+    def _survey(self, rows: list[int], leader: Survey | None) -> _Reference:
+        """Only a run without a `leader` is sampled and has a backward pass."""
+        logged: Logged = {}
+        with self._undone() as laboratory:
+            samples = {} if leader else laboratory.start_sampling()
+            batch = self._cutter.take(self._batch, rows)
+            leaves = partial(self._cutter.leaves, batch, self._batch, self._batch)
+            with_rows = [leaf for leaf, whole in leaves() if whole is not None]
+            survey = Survey(len(rows), with_rows, laboratory, leader, followed=self._traced)
+            gradients = comparison.Sketch(self._host.parameters())
+            with self._metrics.intercepted():
+                step = partial(survey.run, partial(self._step, logged, batch))
+                output = self._pass(survey, step, 0.0 if leader else 1.0, gradients, small=len(rows) == 1)
+            observed = Observed(output, logged, survey.metric_calls, self._snapshot.changes())
+            edits = any(version_of(leaf) for leaf, _ in leaves())
+        return _Reference(survey, observed, gradients, samples, edits)
 
     def _pass(
         self, watcher: Watcher, step: Callable[[], Any], weight: float, gradients: comparison.Sketch, *, small: bool
@@ -297,9 +317,9 @@ class Trial:
             self._reasons.append(HOST_DRAWS)
         if torch.initial_seed() != _SEED:
             self._reasons.append("the step seeds torch's generator, so each part would get the same draws")
-        found = host.gather((watcher.failure, self._reasons))
-        self._reasons = list(dict.fromkeys(reason for _, reasons in found for reason in reasons))
-        failure = next((failure for failure, _ in found if failure), None)
+        found = host.gather(_Objections(watcher.failure, self._reasons))
+        self._reasons = list(dict.fromkeys(reason for each in found for reason in each.reasons))
+        failure = next((each.failure for each in found if each.failure), None)
         if self._reasons and not self._insist:
             raise _Refuted(self._reasons[0])
         if failure:
@@ -313,8 +333,8 @@ class Trial:
     @contextlib.contextmanager
     def _undone(self) -> Iterator[Laboratory]:
         host, snapshot = self._host, self._snapshot
-        laboratory = Laboratory(snapshot.tensors, strict=not self._insist)
-        self._metrics = MetricCalls(snapshot.metrics, host.current)
+        laboratory = Laboratory(snapshot.tensors, self._nudged, strict=not self._insist)
+        self._metrics = MetricGuard(snapshot.metrics, host.current)
         states = rng.host_state(), rng.torch_states(host.device)
 
         def undo() -> None:
@@ -326,7 +346,7 @@ class Trial:
 
         try:
             yield laboratory
-        except _Refuted:  # Any other exception ends the run, and what led to it is left to be looked at.
+        except _Refuted:  # Any other exception ends the run, so the state is left as it is for debugging.
             undo()
             raise
         undo()

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
@@ -16,14 +16,14 @@ from lightning_pp.engine.engine import BatchSettings, GradientPhase, Microbatch,
 from lightning_pp.microbatch.batch import CutBatch, Rules
 from lightning_pp.microbatch.calls import Address
 from lightning_pp.microbatch.cutter import Cutter, UncuttableError, tensors
-from lightning_pp.microbatch.metrics import MetricCalls
+from lightning_pp.microbatch.metrics import MetricGuard
 from lightning_pp.microbatch.rewriting import is_additive
 from lightning_pp.microbatch.side_effects import Snapshot
-from lightning_pp.microbatch.tracer import Tracer
 from lightning_pp.microbatch.watching import Watcher
 from lightning_pp.strategy.host import StepHost
 from lightning_pp.strategy.logs import LogCall, logged_values, merge_logs
 from lightning_pp.utils.loss import loss_of
+from lightning_pp.utils.profiling import logger
 
 
 @dataclass
@@ -49,42 +49,62 @@ def train_whole(
         batch.output = output
 
 
-class Undoable(Protocol):
-    def run(self, sign: float = 1.0) -> None: ...
-    def undo(self) -> str | None: ...
-    def losses(self) -> list[str]: ...
-    def close(self) -> None: ...
-
-
-def take_back(
-    done: Undoable, again: Callable[[], Undoable] | None, host: StepHost, before: SavePoint, reason: str
-) -> None:
-    """On all ranks together. `again` repeats what was `done`, and is None if no rank has made a backward pass."""
-    lost = done.undo()
-    host.engine.rewind(before)
-    if before.phase is GradientPhase.EMPTY:
-        host.engine.discard_gradients()
-    elif again is not None:  # The gradients of earlier batches are in the same sums, so these are subtracted.
-        with contextlib.closing(again()) as negative:
-            negative.run(-1.0)
-            lost = lost if negative.losses() == done.losses() else "the gradient"
-            negative.undo()
-        host.used_logger = False
-        host.engine.rewind(before)
-    if lost := next(filter(None, host.gather(lost)), None):
-        rank_zero_warn(
-            f"One batch was cut, or ran beside others, although {reason}, and what that did to {lost} could not be "
-            "taken back. For stock Lightning's result, start again with `num_microbatches=1` and "
-            "`overlap_accumulation=False`."
-        )
-
-
-def losses_of(outputs: Sequence[Any]) -> list[str]:
-    return [f"{float(loss.detach()):.4g}" for loss in map(loss_of, outputs) if isinstance(loss, Tensor)]
-
-
 class Attempt:
-    """With `guarded`, it may be taken back, and `snapshot` is the state before it.
+    """A run of some batches that can be taken back, if there is a `snapshot` of the state before it."""
+
+    def __init__(
+        self, work: Sequence[Batch], settings: BatchSettings, host: StepHost, snapshot: Snapshot | None
+    ) -> None:
+        self._work, self._settings, self._host, self._snapshot = work, settings, host, snapshot
+        self._metrics = MetricGuard(snapshot.metrics if snapshot else [], host.current)
+        self._outputs: list[Any] = []
+
+    def run(self, sign: float = 1.0) -> None:
+        self._outputs = self._run(self._settings._replace(factor=self._settings.factor * sign))
+
+    def take_back(self, again: Callable[[], Attempt] | None, before: SavePoint, reason: str) -> None:
+        """On all ranks together. `again` makes an equal attempt, and is None if no rank has run a backward pass."""
+        logger.debug("%d batch(es) are taken back, because %s.", len(self._work), reason)
+        host, lost = self._host, self._undo()
+        host.engine.rewind(before)
+        if before.phase is GradientPhase.EMPTY:
+            host.engine.discard_gradients()
+        elif again is not None:  # The gradients of earlier batches are in the same sums, so these are subtracted.
+            with contextlib.closing(again()) as negative:
+                negative.run(-1.0)
+                lost = lost if negative._losses() == self._losses() else "the gradient"
+                negative._undo()
+            host.take_logger_use()
+            host.engine.rewind(before)
+        if lost := next(filter(None, host.gather(lost)), None):
+            rank_zero_warn(
+                f"One batch was cut, or ran beside others, although {reason}, and what that did to {lost} could not be "
+                "taken back. For stock Lightning's result, start again with `num_microbatches=1` and "
+                "`overlap_accumulation=False`."
+            )
+
+    def close(self) -> None:
+        """Free what the run has kept."""
+
+    def _run(self, settings: BatchSettings) -> list[Any]:
+        raise NotImplementedError
+
+    def _undo(self) -> str | None:
+        """All but the gradients. Returns the name of a tensor that could not be restored."""
+        assert self._snapshot is not None
+        self._metrics.take_back()
+        self._undo_writes()
+        return self._snapshot.restore()
+
+    def _undo_writes(self) -> None:
+        """Those that the snapshot does not know about."""
+
+    def _losses(self) -> list[str]:
+        return [f"{float(loss.detach()):.4g}" for loss in map(loss_of, self._outputs) if isinstance(loss, Tensor)]
+
+
+class CutAttempt(Attempt):
+    """Each batch in up to `count` micro-batches. Only a `guarded` one may be taken back.
 
     Attributes:
         cuts: Those of the batches. Empty if this replica's batches have too few rows, or cannot be cut, and run whole.
@@ -93,36 +113,34 @@ class Attempt:
     def __init__(
         self,
         work: Sequence[Batch],
+        settings: BatchSettings,
+        host: StepHost,
+        snapshot: Snapshot | None,
         count: int,
         rules: Rules,
         cutter: Cutter,
-        host: StepHost,
-        snapshot: Snapshot | None,
-        settings: BatchSettings,
         *,
         guarded: bool,
     ) -> None:
-        self._work, self._rules, self._host, self._snapshot, self._guarded = work, rules, host, snapshot, guarded
-        self._settings, self._traced = settings, rules.facts is not None
+        self._rules, self._guarded, self._traced = rules, guarded, rules.facts is not None
+        super().__init__(work, settings, host, snapshot if self._traced else None)
         options = host.engine.model.options
+        weight = options.microbatch_weight
         self.cuts: list[CutBatch] = []
         try:
             for batch in work:
                 parts = max(min(count, cutter.rows(batch.value) // (1 if rules.lenient else rules.least_rows)), 1)
-                cut = CutBatch(batch.value, cutter, parts, rules, options.microbatch_weight, tolerant=not rules.lenient)
-                cut.forfeiting = guarded
-                self.cuts.append(cut)
+                self.cuts.append(CutBatch(batch.value, cutter, parts, rules, weight, guarded=guarded))
         except UncuttableError:
             if options.num_microbatches != "auto":
                 raise
         if len(self.cuts) < len(work) or all(len(cut.parts) == 1 for cut in self.cuts):
             self.cuts = []
         self._logs: list[list[list[LogCall]]] = [[[] for _ in cut.parts] for cut in self.cuts]
-        self._outputs: list[Any] = []
-        self._metrics = MetricCalls(snapshot.metrics if snapshot and self._traced else [], host.current)
+        self._tracers = [tracer for cut in self.cuts for tracer in cut.tracers]
 
-    def run(self, sign: float = 1.0) -> None:
-        host, settings, microbatches = self._host, self._settings._replace(factor=self._settings.factor * sign), []
+    def _run(self, settings: BatchSettings) -> list[Any]:
+        host, microbatches = self._host, []
         for batch, cut, logs in zip(self._work, self.cuts, self._logs, strict=False):
             for index, part in enumerate(cut.parts):
                 step = partial(cut.run, index, partial(host.logged_step, logs[index], batch.arguments))
@@ -131,9 +149,10 @@ class Attempt:
         with self._metrics.intercepted():
             if not microbatches:
                 self._metrics.save_all()
-                return train_whole(self._work, host, settings)
+                train_whole(self._work, host, settings)
+                return []
             with contextlib.nullcontext() if self._rules.lenient else self._host.watching_trainer(mute=True):
-                self._outputs = host.train(microbatches, settings, metric_states=not self._traced)
+                return host.train(microbatches, settings, metric_states=not self._traced)
 
     def finish(self) -> str | None:
         """Give the batches their outputs and logs. Returns why they are not the whole batches', if they may not be."""
@@ -157,35 +176,25 @@ class Attempt:
             problems.append(self.cuts[-1].merge_state(self._snapshot.changes(), write=not self._rules.lenient))
         return next(filter(None, problems), None)
 
-    def undo(self) -> str | None:
-        """All but the gradients. Returns the name of a tensor that could not be restored."""
-        assert self._snapshot is not None
-        self._metrics.take_back()
+    def _undo_writes(self) -> None:
         for cut in reversed(self.cuts):
             cut.undo()
-        return self._snapshot.restore()
 
     def close(self) -> None:
         for cut in self.cuts:
             cut.close()
 
-    def _tracers(self) -> list[Tracer]:
-        return [tracer for cut in self.cuts for tracer in cut.tracers]
-
     def has_forfeited(self) -> bool:
-        return any(tracer.forfeits for tracer in self._tracers())
+        return any(tracer.forfeits for tracer in self._tracers)
 
     def had_backward(self) -> bool:
-        return not self.cuts or not all(tracer.forfeits for tracer in self._tracers())
+        return not self.cuts or not all(tracer.forfeits for tracer in self._tracers)
 
     def is_novel(self) -> bool:
         return any(cut.novelty for cut in self.cuts)
 
-    def losses(self) -> list[str]:
-        return losses_of(self._outputs)
-
     def odd_rows(self) -> list[int]:
-        """Those of a micro-batch that went another way than the others."""
+        """The rows of a micro-batch that left the trial's path while others did not."""
         for cut in self.cuts[:1]:
             odd = [index for index, tracer in enumerate(cut.tracers) if tracer.forfeits]
             if 0 < len(odd) < len(cut.parts):
@@ -193,7 +202,7 @@ class Attempt:
         return []
 
     def totals_read(self) -> set[Address]:
-        """Where sums over rows went to Python, if a number that may have come from them did not combine."""
+        """If a reported number did not combine, the calls that handed sums over rows to Python."""
         surprised = [cut for cut in self.cuts if cut.merger.surprises]
         return {
             read.address

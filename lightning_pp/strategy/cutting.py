@@ -7,6 +7,7 @@ back on all ranks, and after a new trial it runs again, cut or whole.
 from __future__ import annotations
 
 import contextlib
+import enum
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.microbatch.trial import GRADIENT_HOOK, HOST_DRAWS, Trial, Verdict, telling_rows
 from lightning_pp.partition.blocks import ModelBlocks, is_compiled
 from lightning_pp.strategy import summary
-from lightning_pp.strategy.attempt import Attempt, Batch, take_back
+from lightning_pp.strategy.attempt import Batch, CutAttempt
 from lightning_pp.strategy.host import StepHost
 from lightning_pp.utils import rng
 from lightning_pp.utils.grad_hooks import is_hooked
@@ -36,27 +37,46 @@ _LOGGER = "the step itself writes to a logger or a file"
 _MOST_MISSES = 1  # Batches in a row that may end up whole.
 
 
-class _Setback(NamedTuple):
-    reason: str
-    rows: list[int]  # Those that a new trial should have.
-    needs_trial: bool
+class CuttingPhase(enum.Enum):
+    UNTRIED = enum.auto()  # The next batch with two rows has a trial.
+    CUTTING = enum.auto()  # A batch may still be taken back and run whole.
+    WHOLE = enum.auto()  # For the rest of the run.
+
+
+class _Rows(NamedTuple):
+    """One rank's batch before a trial."""
+
+    uncuttable: str | None  # The reason.
+    total: int
+    largest_part: int
+
+
+class _Vote(NamedTuple):
+    """One rank's view of a batch that some rank has a problem with, or all of them combined."""
+
+    problem: str | None
+    odd_rows: list[int]  # Those that a new trial should have.
+    had_backward: bool
+    used_logger: bool
+    unweighed: bool  # The rules did not cover it. Only then is a cut that the user has asked for run again.
 
 
 class Cutting:
-    """
+    """Runs training batches in micro-batches for as long as it may.
+
     Attributes:
-        verdict: The last trial's. None until a batch has had two rows.
+        verdict: The last trial's.
         whole: Why batches stay whole from here on.
         inexact: Why the cut that the options ask for may change the result.
-        most_parts: That a batch has had.
+        most_parts: The most micro-batches that a batch has had.
     """
 
     def __init__(self, host: StepHost) -> None:
-        self.verdict: Verdict | None = None
+        self.verdict, self._phase = Verdict(), CuttingPhase.UNTRIED
         self.whole: str | None = None
         self.inexact: str | None = None
         self.most_parts = 1
-        self.host = host
+        self._host = host
         self._engine, self._model, self._options = host.engine, host.engine.model, host.engine.model.options
         self.asked_for = self._options.num_microbatches != "auto" or self._options.microbatch_weight is not None
         self._cutter = Cutter()
@@ -64,17 +84,17 @@ class Cutting:
         self._block_settings = _settings_of_blocks(self._model.model_blocks)
         self._batches = self._setbacks = self._misses = 0
         self._nudged: set[Address] = set()
-        self._warned: set[Any] = set()
+        self._warned: set[object] = set()
 
     @property
     def growing(self) -> list[str]:
         """The names of global lists that get an item from each micro-batch."""
-        return self.verdict.growing if self.verdict is not None and self.whole is None else []
+        return list(self.verdict.growing) if self._phase is CuttingPhase.CUTTING else []
 
     @property
     def undecided(self) -> bool:
         """The last batch was whole, and the next one may be cut."""
-        return self._misses > 0 and self.whole is None
+        return self._misses > 0 and self._phase is not CuttingPhase.WHOLE
 
     @property
     def exact(self) -> bool:
@@ -82,150 +102,150 @@ class Cutting:
 
     def train(self, work: Sequence[Batch], count: int, settings: BatchSettings) -> bool:
         """Run `work`, with each batch in up to `count` parts. Returns False, with nothing done, if it stays whole."""
-        if count == 1 or self.whole:
+        if count == 1 or self._phase is CuttingPhase.WHOLE:
             return False
         self._batches += 1
-        if self.verdict is None and not self._try(work[0], count):
+        if self._phase is CuttingPhase.UNTRIED and not self._hold_trial(work[0], count):
             return False
         setback = None
         for last_chance in (False, True):
-            if self.whole or self.verdict is None or (self.verdict.used_logger and not self.asked_for):
+            if self._phase is not CuttingPhase.CUTTING or (self.verdict.used_logger and not self.asked_for):
                 break
             if (setback := self._train_cut(work, count, settings, last_chance)) is None:
                 self._misses, self.most_parts = 0, max(self.most_parts, *(batch.parts for batch in work))
                 return True
             self._setbacks += not last_chance
-            if last_chance or not setback.needs_trial:
+            if last_chance or setback.used_logger:
                 break
-            self._try(work[0], count, setback.rows)
-        if self.verdict is not None:
-            self.verdict.used_logger = False
+            self._hold_trial(work[0], count, setback.odd_rows)
+        self.verdict = self.verdict._replace(used_logger=False)
         self._misses += 1
-        if not self.whole and (self._misses > _MOST_MISSES or not self._can_afford_setbacks()):
-            self._stay_whole(setback.reason if setback else _LOGGER)
+        if self._phase is not CuttingPhase.WHOLE and (self._misses > _MOST_MISSES or not self._can_afford_setbacks()):
+            self._stay_whole((setback and setback.problem) or _LOGGER)
         return False
 
     def _can_afford_setbacks(self) -> bool:
         return self._setbacks < _FREE_SETBACKS + self._batches // _BATCHES_PER_SETBACK
 
     def _stay_whole(self, reason: str) -> None:
-        self.whole, self._snapshot = reason, None
+        self._phase, self.whole, self._snapshot = CuttingPhase.WHOLE, reason, None
         logger.debug("Batches stay whole, because %s.", reason)
         if self._engine.watched_blocks:
             self._engine.watch_blocks(frozenset())
 
-    def _try(self, batch: Batch, count: int, first_rows: Sequence[int] = ()) -> bool:
-        """Hold a trial on all ranks. Returns False if no replica's batch has two rows."""
-        problem = None
+    def _hold_trial(self, batch: Batch, count: int, first_rows: Sequence[int] = ()) -> bool:
+        """On all ranks together. Returns False if no replica's batch has two rows."""
+        own = self._count_rows(batch, count)
+        found = self._host.gather(own)
+        if problem := next((each.uncuttable for each in found if each.uncuttable), None):
+            self.verdict = Verdict(problem)
+            self._stay_whole(problem)
+            return True
+        if max(each.total for each in found) < 2:
+            return False
+        # The trial must not hold more activations than a real step, which has at least two micro-batches under way.
+        size = 2 if max(each.largest_part for each in found) == 1 else 3
+        order = list(dict.fromkeys([*first_rows[: size - 1], *telling_rows(batch.value, own.total)]))
+        self._adopt(self._new_trial(batch).decide(order, size, self._nudged))
+        return True
+
+    def _count_rows(self, batch: Batch, count: int) -> _Rows:
         try:
             sizes = self._cutter.cut(batch.value, count)[1]
         except UncuttableError as error:
             if self._options.num_microbatches != "auto":
                 raise
-            sizes, problem = [2], f"the batch cannot be cut: {error.reason}"
-        found = self.host.gather((problem, sum(sizes), max(sizes)))
-        if problem := next((each[0] for each in found if each[0]), None):
-            self.verdict = Verdict(problem)
-            self._stay_whole(problem)
-            return True
-        if max(each[1] for each in found) < 2:
-            return False
+            return _Rows(f"the batch cannot be cut: {error.reason}", 0, 0)
+        return _Rows(None, sum(sizes), max(sizes))
 
-        self.host.arguments, options = batch.arguments, self._options
-        compiled = not self.host.has_pipeline and any(is_compiled(m) for _, m in self._model.model_blocks.shells)
-        earlier = self.verdict.rules if self.verdict else None
-        traced = options.microbatch_weight is None and not compiled
-        trial = Trial(
-            self.host,
-            batch.value,
-            self._cutter,
-            earlier,
-            options.microbatch_weight,
-            insist=self.asked_for,
-            traced=traced,
-        )
-        # The trial must not hold more activations than a real step, which has at least two micro-batches under way.
-        size = 2 if max(each[2] for each in found) == 1 else 3
-        order = list(dict.fromkeys([*first_rows[: size - 1], *telling_rows(batch.value, sum(sizes))]))
-        self.verdict = verdict = trial.decide(order, size, self._nudged)
-        self._snapshot = None
-        if verdict.reason and not self.asked_for:
-            if verdict.sets_up and not self._misses:
-                self.verdict = None  # The next batch will find it done.
-            else:
-                self._stay_whole(verdict.reason)
-            return True
-        if verdict.reason:
-            self._note_difference(verdict.reason, verdict.difference)
-        self._engine.watch_blocks(frozenset(verdict.rules.watched if verdict.rules else ()))
-        return True
+    def _new_trial(self, batch: Batch) -> Trial:
+        host, weight, earlier = self._host, self._options.microbatch_weight, self.verdict.rules
+        compiled = not host.has_pipeline and any(is_compiled(m) for _, m in self._model.model_blocks.shells)
+        step, traced = partial(host.trial_step, batch.arguments), weight is None and not compiled
+        return Trial(host, step, batch.value, self._cutter, earlier, weight, insist=self.asked_for, traced=traced)
+
+    def _adopt(self, verdict: Verdict) -> None:
+        logger.debug("The trial finds that %s.", verdict.reason or "cutting batches does not change the result")
+        self.verdict, self._phase, self._snapshot = verdict, CuttingPhase.CUTTING, None
+        if not verdict.reason or self.asked_for:
+            if verdict.reason:
+                self._note_difference(verdict.reason, verdict.difference)
+            self._engine.watch_blocks(frozenset(verdict.rules.watched if verdict.rules else ()))
+        elif verdict.sets_up and not self._misses:  # The next batch will find the set-up done, so it is tried too.
+            self.verdict, self._phase = Verdict(), CuttingPhase.UNTRIED
+        else:
+            self._stay_whole(verdict.reason)
 
     def _note_difference(self, reason: str, difference: float | None) -> None:
         self.inexact = self.inexact or reason
         self._warn_once("difference", summary.cutting_warning(self._options, reason, difference))
 
-    def _warn_once(self, key: Any, message: str) -> None:
+    def _warn_once(self, key: object, message: str) -> None:
         if key not in self._warned:
             self._warned.add(key)
             rank_zero_warn(message)
 
-    def _train_cut(
-        self, work: Sequence[Batch], count: int, settings: BatchSettings, last_chance: bool
-    ) -> _Setback | None:
-        """If this returns a setback, nothing of the batches is left."""
-        assert self.verdict is not None
-        rules = self.verdict.rules or Rules(None, lenient=True)
-        traced = rules.facts is not None
-        guarded = traced and self.exact and not (self.asked_for and (last_chance or not self._can_afford_setbacks()))
-        switched = self._refresh(guarded) if traced else None
+    def _train_cut(self, work: Sequence[Batch], count: int, settings: BatchSettings, last_chance: bool) -> _Vote | None:
+        """Returns the ranks' vote if the batches were taken back."""
+        host, rules = self._host, self.verdict.rules or Rules(None, lenient=True)
+        traced, may_retry = rules.facts is not None, not last_chance and self._can_afford_setbacks()
+        guarded = traced and self.exact and (may_retry or not self.asked_for)
+        switched = self._refresh(rules, guarded) if traced else None
         before = self._engine.save_point()
-        start = partial(Attempt, work, count, rules, self._cutter, self.host, self._snapshot, settings, guarded=guarded)
+        start = partial(CutAttempt, work, settings, host, self._snapshot, count, rules, self._cutter, guarded=guarded)
         with contextlib.closing(start()) as attempt:
             attempt.run()
             problem = attempt.finish() or switched
-            if attempt.cuts and guarded and rng.host_state() != before.host_state:
+            if used_logger := host.take_logger_use():
+                problem = _LOGGER
+            elif attempt.cuts and guarded and rng.host_state() != before.host_state:
                 problem = HOST_DRAWS
-            used_logger, self.host.used_logger = self.host.used_logger, False
-            problem = _LOGGER if used_logger else problem
-            surprises = [path for cut in attempt.cuts for path in cut.merger.surprises]
-            surprised = bool(surprises) and guarded and not last_chance and self._can_afford_setbacks()
-            problem = problem or (f"{report_name(surprises[0])} was not seen in the trial" if surprised else None)
-
-            if traced and self.host.any_rank(problem is not None):
-                # What the user has asked to cut is only run again to weigh it properly.
-                unweighed = attempt.is_novel() or attempt.has_forfeited() or surprised or bool(switched)
-                found = self.host.gather((problem, attempt.odd_rows(), attempt.had_backward(), used_logger, unweighed))
-                reason = next(each[0] for each in found if each[0])
-                rows: list[int] = next((found[r][1] for r in self._model.mesh.pipeline_ranks if found[r][1]), [])
-                backward, used_logger, unweighed = (any(each[at] for each in found) for at in (2, 3, 4))
-                if guarded and (unweighed or not self.asked_for):
-                    take_back(attempt, start if backward else None, self.host, before, reason)
+            surprises = [path for cut in attempt.cuts for path in cut.merger.surprises] if guarded and may_retry else []
+            problem = problem or (f"{report_name(surprises[0])} was not seen in the trial" if surprises else None)
+            if traced and host.any_rank(problem is not None):
+                vote = self._vote(attempt, problem, used_logger, unweighed=bool(surprises or switched))
+                assert vote.problem is not None
+                if guarded and (vote.unweighed or not self.asked_for):
+                    attempt.take_back(start if vote.had_backward else None, before, vote.problem)
                     self._nudged |= attempt.totals_read()
-                    return _Setback(reason, rows, not used_logger)
+                    return vote
                 if self.exact:
-                    self._note_difference(reason, None)
-                elif unweighed and self._can_afford_setbacks():
+                    self._note_difference(vote.problem, None)
+                elif vote.unweighed and self._can_afford_setbacks():
                     self._setbacks += 1
-                    self._try(work[0], count, rows)
-            for path in (path for cut in attempt.cuts for path in cut.merger.failures):
-                rules.ways[path] = Way.NONE
-                if self.exact:
-                    self._warn_once(path[:2], summary.report_warning(report_name(path)))
+                    self._hold_trial(work[0], count, vote.odd_rows)
+            self._note_unmerged_reports(attempt, rules)
         return None
 
-    def _refresh(self, guarded: bool) -> str | None:
+    def _vote(self, attempt: CutAttempt, problem: str | None, used_logger: bool, *, unweighed: bool) -> _Vote:
+        unweighed = unweighed or attempt.is_novel() or attempt.has_forfeited()
+        votes = self._host.gather(_Vote(problem, attempt.odd_rows(), attempt.had_backward(), used_logger, unweighed))
+        return _Vote(
+            problem=next(vote.problem for vote in votes if vote.problem),
+            odd_rows=next(filter(None, (votes[rank].odd_rows for rank in self._model.mesh.pipeline_ranks)), []),
+            had_backward=any(vote.had_backward for vote in votes),
+            used_logger=any(vote.used_logger for vote in votes),
+            unweighed=any(vote.unweighed for vote in votes),
+        )
+
+    def _note_unmerged_reports(self, attempt: CutAttempt, rules: Rules) -> None:
+        for path in (path for cut in attempt.cuts for path in cut.merger.failures):
+            rules.ways[path] = Way.NONE
+            if self.exact:
+                self._warn_once(path[:2], summary.report_warning(report_name(path)))
+
+    def _refresh(self, rules: Rules, guarded: bool) -> str | None:
         """Note the state before a batch. Returns what has changed inside the blocks, where the tracer does not look."""
         if self._snapshot is None:
-            self._snapshot = self.host.snapshot(thorough=False)
+            self._snapshot = self._host.snapshot(thorough=False)
             return None
         if not guarded:
             return None
-        assert self.verdict is not None and self.verdict.rules is not None
-        watched, switched = self.verdict.rules.watched, None
+        watched, switched = rules.watched, None
         for change in self._snapshot.refresh():
             blocks = self._block_settings.get(id(change.location.container), (None, set()))[1] - watched
             replaced = isinstance(change.new, Tensor) and isinstance(change.old, Tensor)
-            if replaced or change.identity in self.verdict.rules.assigned:  # The step itself sets those.
+            if replaced or change.identity in rules.assigned:  # The step itself sets those.
                 continue
             if blocks and type(change.new) in (int, float):  # A branch on it could come at any value.
                 watched |= blocks
@@ -234,7 +254,7 @@ class Cutting:
         if switched:
             return switched
         with DisableTorchFunctionSubclass():  # Or it would wait for weights that are still being gathered.
-            hooked = any(map(is_hooked, self.host.parameters()))
+            hooked = any(map(is_hooked, self._host.parameters()))
         return GRADIENT_HOOK if hooked else None
 
 

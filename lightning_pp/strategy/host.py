@@ -7,13 +7,14 @@ import contextlib
 import io
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_pp.distributed.collectives import all_gather_values, any_rank
 from lightning_pp.engine.engine import BatchSettings, Engine, Microbatch
+from lightning_pp.microbatch.batch import Logged
 from lightning_pp.microbatch.calls import Obstacle
 from lightning_pp.microbatch.side_effects import Fields, Snapshot
 from lightning_pp.microbatch.watching import Watcher
@@ -22,6 +23,7 @@ from lightning_pp.strategy.logs import LogCall, LogCollector, logged_values
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils.patching import Patch
 
+_T = TypeVar("_T")
 RESULTS = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
 
 # Large enough to keep float16 gradients from underflowing, and small enough not to overflow.
@@ -29,18 +31,12 @@ _TRIAL_LOSS_SCALE = 128.0
 
 
 class StepHost:
-    """Implements the trial's `Host`.
-
-    Attributes:
-        arguments: Those of the step, after the batch.
-        asked: The Trainer's attributes that steps have read while it was watched.
-    """
+    """Implements the trial's `Host`. `asked` has the Trainer's attributes that steps read while it was watched."""
 
     def __init__(self, trainer: Any, engine: Engine, logs: LogCollector) -> None:
         self.engine, self.logs, self.device = engine, logs, engine.mesh.device
-        self.arguments: tuple[Any, ...] = ()
         self.asked: set[str] = set()
-        self.used_logger = False
+        self._used_logger = False
         self.has_pipeline, self.leads = engine.mesh.pipeline_size > 1, engine.mesh.pipeline_rank == 0
         self._trainer, self._model = trainer, engine.model
         self._package = lightning_compat.package_of(engine.model.module)
@@ -74,10 +70,17 @@ class StepHost:
     def current(self) -> Watcher | None:
         return self.engine.current_watcher()
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's plain value, in the order of the ranks."""
+    def gather(self, value: _T) -> list[_T]:
+        """Every rank's value, in the order of the ranks. It is made of builtins, or is a NamedTuple of them."""
+        if isinstance(value, tuple) and (make := getattr(value, "_make", None)):
+            return [make(fields) for fields in self.gather(tuple(value))]
         pipeline = self.engine.runtime.transport.all_gather(value)
         return [each for found in all_gather_values(pipeline, self.engine.mesh.replicas_host) for each in found]
+
+    def take_logger_use(self) -> bool:
+        """Whether a muted step has asked for a logger or a file since the last call."""
+        used, self._used_logger = self._used_logger, False
+        return used
 
     def any_rank(self, flag: bool) -> bool:
         return any_rank([any(self.engine.runtime.transport.all_gather(flag))], self.engine.mesh.replicas_host)[0]
@@ -86,7 +89,7 @@ class StepHost:
     def watching_trainer(self, *, mute: bool, logs_at_once: bool = False) -> Iterator[None]:
         """With `mute`, a step that asks for a logger, or opens a file to write, gets one that keeps nothing.
 
-        A step that reads back what it has logged is stopped if it is muted, and with `logs_at_once` gets it.
+        If a step reads a value that it has logged, `mute` stops it, and `logs_at_once` issues its log calls first.
         """
         trainer, logs, plain_open = self._trainer, self.logs, builtins.open
 
@@ -99,14 +102,14 @@ class StepHost:
                     logs.issue_pending()
             if not (mute and name in ("logger", "loggers") and trainer.loggers):
                 return getattr(trainer, name)
-            self.used_logger = True
+            self._used_logger = True
             mute_logger = self._package.loggers.logger.DummyLogger()
             return mute_logger if name == "logger" else [mute_logger]
 
         def mute_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
             if logs.pending() is None or isinstance(file, int) or not set(mode) & set("wax"):
                 return plain_open(file, mode, *args, **kwargs)
-            self.used_logger = True
+            self._used_logger = True
             return plain_open(os.devnull, mode.replace("x", "w"), *args, **kwargs)
 
         with lightning_compat.trainer_replaced(logs.modules, _TrainerView(trainer, look_up)) as patches:
@@ -121,9 +124,9 @@ class StepHost:
         self._model.module.zero_grad()
         return self._model.timeline.paused()
 
-    def step(self, logged: dict[tuple[str, int], Any], batch: Any) -> Any:
+    def trial_step(self, arguments: tuple[Any, ...], logged: Logged, batch: Any) -> Any:
         calls: list[LogCall] = []
-        output = self.logged_step(calls, self.arguments, batch)
+        output = self.logged_step(calls, arguments, batch)
         logged.update(logged_values(calls))
         return output
 

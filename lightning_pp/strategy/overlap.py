@@ -3,49 +3,55 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor
 
 from lightning_pp.engine.engine import BatchSettings
 from lightning_pp.microbatch.bystander import Bystander
-from lightning_pp.microbatch.metrics import MetricCalls
 from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.strategy import lightning_compat
-from lightning_pp.strategy.attempt import Batch, losses_of, take_back, train_whole
+from lightning_pp.strategy.attempt import Attempt, Batch, train_whole
 from lightning_pp.strategy.host import RESULTS, StepHost
 from lightning_pp.utils import rng
+from lightning_pp.utils.profiling import logger
 
 # These move on from one batch of a window to the next.
 _PROGRESS = {"fit_loop", "is_last_batch", "callbacks", *RESULTS}
 _OBSERVATIONS = 2  # A first step may fill a cache.
 
 
-class Overlap:
-    """With "auto", batches run alone until one has shown that nobody could tell, and each window is checked for that.
+class OverlapPhase(enum.Enum):
+    OFF = enum.auto()
+    OBSERVING = enum.auto()  # Under "auto", batches run alone until one shows that overlap would change nothing.
+    GUARDED = enum.auto()  # They overlap, and a window that would change something is taken back.
+    FORCED = enum.auto()  # The option is True, so they overlap without checks.
 
-    Attributes:
-        on: Whether they do.
-        obstacle: Who could tell.
-    """
+
+class Overlap:
+    """`obstacle` is what would notice that batches overlap, and so keeps them from it."""
 
     def __init__(self, trainer: Any, host: StepHost) -> None:
         option = host.has_pipeline and host.engine.model.options.overlap_accumulation
-        self.on = option is True
         self.obstacle: str | None = None
+        self._phase = {True: OverlapPhase.FORCED, "auto": OverlapPhase.OBSERVING}.get(option, OverlapPhase.OFF)
         self._trainer, self._engine, self._host = trainer, host.engine, host
-        self._observations = _OBSERVATIONS if option == "auto" else 0
-        self._snapshot: Snapshot | None = None
-        self._written: set[str] = set()  # In place, by the batch that was observed.
+        self._observations = 0
+        self._snapshot: Snapshot | None = None  # While it is guarded.
+        self._written: set[str] = set()  # The tensors that the observed batch changed in place.
+
+    @property
+    def on(self) -> bool:
+        return self._phase in (OverlapPhase.GUARDED, OverlapPhase.FORCED)
 
     def train(self, work: Sequence[Batch], settings: BatchSettings) -> bool:
         """Run whole batches. Returns False, with nothing done, if they cannot run together after all."""
-        if len(work) > 1 and self._snapshot is not None:
-            return self._train_guarded(work, settings, self._snapshot)
-        if self._observations and self._trainer.accumulate_grad_batches > 1:
+        if len(work) > 1 and self._phase is OverlapPhase.GUARDED:
+            return self._train_guarded(work, settings)
+        if self._phase is OverlapPhase.OBSERVING and self._trainer.accumulate_grad_batches > 1:
             self._observe(work, settings)
         elif not self._host.has_pipeline:
             with self._host.logs.at_once():
@@ -68,13 +74,23 @@ class Overlap:
         # Each stage takes the batches in order, so what happens at one place in the step keeps its order.
         chunks = [chunk for chunk in plan.route.chunks if chunk is not None]
         if len(set(chunks)) == len(chunks):
-            self._written = {c.name for c in snapshot.changes() if isinstance(c.location.container, Tensor)}
+            self._written = {c.name for c in snapshot.changes() if c.of_tensor}
             self._written.update(*host.gather(list(self._written | window.watchers[0].written)))
         self.obstacle = next(filter(None, host.gather(next(iter(found + window.obstacles(self._written)), None))), None)
-        self.on = self.obstacle is None
-        self._observations, self._snapshot = (0, snapshot) if self.on else (self._observations - 1, None)
+        self._observations += 1
+        if self.obstacle is None:
+            self._snapshot = snapshot
+            self._enter(OverlapPhase.GUARDED)
+        else:
+            self._enter(OverlapPhase.OBSERVING if self._observations < _OBSERVATIONS else OverlapPhase.OFF)
 
-    def _train_guarded(self, work: Sequence[Batch], settings: BatchSettings, snapshot: Snapshot) -> bool:
+    def _enter(self, phase: OverlapPhase) -> None:
+        self._phase, reason = phase, self.obstacle or "nothing in the observed batch would notice it"
+        logger.debug("Overlap of accumulated batches is %s, because %s.", "on" if self.on else "off", reason)
+
+    def _train_guarded(self, work: Sequence[Batch], settings: BatchSettings) -> bool:
+        snapshot = self._snapshot
+        assert snapshot is not None
         snapshot.refresh()
         before, start = self._engine.save_point(), partial(_Window, work, settings, self._host, snapshot, self._written)
         (window := start()).run()
@@ -82,8 +98,9 @@ class Overlap:
         if not self._host.any_rank(bool(found)):
             return True
         self.obstacle = next(reason for each in self._host.gather(found) for reason in each)
-        self.on, self._snapshot = False, None
-        take_back(window, start, self._host, before, self.obstacle)
+        self._snapshot = None
+        self._enter(OverlapPhase.OFF)
+        window.take_back(start, before, self.obstacle)
         rank_zero_warn(
             "From here on the batches of an `accumulate_grad_batches` window go through the pipeline one at a time, "
             f"because {self.obstacle}. If that does not matter, `overlap_accumulation=True` fills it with them."
@@ -91,34 +108,28 @@ class Overlap:
         return False
 
 
-class _Window:
-    """One run of whole batches. With `allowed`, it can be taken back."""
+class _Window(Attempt):
+    """One run of whole batches. It is guarded if it is given the tensors that it is `allowed` to change in place."""
+
+    _snapshot: Snapshot
 
     def __init__(
-        self,
-        work: Sequence[Batch],
-        settings: BatchSettings,
-        host: StepHost,
-        snapshot: Snapshot,
-        allowed: set[str] | None,
+        self, work: Sequence[Batch], settings: BatchSettings, host: StepHost, state: Snapshot, allowed: set[str] | None
     ) -> None:
-        replicas = host.engine.mesh.replica_count
-        self.watchers = [Bystander(snapshot.tensors, allowed, replicas) for _ in work]
-        self._work, self._settings, self._host, self._snapshot = work, settings, host, snapshot
+        super().__init__(work, settings, host, state)
+        self.watchers = [Bystander(state.tensors, allowed, host.engine.mesh.replica_count) for _ in work]
         self._guarded, self._drew = allowed is not None, False
-        self._metrics = MetricCalls(snapshot.metrics, host.current)
-        self._outputs: list[Any] = []
 
-    def run(self, sign: float = 1.0) -> None:
-        state, guarded = rng.host_state(), self._guarded
+    def _run(self, settings: BatchSettings) -> list[Any]:
+        state = rng.host_state()
         self._host.asked.clear()
         with (
-            self._metrics.intercepted() if guarded else contextlib.nullcontext(),
-            self._host.watching_trainer(mute=False, logs_at_once=not guarded),
+            self._metrics.intercepted() if self._guarded else contextlib.nullcontext(),
+            self._host.watching_trainer(mute=False, logs_at_once=not self._guarded),
         ):
-            settings = self._settings._replace(factor=self._settings.factor * sign)
             train_whole(self._work, self._host, settings, self.watchers)
-        self._drew, self._outputs = rng.host_state() != state, [batch.output for batch in self._work]
+        self._drew = rng.host_state() != state
+        return [batch.output for batch in self._work]
 
     def obstacles(self, written: set[str]) -> list[str]:
         found = [reason for watcher in self.watchers if (reason := watcher.failure or watcher.collective)]
@@ -126,17 +137,7 @@ class _Window:
         found += ["the step draws from Python's or NumPy's generator"] * self._drew
         found += [f"the step changes {name}" for watcher in self.watchers for name in sorted(watcher.written - written)]
         for change in self._snapshot.changes():
-            in_order = not change.location.owned or len(change.new) <= len(self._work) if change.grown else False
-            if not in_order and not (change.name in written and isinstance(change.location.container, Tensor)):
+            in_order = change.grows_global or (change.grown and len(change.new) <= len(self._work))
+            if not in_order and not (change.name in written and change.of_tensor):
                 found.append(f"the step changes {change.name}")
         return found
-
-    def undo(self) -> str | None:
-        self._metrics.take_back()
-        return self._snapshot.restore()
-
-    def losses(self) -> list[str]:
-        return losses_of(self._outputs)
-
-    def close(self) -> None:
-        pass
