@@ -94,8 +94,8 @@ class CutBatch:
         self._assigned: list[dict[Any, Any]] = [{} for _ in self.parts]
         self._problems: list[str | None] = [None for _ in self.parts]
         self._signatures: list[int | None] = [None for _ in self.parts]
-        totals, loose = Totals(sum(self.sizes)), _has_python_rows(self.parts[0], batch)
-        self.shared = BatchTrace(rules.facts or {}, rules.watched, self.sizes, totals, rules.lenient, loose)
+        loose = _has_python_rows(self.parts[0], batch)
+        self.shared = BatchTrace(rules.facts or {}, rules.watched, Totals(self.sizes), rules.lenient, loose)
         self._followed: list[int] = [] if rules.facts is None else list(range(len(self.parts)))
         if rules.straight and not loose:
             self._followed = [self.sizes.index(size) for size in dict.fromkeys(self.sizes)]

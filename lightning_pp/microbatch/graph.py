@@ -151,8 +151,8 @@ class Totals:
     `checks` has the assumptions that were made about values: a flag that is true if one failed, and a message.
     """
 
-    def __init__(self, rows: int) -> None:
-        self.rows = rows
+    def __init__(self, sizes: list[int]) -> None:
+        self.sizes, self.rows = sizes, sum(sizes)
         self.checks: list[tuple[Tensor, str]] = []
         self._values: dict[Hashable, Any] = {}
 

@@ -7,6 +7,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -43,27 +44,25 @@ class _Unfit(Exception):
     pass
 
 
+@dataclass(eq=False)
 class Merger:
-    """`tracers` are those of the parts that were followed. Without any, there is only the trial's evidence to go by.
+    """`followed` has the tracers by micro-batch. Without any, there is only the trial's evidence to go by.
 
     Attributes:
         failures: The paths of the values that do not combine. They were given a mean, or joined.
         surprises: Those that the trial said would combine, or did not see.
     """
 
-    def __init__(
-        self,
-        ways: dict[Path, Way],
-        tracers: Mapping[int, Tracer],
-        sizes: Sequence[int],
-        weights: Sequence[float],
-        tolerance: float,
-    ) -> None:
+    ways: dict[Path, Way]
+    followed: Mapping[int, Tracer]
+    sizes: Sequence[int]
+    weights: Sequence[float]
+    tolerance: float
+
+    def __post_init__(self) -> None:
         self.failures: list[Path] = []
         self.surprises: list[Path] = []
-        self._ways, self._sizes, self._weights = ways, sizes, weights
-        self._followed, self._tracers = list(tracers), list(tracers.values())
-        self._tolerance = tolerance
+        self._tracers = list(self.followed.values())
         self._derived: dict[Node, Tensor] = {}
 
     def withdraw_failures(self, start: int) -> bool:
@@ -92,11 +91,11 @@ class Merger:
 
     def _is_per_row(self, first: Sequence[Any], path: Path, whole: Any) -> bool:
         if whole is MISSING:
-            return self._ways.get(path) is Way.JOINED
+            return self.ways.get(path) is Way.JOINED
         return isinstance(whole, (list, tuple)) and len(whole) != len(first)
 
     def _merge_leaves(self, values: Sequence[Any], path: Path, whole: Any) -> Any:
-        known = self._ways.get(path)
+        known = self.ways.get(path)
         if whole is not MISSING:
             # An attribute that the step sets may be a running sum, which only a first batch would start from zero.
             guessed = (Way.MEAN, Way.SUM, Way.MEAN_PER_ROW) if path[0] == "attribute" else ()
@@ -116,8 +115,8 @@ class Merger:
                 return merged
             # An integer follows from floats by rounding, which may differ between the trial's runs.
             trusted = way is Way.GRAPH and isinstance(whole, Tensor) and whole.shape == merged.shape
-            if (trusted and self._tolerance > 1e-2) or _close(merged, whole, self._tolerance, values):
-                self._ways[path] = way
+            if (trusted and self.tolerance > 1e-2) or _close(merged, whole, self.tolerance, values):
+                self.ways[path] = way
                 return merged
             if way is Way.GRAPH and isinstance(whole, Tensor):
                 break
@@ -125,14 +124,14 @@ class Merger:
 
     def _give_up(self, values: Sequence[Any], path: Path, whole: Any) -> Any:
         if whole is not MISSING:
-            self._ways[path] = Way.NONE
-        elif self._ways.get(path) is not Way.NONE:
+            self.ways[path] = Way.NONE
+        elif self.ways.get(path) is not Way.NONE:
             self.surprises.append(path)
         self.failures.append(path)
-        return merge(values, self._weights, self._sizes)
+        return merge(values, self.weights, self.sizes)
 
     def _combine(self, way: Way, values: Sequence[Any]) -> Any:
-        first, sizes = values[0], self._sizes
+        first, sizes = values[0], self.sizes
         if way is Way.GRAPH:
             return self._by_graph(values)
         if way is Way.ZERO:
@@ -163,7 +162,7 @@ class Merger:
             return sum(values[1:], first)
         if way is Way.MEAN_PER_ROW:
             return sum(value * (size / sum(sizes)) ** 2 for value, size in zip(values, sizes, strict=True))
-        return mean(values, self._weights)
+        return mean(values, self.weights)
 
     def _by_graph(self, values: Sequence[Any]) -> Any:
         if not self._tracers:
@@ -172,7 +171,7 @@ class Merger:
             return self._as_read(values)
         if not all(isinstance(value, Tensor) for value in values):
             raise _Unfit
-        nodes = [node for at, t in zip(self._followed, self._tracers, strict=True) if (node := t.label(values[at]))]
+        nodes = [node for at, t in self.followed.items() if (node := t.label(values[at]))]
         if len(nodes) < len(self._tracers) or any(node.signature != nodes[0].signature for node in nodes):
             raise _Unfit
         first = nodes[0]
@@ -185,14 +184,14 @@ class Merger:
         if first.role is Role.ROWS:
             return torch.cat([value.detach() for value in values], cast(int, first.dim))
         if first.role is Role.ESTIMATE:
-            return mean(values, self._weights)
+            return mean(values, self.weights)
         return self._derive(nodes)
 
     def _as_read(self, values: Sequence[Any]) -> Any:
         """A number that the step took from a tensor, as it is or through one of a few functions."""
         floats = isinstance(values[0], float)
         # Floats are recognised by identity. Small integers are shared objects, so they must vary to be recognised.
-        if not floats and (len(set(values)) == 1 or list(values) == list(self._sizes)):
+        if not floats and (len(set(values)) == 1 or list(values) == list(self.sizes)):
             raise _Unfit
         for reads in zip(*(tracer.reads for tracer in self._tracers), strict=False):
             taken, nodes = [read.value for read in reads], [read.node for read in reads]
@@ -202,7 +201,7 @@ class Merger:
             varied = floats and len(set(taken)) > 1
             fitting = (function for function in _FUNCTIONS if varied and _maps(function, taken, values))
             if function := (lambda number: number) if same else next(fitting, None):
-                whole = self._derive(nodes).item() if nodes[0].role is Role.DERIVED else mean(taken, self._weights)
+                whole = self._derive(nodes).item() if nodes[0].role is Role.DERIVED else mean(taken, self.weights)
                 return type(values[0])(function(whole))
         raise _Unfit
 
@@ -216,7 +215,7 @@ class Merger:
             raise _Unfit from error
 
     def agrees(self, actual: Any, expected: Any) -> bool:
-        return _close(actual, expected, self._tolerance)
+        return _close(actual, expected, self.tolerance)
 
     def wrong_branch(self) -> str | None:
         """Where a micro-batch may have taken another branch than the whole batch would."""

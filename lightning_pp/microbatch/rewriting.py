@@ -52,8 +52,8 @@ class Rewriter:
         selects: The step has made a tensor whose size depends on the data.
     """
 
-    def __init__(self, totals: Totals, sizes: list[int], index: int) -> None:
-        self._totals, self._sizes, self._start, self._rows = totals, sizes, sum(sizes[:index]), sizes[index]
+    def __init__(self, totals: Totals, index: int) -> None:
+        self._totals, self._start, self._rows = totals, sum(totals.sizes[:index]), totals.sizes[index]
         self.scale, self.selects = totals.rows / self._rows, False
 
     def with_whole_numbers(
@@ -167,7 +167,7 @@ class Rewriter:
 
     def _combiner(self, node: Node) -> Callable[[list[Any]], Tensor]:
         if node.role is Role.ESTIMATE:
-            return partial(mean, weights=self._sizes)
+            return partial(mean, weights=self._totals.sizes)
         return (lambda values: values[-1]) if node.dim is None else partial(torch.cat, dim=node.dim)
 
     # The replacements, which only the rank that computes a call runs.

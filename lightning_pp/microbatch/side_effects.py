@@ -12,7 +12,7 @@ import random
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,29 +82,23 @@ class Change(NamedTuple):
         return id(self.location.container), self.key
 
 
-class Fields:
-    """Some attributes of a class or a closure's cell, with as much of a dictionary's interface as is needed here."""
+class Fields(MutableMapping[str, Any]):
+    """Some attributes of an object, a class or a closure's cell. One that is not set has the value `MISSING`."""
 
     def __init__(self, owner: Any, names: Iterable[str]) -> None:
         self._owner, self._names = owner, list(names)
 
-    def get(self, name: str, default: Any = MISSING) -> Any:
+    def __getitem__(self, name: str) -> Any:
         try:
             return getattr(self._owner, name)
         except (AttributeError, ValueError):
-            return default
+            return MISSING
 
-    def keys(self) -> list[str]:
-        return self._names
-
-    def values(self) -> list[Any]:
-        return [self.get(name) for name in self._names]
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
 
     def __len__(self) -> int:
         return len(self._names)
-
-    def __getitem__(self, name: str) -> Any:
-        return self.get(name)
 
     def __setitem__(self, name: str, value: Any) -> None:
         setattr(self._owner, name, value)

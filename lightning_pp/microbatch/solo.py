@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -33,7 +33,12 @@ class Solo(TorchFunctionMode):
         self._model_blocks = model_blocks
 
     def run(self, watcher: Watcher, step: Callable[[], Any]) -> Any:
-        with self._following(watcher):
+        with contextlib.ExitStack() as stack:
+            for index, (_, block) in enumerate(self._model_blocks.blocks):
+                stack.callback(_Block(block, index, self).remove)
+            stack.callback(setattr, self, "watcher", None)
+            self.watcher = watcher
+            stack.enter_context(self)
             try:
                 return step()
             except Exception as error:
@@ -41,16 +46,6 @@ class Solo(TorchFunctionMode):
                     raise
                 watcher.fail(error)
                 return None
-
-    @contextlib.contextmanager
-    def _following(self, watcher: Watcher) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for index, (_, block) in enumerate(self._model_blocks.blocks):
-                stack.callback(_Block(block, index, self).remove)
-            stack.callback(setattr, self, "watcher", None)
-            self.watcher = watcher
-            with self:
-                yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

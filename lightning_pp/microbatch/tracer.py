@@ -34,7 +34,6 @@ class BatchTrace:
 
     facts: Facts
     watched: set[int]
-    sizes: list[int]
     totals: Totals
     lenient: bool
     loose: bool
@@ -78,13 +77,13 @@ class Tracer(Watcher):
         self, shared: BatchTrace, index: int, laboratory: Laboratory | None, *, tolerant: bool, followed: bool
     ) -> None:
         super().__init__(tolerant=tolerant, laboratory=laboratory, followed=followed)
-        self.shared, self.rows = shared, shared.sizes[index]
+        self.shared, self.rows = shared, shared.totals.sizes[index]
         self.novelty: str | None = None
         self.suspect: str | None = None
         self.straight = True
         self.reads: list[Read] = []
         self.traced: list[Traced] = []
-        self.rewriter = Rewriter(shared.totals, shared.sizes, index)
+        self.rewriter = Rewriter(shared.totals, index)
         self._inside: tuple[int, int] | None = None
         self._first, self._blocks = index == 0, 0
         self._eventful = False  # The block that is running does more than treat rows separately.

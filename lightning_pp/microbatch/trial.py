@@ -9,12 +9,11 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import io
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -107,8 +106,6 @@ class _Traits(NamedTuple):
 
 
 class _Objections(NamedTuple):
-    """One rank's, after a forward pass."""
-
     failure: str | None
     reasons: list[str]
 
@@ -121,32 +118,27 @@ class _TooFewRows(_Refuted):
     pass
 
 
+@dataclass(eq=False)
 class Trial:
     """With `insist`, batches will be cut whatever comes out, so the trial goes on to measure the difference.
 
     `step` is the user's step, which leaves the values of its log calls in its first argument.
     """
 
-    def __init__(
-        self,
-        host: Host,
-        step: Callable[[Logged, Any], Any],
-        batch: Any,
-        cutter: Cutter,
-        earlier: Rules | None,
-        weight: Callable[[Any], Any] | None,
-        *,
-        insist: bool,
-        traced: bool,
-    ) -> None:
-        self._host, self._step, self._batch, self._cutter = host, step, batch, copy.deepcopy(cutter)
-        self._earlier, self._weight, self._insist, self._traced = earlier, weight, insist, traced
-        self._reasons: list[str] = []
+    host: Host
+    step: Callable[[Logged, Any], Any]
+    batch: Any
+    cutter: Cutter
+    earlier: Rules | None
+    weight: Callable[[Any], Any] | None
+    insist: bool
+    traced: bool
 
     @phase(Phase.TRIAL)
     def decide(self, order: Sequence[int], rows: int, nudged: Collection[Address]) -> Verdict:
         """Try the first `rows` of the batch's rows in this `order`. `nudged` is as in `Laboratory`."""
-        host, self._nudged = self._host, nudged
+        host, self._nudged = self.host, nudged
+        self._reasons: list[str] = []
         host.prepare()
         self._snapshot = host.snapshot(thorough=True)
         host.take_logger_use()
@@ -158,7 +150,7 @@ class Trial:
             self._agree(stop=True)
             if any(map(is_hooked, host.parameters())):
                 self._reasons.append(GRADIENT_HOOK)
-            self._agree(stop=not self._insist)
+            self._agree(stop=not self.insist)
             with self._quietly():
                 try:
                     verdict = self._compare([order[row % len(order)] for row in range(rows)], 1)
@@ -171,28 +163,31 @@ class Trial:
             verdict = Verdict(str(refuted))
         return verdict._replace(used_logger=any(host.gather(host.take_logger_use())))
 
-    def _agree(self, *, stop: bool) -> None:
-        self._reasons = list(dict.fromkeys(reason for each in self._host.gather(self._reasons) for reason in each))
+    def _agree(self, *, stop: bool, failure: str | None = None) -> str | None:
+        """Give all ranks the same reasons, and with `stop` end the trial if there is one. Returns any `failure`."""
+        found = self.host.gather(_Objections(failure, self._reasons))
+        self._reasons = list(dict.fromkeys(reason for each in found for reason in each.reasons))
         if self._reasons and stop:
             raise _Refuted(self._reasons[0])
+        return next((each.failure for each in found if each.failure), None)
 
     def _compare(self, rows: list[int], least: int) -> Verdict:
         """`least` is the number of rows of the second survey, and then the fewest that a micro-batch may have."""
-        host, whole = self._host, self._survey(rows, None)
+        host, whole = self.host, self._survey(rows, None)
         changes, laboratory = whole.observed.changes, whole.survey.laboratory
         sets_up = any((c.old is MISSING or c.old is None) and isinstance(c.new, list) for c in changes if not c.grown)
         found = host.gather(_Traits(laboratory.half, whole.edits_batch, sets_up))
         traits = _Traits(*map(any, zip(*found, strict=True)))
         rules = Rules(
             facts=None,
-            lenient=self._insist,
+            lenient=self.insist,
             assigned={change.identity: change.location.container for change in changes if change.key is not MISSING},
             edits_batch=traits.edits_batch,
             least_rows=least,
             tolerance=_VALUE_TOLERANCE[traits.half],
         )
         notes: Notes = {}
-        probe = self._probe(rows[:least], whole.survey, notes) if self._traced else None
+        probe = self._probe(rows[:least], whole.survey, notes) if self.traced else None
 
         def learned() -> Rules:
             return replace(rules, facts=None if probe is None else find_facts(whole.survey, probe, notes))
@@ -208,24 +203,24 @@ class Trial:
         if not self._reasons and not difference <= _GRADIENT_TOLERANCE[traits.half]:
             self._reasons.append("the gradients of a few rows differ when they are cut")
 
-        if self._earlier is not None:
-            rules, straight = rules.including(self._earlier), straight and self._earlier.straight
+        if self.earlier is not None:
+            rules, straight = rules.including(self.earlier), straight and self.earlier.straight
         rules = replace(rules, straight=all(host.gather(straight)))
         rules.watched.update(*host.gather(list(rules.watched)))
         reason, growing = next(iter(self._reasons), None), [change.name for change in changes if change.grows_global]
-        usable = rules if self._insist or reason is None else None
+        usable = rules if self.insist or reason is None else None
         return Verdict(reason, usable, difference, sets_up=traits.sets_up, growing=growing)
 
     def _probe(self, rows: list[int], survey: Survey, notes: Notes) -> Survey:
         """The second survey, on fewer rows."""
         self._share(notes, survey.laboratory.notes)
         probe = self._survey(rows, survey).survey
-        if len(rows) == 1 and any(self._host.gather(drops_a_dimension(survey, probe))):
+        if len(rows) == 1 and any(self.host.gather(drops_a_dimension(survey, probe))):
             raise _TooFewRows("a tensor has fewer dimensions when there is one row, as after `squeeze()`")
         return probe
 
     def _relative_distance(self, gradients: comparison.Sketch, expected: comparison.Sketch) -> float:
-        squares = self._host.gather(gradients.distance_from(expected))
+        squares = self.host.gather(gradients.distance_from(expected))
         distance = math.sqrt(math.fsum(each.difference for each in squares))
         norm = math.sqrt(math.fsum(each.expected for each in squares))
         return distance / norm if norm else math.inf if distance else 0.0
@@ -234,55 +229,55 @@ class Trial:
         self, rows: list[int], rules: Rules, reference: _Reference, notes: Notes, half: bool
     ) -> tuple[comparison.Sketch, bool]:
         """Adds what it finds to the reasons, `rules` and `notes`. Returns the gradients and `Rules.straight`."""
-        host, whole, gradients = self._host, reference.observed, comparison.Sketch(self._host.parameters())
+        host, whole, gradients = self.host, reference.observed, comparison.Sketch(self.host.parameters())
         with self._undone() as laboratory:
-            batch = self._cutter.take(self._batch, rows)
-            cut = CutBatch(batch, self._cutter, 2, rules, self._weight, laboratory=laboratory)
+            batch = self.cutter.take(self.batch, rows)
+            cut = CutBatch(batch, self.cutter, 2, rules, self.weight, laboratory=laboratory)
             logged: list[Logged] = [{} for _ in cut.parts]
             samples, outputs = [], []
             with self._metrics.intercepted():
                 for index, tracer in enumerate(cut.tracers):
                     samples.append(laboratory.start_sampling())
-                    step = partial(cut.run, index, partial(self._step, logged[index]))
+                    step = partial(cut.run, index, partial(self.step, logged[index]))
                     outputs.append(self._pass(tracer, step, cut.weights[index], gradients, small=min(cut.sizes) == 1))
             problems = [cut.gradient_problem()]
-            if self._traced:
+            if self.traced:
                 differing = comparison.differing(cut.tracers, samples, reference.samples, cut.weights, rules.tolerance)
                 self._share(notes, comparison.blame(cut.tracers, set().union(*host.gather(list(differing))), half))
                 losses = [(tracer, loss_of(output)) for tracer, output in zip(cut.tracers, outputs, strict=True)]
                 nodes = [tracer.label(loss) for tracer, loss in losses if isinstance(loss, Tensor)]
-                if self._insist:
+                if self.insist:
                     self._share(notes, comparison.half_rewritten(cut.tracers, filter(None, nodes)))
                 comparison.relabel(cut.tracers, notes, rules.watched)
                 problems += map(loss_problem, nodes)
                 self._metrics.take_back()
                 problems += [cut.repeat_metric_calls(whole), cut.merger.wrong_branch()]
-            problems.append(cut.merge_state(self._snapshot.changes(), whole, write=not self._insist))
+            problems.append(cut.merge_state(self._snapshot.changes(), whole, write=not self.insist))
             cut.merge_reports(outputs, logged, whole)
             plain = all(tracer.straight for tracer in cut.tracers) and not any(c.location.owned for c in whole.changes)
             cut.close()
         self._reasons += filter(None, problems)
-        return gradients, self._traced and plain
+        return gradients, self.traced and plain
 
     def _try_size(self, survey: Survey, probe: Survey, rows: list[int]) -> None:
         def deviation(chosen: list[int]) -> str | None:
             dry = DryRun(survey, probe, len(chosen))
             with self._undone(), self._metrics.intercepted():
-                step = partial(self._step, {}, self._cutter.take(self._batch, chosen))
-                self._host.forward(dry, partial(dry.run, step) if self._host.leads else lambda: None)
+                step = partial(self.step, {}, self.cutter.take(self.batch, chosen))
+                self.host.forward(dry, partial(dry.run, step) if self.host.leads else lambda: None)
             return dry.deviation
 
         # The trial's own rows are repeated, so that nothing but their number differs.
-        size = self._cutter.rows(self._batch)
+        size = self.cutter.rows(self.batch)
         found = deviation([rows[row % len(rows)] for row in range(size)])
-        if any(self._host.gather(found)):  # The fake values may be the cause, and then the trial's rows deviate too.
+        if any(self.host.gather(found)):  # The fake values may be the cause, and then the trial's rows deviate too.
             if not deviation(rows) and found:
                 self._reasons.append(f"with {size} rows, unlike with {len(rows)}, {found}")
             self._agree(stop=False)
 
     def _share(self, notes: Notes, own: Notes) -> None:
         """Add all ranks' `own` notes to `notes`."""
-        for found in self._host.gather([(address, int(note)) for address, each in own.items() for note in each]):
+        for found in self.host.gather([(address, int(note)) for address, each in own.items() for note in each]):
             for address, note in found:
                 notes.setdefault(address, set()).add(Note(note))
 
@@ -291,13 +286,13 @@ class Trial:
         logged: Logged = {}
         with self._undone() as laboratory:
             samples = {} if leader else laboratory.start_sampling()
-            batch = self._cutter.take(self._batch, rows)
-            leaves = partial(self._cutter.leaves, batch, self._batch, self._batch)
+            batch = self.cutter.take(self.batch, rows)
+            leaves = partial(self.cutter.leaves, batch, self.batch, self.batch)
             with_rows = [leaf for leaf, whole in leaves() if whole is not None]
-            survey = Survey(len(rows), with_rows, laboratory, leader, followed=self._traced)
-            gradients = comparison.Sketch(self._host.parameters())
+            survey = Survey(len(rows), with_rows, laboratory, leader, followed=self.traced)
+            gradients = comparison.Sketch(self.host.parameters())
             with self._metrics.intercepted():
-                step = partial(survey.run, partial(self._step, logged, batch))
+                step = partial(survey.run, partial(self.step, logged, batch))
                 output = self._pass(survey, step, 0.0 if leader else 1.0, gradients, small=len(rows) == 1)
             observed = Observed(output, logged, survey.metric_calls, self._snapshot.changes())
             edits = any(version_of(leaf) for leaf, _ in leaves())
@@ -306,7 +301,7 @@ class Trial:
     def _pass(
         self, watcher: Watcher, step: Callable[[], Any], weight: float, gradients: comparison.Sketch, *, small: bool
     ) -> Any:
-        host, laboratory = self._host, watcher.laboratory
+        host, laboratory = self.host, watcher.laboratory
         assert laboratory is not None
         torch.default_generator.manual_seed(_SEED)
         before = rng.host_state()
@@ -317,12 +312,7 @@ class Trial:
             self._reasons.append(HOST_DRAWS)
         if torch.initial_seed() != _SEED:
             self._reasons.append("the step seeds torch's generator, so each part would get the same draws")
-        found = host.gather(_Objections(watcher.failure, self._reasons))
-        self._reasons = list(dict.fromkeys(reason for each in found for reason in each.reasons))
-        failure = next((each.failure for each in found if each.failure), None)
-        if self._reasons and not self._insist:
-            raise _Refuted(self._reasons[0])
-        if failure:
+        if failure := self._agree(stop=not self.insist, failure=watcher.failure):
             raise (_TooFewRows if small else _Refuted)(f"on a few rows, {failure}" if "raises" in failure else failure)
         if weight:
             # A checkpoint draws again in the backward pass.
@@ -332,8 +322,8 @@ class Trial:
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[Laboratory]:
-        host, snapshot = self._host, self._snapshot
-        laboratory = Laboratory(snapshot.tensors, self._nudged, strict=not self._insist)
+        host, snapshot = self.host, self._snapshot
+        laboratory = Laboratory(snapshot.tensors, self._nudged, strict=not self.insist)
         self._metrics = MetricGuard(snapshot.metrics, host.current)
         states = rng.host_state(), rng.torch_states(host.device)
 
@@ -355,7 +345,7 @@ class Trial:
     def _quietly(self) -> Iterator[None]:
         """The trial prints nothing, and calls no parameter's hooks."""
         with contextlib.ExitStack() as stack:
-            for parameter in self._host.parameters():
+            for parameter in self.host.parameters():
                 for hooks in filter(None, grad_hooks_of(parameter)):
                     stack.callback(hooks.update, dict(hooks))
                     hooks.clear()
@@ -363,7 +353,7 @@ class Trial:
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(self._host.rehearsing())
+            stack.enter_context(self.host.rehearsing())
             yield
 
 

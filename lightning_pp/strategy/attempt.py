@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_pp.engine.engine import BatchSettings, GradientPhase, Microbatch, SavePoint
+from lightning_pp.engine.engine import BatchSettings, GradientPhase, Microbatch
 from lightning_pp.microbatch.batch import CutBatch, Rules
 from lightning_pp.microbatch.calls import Address
 from lightning_pp.microbatch.cutter import Cutter, UncuttableError, tensors
@@ -49,28 +49,32 @@ def train_whole(
         batch.output = output
 
 
+@dataclass(eq=False)
 class Attempt:
     """A run of some batches that can be taken back, if there is a `snapshot` of the state before it."""
 
-    def __init__(
-        self, work: Sequence[Batch], settings: BatchSettings, host: StepHost, snapshot: Snapshot | None
-    ) -> None:
-        self._work, self._settings, self._host, self._snapshot = work, settings, host, snapshot
-        self._metrics = MetricGuard(snapshot.metrics if snapshot else [], host.current)
+    work: Sequence[Batch]
+    settings: BatchSettings
+    host: StepHost
+    snapshot: Snapshot | None
+
+    def __post_init__(self) -> None:
+        self.before = self.host.engine.save_point()
+        self._metrics = MetricGuard(self.snapshot.metrics if self.snapshot else [], self.host.current)
         self._outputs: list[Any] = []
 
     def run(self, sign: float = 1.0) -> None:
-        self._outputs = self._run(self._settings._replace(factor=self._settings.factor * sign))
+        self._outputs = self._run(self.settings._replace(factor=self.settings.factor * sign))
 
-    def take_back(self, again: Callable[[], Attempt] | None, before: SavePoint, reason: str) -> None:
-        """On all ranks together. `again` makes an equal attempt, and is None if no rank has run a backward pass."""
-        logger.debug("%d batch(es) are taken back, because %s.", len(self._work), reason)
-        host, lost = self._host, self._undo()
+    def take_back(self, reason: str, *, had_backward: bool = True) -> None:
+        """On all ranks together."""
+        logger.debug("%d batch(es) are taken back, because %s.", len(self.work), reason)
+        host, before, lost = self.host, self.before, self._undo()
         host.engine.rewind(before)
         if before.phase is GradientPhase.EMPTY:
             host.engine.discard_gradients()
-        elif again is not None:  # The gradients of earlier batches are in the same sums, so these are subtracted.
-            with contextlib.closing(again()) as negative:
+        elif had_backward:  # The gradients of earlier batches are in the same sums, so these are subtracted.
+            with contextlib.closing(replace(self)) as negative:
                 negative.run(-1.0)
                 lost = lost if negative._losses() == self._losses() else "the gradient"
                 negative._undo()
@@ -91,10 +95,10 @@ class Attempt:
 
     def _undo(self) -> str | None:
         """All but the gradients. Returns the name of a tensor that could not be restored."""
-        assert self._snapshot is not None
+        assert self.snapshot is not None
         self._metrics.take_back()
         self._undo_writes()
-        return self._snapshot.restore()
+        return self.snapshot.restore()
 
     def _undo_writes(self) -> None:
         """Those that the snapshot does not know about."""
@@ -103,6 +107,7 @@ class Attempt:
         return [f"{float(loss.detach()):.4g}" for loss in map(loss_of, self._outputs) if isinstance(loss, Tensor)]
 
 
+@dataclass(eq=False)
 class CutAttempt(Attempt):
     """Each batch in up to `count` micro-batches. Only a `guarded` one may be taken back.
 
@@ -110,38 +115,31 @@ class CutAttempt(Attempt):
         cuts: Those of the batches. Empty if this replica's batches have too few rows, or cannot be cut, and run whole.
     """
 
-    def __init__(
-        self,
-        work: Sequence[Batch],
-        settings: BatchSettings,
-        host: StepHost,
-        snapshot: Snapshot | None,
-        count: int,
-        rules: Rules,
-        cutter: Cutter,
-        *,
-        guarded: bool,
-    ) -> None:
-        self._rules, self._guarded, self._traced = rules, guarded, rules.facts is not None
-        super().__init__(work, settings, host, snapshot if self._traced else None)
-        options = host.engine.model.options
-        weight = options.microbatch_weight
+    count: int
+    rules: Rules
+    cutter: Cutter
+    guarded: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rules, cutter, options = self.rules, self.cutter, self.host.engine.model.options
+        self._traced, weight = rules.facts is not None, options.microbatch_weight
         self.cuts: list[CutBatch] = []
         try:
-            for batch in work:
-                parts = max(min(count, cutter.rows(batch.value) // (1 if rules.lenient else rules.least_rows)), 1)
-                self.cuts.append(CutBatch(batch.value, cutter, parts, rules, weight, guarded=guarded))
+            for batch in self.work:
+                parts = max(min(self.count, cutter.rows(batch.value) // (1 if rules.lenient else rules.least_rows)), 1)
+                self.cuts.append(CutBatch(batch.value, cutter, parts, rules, weight, guarded=self.guarded))
         except UncuttableError:
             if options.num_microbatches != "auto":
                 raise
-        if len(self.cuts) < len(work) or all(len(cut.parts) == 1 for cut in self.cuts):
+        if len(self.cuts) < len(self.work) or all(len(cut.parts) == 1 for cut in self.cuts):
             self.cuts = []
         self._logs: list[list[list[LogCall]]] = [[[] for _ in cut.parts] for cut in self.cuts]
         self._tracers = [tracer for cut in self.cuts for tracer in cut.tracers]
 
     def _run(self, settings: BatchSettings) -> list[Any]:
-        host, microbatches = self._host, []
-        for batch, cut, logs in zip(self._work, self.cuts, self._logs, strict=False):
+        host, microbatches = self.host, []
+        for batch, cut, logs in zip(self.work, self.cuts, self._logs, strict=False):
             for index, part in enumerate(cut.parts):
                 step = partial(cut.run, index, partial(host.logged_step, logs[index], batch.arguments))
                 tracer = cut.tracers[index] if self._traced else None
@@ -149,9 +147,9 @@ class CutAttempt(Attempt):
         with self._metrics.intercepted():
             if not microbatches:
                 self._metrics.save_all()
-                train_whole(self._work, host, settings)
+                train_whole(self.work, host, settings)
                 return []
-            with contextlib.nullcontext() if self._rules.lenient else self._host.watching_trainer(mute=True):
+            with contextlib.nullcontext() if self.rules.lenient else self.host.watching_trainer(mute=True):
                 return host.train(microbatches, settings, metric_states=not self._traced)
 
     def finish(self) -> str | None:
@@ -159,21 +157,21 @@ class CutAttempt(Attempt):
         if not self.cuts:
             return None
         problem = next(filter(None, (cut.gradient_problem() for cut in self.cuts)), None)
-        if problem and self._guarded and (not self._rules.lenient or self.has_forfeited()):
+        if problem and self.guarded and (not self.rules.lenient or self.has_forfeited()):
             return problem
         self._metrics.take_back()
         problems, outputs = [problem], iter(self._outputs)
-        for batch, cut, logs in zip(self._work, self.cuts, self._logs, strict=True):
+        for batch, cut, logs in zip(self.work, self.cuts, self._logs, strict=True):
             if self._traced:
-                with self._settings.context() if cut.tracers[0].metric_calls else contextlib.nullcontext():
+                with self.settings.context() if cut.tracers[0].metric_calls else contextlib.nullcontext():
                     problems += [cut.repeat_metric_calls(), cut.merger.wrong_branch()]
                 for call in itertools.chain(*logs):
                     call.read_batch_value()
             batch.parts, parts = len(cut.parts), [next(outputs) for _ in cut.parts]
             batch.output, merged = cut.merge_reports(parts, [logged_values(calls) for calls in logs])
             batch.logs = merge_logs(logs, cut.weights, cut.sizes, merged)
-        if self._guarded and self._snapshot is not None:
-            problems.append(self.cuts[-1].merge_state(self._snapshot.changes(), write=not self._rules.lenient))
+        if self.guarded and self.snapshot is not None:
+            problems.append(self.cuts[-1].merge_state(self.snapshot.changes(), write=not self.rules.lenient))
         return next(filter(None, problems), None)
 
     def _undo_writes(self) -> None:

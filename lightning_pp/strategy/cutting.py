@@ -7,6 +7,7 @@ back on all ranks, and after a new trial it runs again, cut or whole.
 from __future__ import annotations
 
 import contextlib
+import copy
 import enum
 from collections.abc import Sequence
 from functools import partial
@@ -162,7 +163,8 @@ class Cutting:
         host, weight, earlier = self._host, self._options.microbatch_weight, self.verdict.rules
         compiled = not host.has_pipeline and any(is_compiled(m) for _, m in self._model.model_blocks.shells)
         step, traced = partial(host.trial_step, batch.arguments), weight is None and not compiled
-        return Trial(host, step, batch.value, self._cutter, earlier, weight, insist=self.asked_for, traced=traced)
+        cutter = copy.deepcopy(self._cutter)  # So that it does not learn about the batch's lists from the trial's rows.
+        return Trial(host, step, batch.value, cutter, earlier, weight, insist=self.asked_for, traced=traced)
 
     def _adopt(self, verdict: Verdict) -> None:
         logger.debug("The trial finds that %s.", verdict.reason or "cutting batches does not change the result")
@@ -191,14 +193,14 @@ class Cutting:
         traced, may_retry = rules.facts is not None, not last_chance and self._can_afford_setbacks()
         guarded = traced and self.exact and (may_retry or not self.asked_for)
         switched = self._refresh(rules, guarded) if traced else None
-        before = self._engine.save_point()
-        start = partial(CutAttempt, work, settings, host, self._snapshot, count, rules, self._cutter, guarded=guarded)
-        with contextlib.closing(start()) as attempt:
+        snapshot = self._snapshot if traced else None
+        attempt = CutAttempt(work, settings, host, snapshot, count, rules, self._cutter, guarded)
+        with contextlib.closing(attempt):
             attempt.run()
             problem = attempt.finish() or switched
             if used_logger := host.take_logger_use():
                 problem = _LOGGER
-            elif attempt.cuts and guarded and rng.host_state() != before.host_state:
+            elif attempt.cuts and guarded and rng.host_state() != attempt.before.host_state:
                 problem = HOST_DRAWS
             surprises = [path for cut in attempt.cuts for path in cut.merger.surprises] if guarded and may_retry else []
             problem = problem or (f"{report_name(surprises[0])} was not seen in the trial" if surprises else None)
@@ -206,7 +208,7 @@ class Cutting:
                 vote = self._vote(attempt, problem, used_logger, unweighed=bool(surprises or switched))
                 assert vote.problem is not None
                 if guarded and (vote.unweighed or not self.asked_for):
-                    attempt.take_back(start if vote.had_backward else None, before, vote.problem)
+                    attempt.take_back(vote.problem, had_backward=vote.had_backward)
                     self._nudged |= attempt.totals_read()
                     return vote
                 if self.exact:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
@@ -92,15 +92,15 @@ class Overlap:
         snapshot = self._snapshot
         assert snapshot is not None
         snapshot.refresh()
-        before, start = self._engine.save_point(), partial(_Window, work, settings, self._host, snapshot, self._written)
-        (window := start()).run()
+        window = _Window(work, settings, self._host, snapshot, self._written)
+        window.run()
         found = window.obstacles(self._written)
         if not self._host.any_rank(bool(found)):
             return True
         self.obstacle = next(reason for each in self._host.gather(found) for reason in each)
         self._snapshot = None
         self._enter(OverlapPhase.OFF)
-        window.take_back(start, before, self.obstacle)
+        window.take_back(self.obstacle)
         rank_zero_warn(
             "From here on the batches of an `accumulate_grad_batches` window go through the pipeline one at a time, "
             f"because {self.obstacle}. If that does not matter, `overlap_accumulation=True` fills it with them."
@@ -108,36 +108,32 @@ class Overlap:
         return False
 
 
+@dataclass(eq=False)
 class _Window(Attempt):
     """One run of whole batches. It is guarded if it is given the tensors that it is `allowed` to change in place."""
 
-    _snapshot: Snapshot
-
-    def __init__(
-        self, work: Sequence[Batch], settings: BatchSettings, host: StepHost, state: Snapshot, allowed: set[str] | None
-    ) -> None:
-        super().__init__(work, settings, host, state)
-        self.watchers = [Bystander(state.tensors, allowed, host.engine.mesh.replica_count) for _ in work]
-        self._guarded, self._drew = allowed is not None, False
+    snapshot: Snapshot
+    allowed: set[str] | None
 
     def _run(self, settings: BatchSettings) -> list[Any]:
-        state = rng.host_state()
-        self._host.asked.clear()
+        state, guarded, replicas = rng.host_state(), self.allowed is not None, self.host.engine.mesh.replica_count
+        self.watchers = [Bystander(self.snapshot.tensors, self.allowed, replicas) for _ in self.work]
+        self.host.asked.clear()
         with (
-            self._metrics.intercepted() if self._guarded else contextlib.nullcontext(),
-            self._host.watching_trainer(mute=False, logs_at_once=not self._guarded),
+            self._metrics.intercepted() if guarded else contextlib.nullcontext(),
+            self.host.watching_trainer(mute=False, logs_at_once=not guarded),
         ):
-            train_whole(self._work, self._host, settings, self.watchers)
+            train_whole(self.work, self.host, settings, self.watchers)
         self._drew = rng.host_state() != state
-        return [batch.output for batch in self._work]
+        return [batch.output for batch in self.work]
 
     def obstacles(self, written: set[str]) -> list[str]:
         found = [reason for watcher in self.watchers if (reason := watcher.failure or watcher.collective)]
-        found += [f"the step reads `trainer.{name}`" for name in sorted(self._host.asked & _PROGRESS)]
+        found += [f"the step reads `trainer.{name}`" for name in sorted(self.host.asked & _PROGRESS)]
         found += ["the step draws from Python's or NumPy's generator"] * self._drew
         found += [f"the step changes {name}" for watcher in self.watchers for name in sorted(watcher.written - written)]
-        for change in self._snapshot.changes():
-            in_order = change.grows_global or (change.grown and len(change.new) <= len(self._work))
+        for change in self.snapshot.changes():
+            in_order = change.grows_global or (change.grown and len(change.new) <= len(self.work))
             if not in_order and not (change.name in written and change.of_tensor):
                 found.append(f"the step changes {change.name}")
         return found
