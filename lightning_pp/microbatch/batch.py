@@ -34,8 +34,8 @@ class Rules:
         facts: None if steps are not traced, and micro-batches only have their weights.
         lenient: The user has asked for the cut, so rows count as rows even after something has mixed them.
         assigned: The attributes and entries that a step may set, by `Change.identity`, with their containers.
-        least_rows: In a micro-batch.
-        straight: Nothing in the step is rewritten or reads a value, so parts of one size all take the same path.
+        least_rows: The fewest that a micro-batch may have.
+        straight: Nothing in the step is rewritten or reads a value, so only one part of each size is followed.
     """
 
     facts: Facts | None

@@ -1,13 +1,13 @@
-"""Watching a whole batch's step for what would keep it from running beside others."""
+"""Watching a whole batch's step for what would keep it from overlapping with other batches."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from lightning_pp.microbatch.calls import Obstacle, Proceed
+from lightning_pp.microbatch.calls import Args, Function, Kwargs, Obstacle, Proceed
 from lightning_pp.microbatch.operations import writes_in_place
 from lightning_pp.microbatch.watching import Labels, Watcher
 from lightning_pp.utils.trees import tensors_in
@@ -28,7 +28,7 @@ class Bystander(Watcher):
         self._names, self._allowed, self._replicas = names, allowed, replicas
         self._views: Labels[str] = Labels()
 
-    def call(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed) -> Any:
+    def call(self, name: str, function: Function, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         if name.startswith("distributed.") and self._replicas > 1:
             self.collective = f"the step calls `{name}`"
             if self.tolerant:
@@ -45,5 +45,5 @@ class Bystander(Watcher):
     def _name(self, tensor: Tensor) -> str | None:
         return self._names[id(tensor)][1] if id(tensor) in self._names else self._views.get(tensor)
 
-    def _metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _metric(self, method: Function, args: Args, kwargs: Kwargs) -> Any:
         return method(*args, **kwargs)

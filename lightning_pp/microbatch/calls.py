@@ -16,7 +16,10 @@ from lightning_pp.microbatch.operations import COMPARISONS, STATISTICS, writes_i
 from lightning_pp.utils.source import PACKAGE
 from lightning_pp.utils.trees import tensors_in
 
-Proceed = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+Function = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Proceed = Callable[[str, Function, Args, Kwargs], Any]
 """Makes a torch call, given its name, function and arguments. Under a pipeline only one rank calls the function."""
 
 Address = tuple[int, str, int]
@@ -40,9 +43,7 @@ class TorchCall:
 
     __slots__ = ("address", "args", "code", "full_name", "in_place", "kwargs", "line", "name", "options", "tensors")
 
-    def __init__(
-        self, full_name: str, args: tuple[Any, ...], kwargs: dict[str, Any], counts: Counts, *, sited: bool = True
-    ) -> None:
+    def __init__(self, full_name: str, args: Args, kwargs: Kwargs, counts: Counts, *, sited: bool = True) -> None:
         name = full_name.strip("_")
         self.full_name, self.args, self.kwargs = full_name, args, kwargs
         # Python mirrors a comparison whose right side is of a subclass, as a RemoteTensor is on some ranks.
@@ -69,6 +70,7 @@ class TorchCall:
         self.address = next_address(counts, site, self.name)
 
     def place(self) -> str:
+        """The call's name and line, for messages."""
         where = "" if self.code is None else f" at {os.path.basename(self.code.co_filename)}:{self.line}"
         return f"`{self.name}`{where}"
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pp.utils.torch_compat import schema_of
+from lightning_pp.utils.torch_compat import OpOverload, schema_of
 
 
 def _quantiles(like: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ _REFILLS: dict[str, Callable[[Tensor, dict[str, Any]], Tensor]] = {
 }
 
 
-def fixed_draw(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def fixed_draw(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call an ATen operator that draws. One that is not known here keeps its draws."""
     name, names = operator.overloadpacket.__name__.rstrip("_"), [item.name for item in schema_of(operator).arguments]
     given = {**dict(zip(names, args, strict=False)), **kwargs}

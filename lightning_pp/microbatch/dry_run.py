@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from lightning_pp.microbatch.calls import Obstacle, Proceed, TorchCall, numbers_in, plain
+from lightning_pp.microbatch.calls import Args, Function, Kwargs, Obstacle, Proceed, TorchCall, numbers_in, plain
 from lightning_pp.microbatch.survey import Survey
 from lightning_pp.microbatch.watching import Watcher
 from lightning_pp.utils.torch_compat import DisableTorchFunction
@@ -26,7 +26,7 @@ class DryRun(Watcher):
     """Answers each call with tensors of the shapes that two surveys let one expect for `rows` rows.
 
     Attributes:
-        deviation: Where the step left the surveys' path.
+        deviation: Where the step left the path that the surveys took.
     """
 
     computes = False
@@ -48,7 +48,7 @@ class DryRun(Watcher):
         for record in self._unseen.values():
             self.deviation = self.deviation or f"{record.call.place()} is left out"
 
-    def _metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _metric(self, method: Function, args: Args, kwargs: Kwargs) -> Any:
         return next(self._metric_results, None)
 
     def _read(self, call: TorchCall, read: Callable[[], Any]) -> Any:
@@ -56,7 +56,7 @@ class DryRun(Watcher):
             raise _Inconclusive
         return self._whole.reads[call.address]
 
-    def _operate(self, call: TorchCall, function: Callable[..., Any], proceed: Proceed) -> Any:
+    def _operate(self, call: TorchCall, function: Function, proceed: Proceed) -> Any:
         return self._answer(call)
 
     def _enclosed(self, call: TorchCall, proceed: Callable[[], Any]) -> Any:

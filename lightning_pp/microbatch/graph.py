@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from lightning_pp.microbatch.calls import TorchCall
+from lightning_pp.microbatch.calls import Args, Function, Kwargs, TorchCall
 from lightning_pp.microbatch.operations import INDEXING
 from lightning_pp.utils.trees import map_leaves, tensors_in
 
@@ -57,8 +57,8 @@ class Operand(NamedTuple):
 class Recipe(NamedTuple):
     """A call to make again. In its `arguments`, each tensor is replaced by an `Operand`."""
 
-    function: Callable[..., Any]
-    arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})  # By position and by keyword.
+    function: Function
+    arguments: tuple[Args, Kwargs] = ((), {})  # By position and by keyword.
     operands: Sequence[Node | Kept] = ()
     in_place: bool = False
     output: int = 0
@@ -120,13 +120,13 @@ def form_of(tensor: Tensor) -> Recipe:
     return Recipe(lambda: torch.empty((), dtype=dtype, device=device).expand(shape))
 
 
-def recipe_of(call: TorchCall, function: Callable[..., Any], operands: Sequence[Node | Kept]) -> Recipe:
+def recipe_of(call: TorchCall, function: Function, operands: Sequence[Node | Kept]) -> Recipe:
     positions = itertools.count()
     arguments = map_leaves((call.args, call.kwargs), Tensor, lambda _: Operand(next(positions)))
     return Recipe(function, arguments, operands, call.in_place)
 
 
-def recipe_from_batch(call: TorchCall, function: Callable[..., Any], inputs: list[Node]) -> Recipe | None:
+def recipe_from_batch(call: TorchCall, function: Function, inputs: list[Node]) -> Recipe | None:
     """None unless all inputs can be computed from the batch alone."""
     for node in inputs:
         if node.recipe is None or node.depth > LONGEST_RECIPE:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_pp.microbatch.calls import Address, Obstacle, TorchCall
+from lightning_pp.microbatch.calls import Address, Args, Function, Kwargs, Obstacle, TorchCall
 from lightning_pp.microbatch.draws import fixed_draw
 from lightning_pp.microbatch.journal import Journal, is_here
 from lightning_pp.tensors.meta_ops import written_by
@@ -87,7 +87,9 @@ class Laboratory(EagerDispatchMode):
             storage = tensor.untyped_storage()
             self._older.setdefault(storage_key(storage), (storage, name))
 
-    def before(self, name: str, args: Any, kwargs: Any, label: Callable[[Tensor], object], *, followed: bool) -> None:
+    def before(
+        self, name: str, args: Args, kwargs: Kwargs, label: Callable[[Tensor], object], *, followed: bool
+    ) -> None:
         """Every rank comes here before each torch call. A tensor without a `label` is older than the step."""
         if self._writes_allowed:
             return
@@ -99,9 +101,7 @@ class Laboratory(EagerDispatchMode):
                 if id(tensor) not in self._names and label(tensor) is None and not tensor.requires_grad:
                     self._register(tensor, "a tensor that is older than the step")
 
-    def observed(
-        self, call: TorchCall, function: Callable[..., Any], rows: int, dims: tuple[int | None, ...] | None
-    ) -> Callable[..., Any]:
+    def observed(self, call: TorchCall, function: Function, rows: int, dims: tuple[int | None, ...] | None) -> Function:
         """`function`, with notes and samples taken. Without `dims`, any dimension may turn out to be the rows."""
 
         def observe(*args: Any, **kwargs: Any) -> Any:
@@ -142,7 +142,7 @@ class Laboratory(EagerDispatchMode):
         if self._address is not None:
             self.notes.setdefault(self._address, set()).add(note)
 
-    def _guard(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _guard(self, operator: OpOverload, args: Args, kwargs: Kwargs) -> None:
         statistics = args[3:5] if operator.overloadpacket.__name__ in _VENDOR_NORMS and args[5] else ()
         for tensor in (*written_by(operator, args, kwargs), *tensors_in(statistics)):
             dense = is_here(tensor) and tensor.layout is torch.strided

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from lightning_pp.microbatch import graph, operations
-from lightning_pp.microbatch.calls import Address, Proceed, TorchCall
+from lightning_pp.microbatch.calls import Address, Args, Function, Kwargs, Proceed, TorchCall
 from lightning_pp.microbatch.graph import Fact, Kept, Node, Recipe, Role, Totals, inherited
 from lightning_pp.microbatch.merging import mean
 from lightning_pp.microbatch.survey import DYNAMIC
@@ -39,7 +39,7 @@ def is_additive(node: Node) -> bool:
 
 class Outcome(NamedTuple):
     role: Role
-    function: Callable[..., Any] | None = None  # In place of the call's own.
+    function: Function | None = None  # In place of the call's own.
     recipe: Recipe | None = None
     why: str | None = None
     combine: Callable[[list[Any]], Tensor] | None = None  # Its result is kept, to be combined by this.
@@ -57,8 +57,8 @@ class Rewriter:
         self.scale, self.selects = totals.rows / self._rows, False
 
     def with_whole_numbers(
-        self, call: TorchCall, fact: Fact, function: Callable[..., Any], constants: list[Any]
-    ) -> tuple[Callable[..., Any], Fact | None]:
+        self, call: TorchCall, fact: Fact, function: Function, constants: list[Any]
+    ) -> tuple[Function, Fact | None]:
         """Give the call the whole batch's numbers, and add those that all micro-batches must share to `constants`."""
         powers, replaced = dict(fact.powers), {}
         sizes = call.name not in operations.SCALINGS and any(dim is not None for dim in fact.dims)
@@ -83,7 +83,13 @@ class Rewriter:
         return adjusted, fact
 
     def classify(
-        self, call: TorchCall, fact: Fact, inputs: list[Node], function: Any, proceed: Proceed | None, in_block: bool
+        self,
+        call: TorchCall,
+        fact: Fact,
+        inputs: list[Node],
+        function: Function,
+        proceed: Proceed | None,
+        in_block: bool,
     ) -> Outcome:
         """`proceed` is None for an autograd function, which can be neither replaced nor repeated."""
         why = inherited(call.name, inputs, call.place)
@@ -122,7 +128,7 @@ class Rewriter:
         return Outcome(Role.SHARED, partial(self._drawn_once, call, function))
 
     def _reduction(
-        self, call: TorchCall, fact: Fact, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None
+        self, call: TorchCall, fact: Fact, inputs: list[Node], function: Function, proceed: Proceed | None
     ) -> Outcome:
         name, kwargs, first = call.name, call.kwargs, inputs[0]
         # A function that is recomputed for the backward pass, or has one of its own, would not repeat a change.
@@ -151,7 +157,7 @@ class Rewriter:
         return self._derived(call, inputs, function, proceed, "is no sum or mean over rows")
 
     def _derived(
-        self, call: TorchCall, inputs: list[Node], function: Callable[..., Any], proceed: Proceed | None, problem: str
+        self, call: TorchCall, inputs: list[Node], function: Function, proceed: Proceed | None, problem: str
     ) -> Outcome:
         why = next((node.why for node in inputs if node.role is Role.DERIVED), None) or f"{call.place()} {problem}"
         pairs = list(zip(inputs, call.tensors, strict=True))
@@ -172,13 +178,13 @@ class Rewriter:
 
     # The replacements, which only the rank that computes a call runs.
 
-    def _scaled(self, function: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    def _scaled(self, function: Function, /, *args: Any, **kwargs: Any) -> Tensor:
         return function(*args, **kwargs) * self.scale
 
     def _all_rows(self, address: Address, node: Node) -> Tensor:
         return self._totals.once(("rows", address), lambda: self._totals.all_rows(node, self._rows))
 
-    def _total(self, address: Address, node: Node, function: Any, args: Any, kwargs: Any) -> Any:
+    def _total(self, address: Address, node: Node, function: Function, args: Args, kwargs: Kwargs) -> Any:
         total = self._totals.once(address, lambda: function(self._all_rows(address, node), *args, **kwargs))
         return total.clone() if isinstance(total, Tensor) else type(total)([item.clone() for item in total])
 
@@ -192,7 +198,7 @@ class Rewriter:
         return result()
 
     def _class_loss(
-        self, call: TorchCall, node: Node, function: Any, scores: Tensor, target: Tensor, **kwargs: Any
+        self, call: TorchCall, node: Node, function: Function, scores: Tensor, target: Tensor, **kwargs: Any
     ) -> Any:
         weight, ignored = kwargs.get("weight"), kwargs.get("ignore_index", -100)
         if node.recipe is None:  # The targets are not known beforehand, so all of them have to count alike.
@@ -210,7 +216,7 @@ class Rewriter:
         wide = widened(losses.dtype)
         return (losses.sum(dtype=wide) * self.scale / total.to(wide)).to(losses.dtype)
 
-    def _drawn_once(self, call: TorchCall, function: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def _drawn_once(self, call: TorchCall, function: Function, *args: Any, **kwargs: Any) -> Tensor:
         first = self._totals.once(call.address, lambda: function(*args, **kwargs).clone())
         return args[0].copy_(first) if call.in_place else first.clone()
 

@@ -317,7 +317,7 @@ def _is_metric(value: Any) -> bool:
     return isinstance(value, (Metric, MetricCollection)) and next(value.parameters(), None) is None
 
 
-def _is_users(function: Any) -> bool:
+def _is_users(function: object) -> bool:
     if not isinstance(function, types.FunctionType) or str(function.__module__).startswith(_FOREIGN):
         return False
     return is_users_file(function.__code__.co_filename)
@@ -329,7 +329,7 @@ def _globals_in(code: types.CodeType) -> set[str]:
     return names.union(*(_globals_in(inner) for inner in code.co_consts if type(inner) is types.CodeType))
 
 
-def _child(name: str, key: Any) -> str:
+def _child(name: str, key: object) -> str:
     return f"`{name.strip('`')}.{key}`" if name else f"`{key}`"
 
 

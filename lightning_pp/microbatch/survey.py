@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_pp.microbatch.calls import Address, Proceed, TorchCall
+from lightning_pp.microbatch.calls import Address, Args, Function, Kwargs, Proceed, TorchCall
 from lightning_pp.microbatch.graph import Fact
 from lightning_pp.microbatch.laboratory import NUDGE, Laboratory, Note
 from lightning_pp.microbatch.operations import SCALINGS, bound_on_rows
@@ -66,7 +66,7 @@ class Survey(Watcher):
     def label(self, tensor: Tensor) -> _Source | None:
         return self._labels.get(tensor)
 
-    def _metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _metric(self, method: Function, args: Args, kwargs: Kwargs) -> Any:
         self.metric_results.append(super()._metric(method, args, kwargs))
         return self.metric_results[-1]
 
@@ -78,7 +78,7 @@ class Survey(Watcher):
             result = self.reads[call.address] = result + NUDGE if call.address in self.laboratory.nudged else result
         return result
 
-    def _operate(self, call: TorchCall, function: Callable[..., Any], proceed: Proceed) -> Any:
+    def _operate(self, call: TorchCall, function: Function, proceed: Proceed) -> Any:
         function = self.laboratory.observed(call, function, self.rows, None)
         return self._record(call, partial(proceed, call.full_name, function, call.args, call.kwargs))
 

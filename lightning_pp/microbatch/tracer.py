@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from lightning_pp.microbatch import operations
-from lightning_pp.microbatch.calls import Address, Proceed, TorchCall, next_address, numbers_in
+from lightning_pp.microbatch.calls import Address, Args, Function, Kwargs, Proceed, TorchCall, next_address, numbers_in
 from lightning_pp.microbatch.graph import Fact, Kept, Node, Role, Totals, constant, form_of, inherited
 from lightning_pp.microbatch.journal import Journal
 from lightning_pp.microbatch.laboratory import NUDGE, Laboratory
@@ -125,7 +125,7 @@ class Tracer(Watcher):
             return Outcome(Role.SHARED)
         return Outcome(Role.OPAQUE, why=self.note_novelty(f"{call.place()} is reached on some batches only"))
 
-    def _operate(self, call: TorchCall, function: Callable[..., Any], proceed: Proceed) -> Any:
+    def _operate(self, call: TorchCall, function: Function, proceed: Proceed) -> Any:
         inputs = [self._input(tensor) for tensor in call.tensors]
         fact = self._fact(call.address, call.options, inputs)
         if (form := operations.form_only(call.name)) is not None and form < len(inputs):
@@ -223,7 +223,7 @@ class Tracer(Watcher):
         self._label(call, fact, inputs, call.outputs(result), outcome, [])
         return result
 
-    def block(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Callable[[], Any]) -> Any:
+    def block(self, index: int, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
         """The fast path, for a block that is not watched. Most calls of a step come here, on every rank."""
         if self.hidden or self.opens(index):
             return super().block(index, args, kwargs, proceed)
@@ -275,7 +275,7 @@ class Tracer(Watcher):
             self.shared.labels.set(copy, self._input(tensor))
         return copy
 
-    def _metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _metric(self, method: Function, args: Args, kwargs: Kwargs) -> Any:
         """The call is made again with the whole batch's arguments, so the result here is provisional."""
         if self.hidden:
             if self.shared.facts:

@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from lightning_pp.microbatch.calls import Counts, Obstacle, Proceed, TorchCall, run_as_root
+from lightning_pp.microbatch.calls import Args, Counts, Function, Kwargs, Obstacle, Proceed, TorchCall, run_as_root
 from lightning_pp.microbatch.laboratory import Laboratory
 from lightning_pp.microbatch.operations import READS
 from lightning_pp.utils.trees import map_leaves
@@ -20,8 +20,8 @@ _CASTS = frozenset({"bool", "int", "float"})
 
 
 class MetricCall(NamedTuple):
-    method: Callable[..., Any]
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # By position and by keyword.
+    method: Function
+    arguments: tuple[Args, Kwargs]  # By position and by keyword.
 
 
 class Labels(Generic[_T]):
@@ -66,7 +66,7 @@ class Watcher:
             self.failure = line if isinstance(error, Obstacle) else f"the step raises {type(error).__name__} ({line})"
         self.forfeits = True
 
-    def call(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Proceed) -> Any:
+    def call(self, name: str, function: Function, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
         if self.tolerant and name.startswith("distributed."):
             group = kwargs.get("group")
             if not self.in_metric or group is None or group.size() > 1:  # Another replica may have been stopped.
@@ -80,13 +80,13 @@ class Watcher:
             return self._read(call, partial(proceed, name, function, args, kwargs))
         return self._operate(call, function, proceed)
 
-    def function(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Callable[[], Any]) -> Any:
+    def function(self, name: str, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
         """An autograd function has a backward pass of its own, so nothing inside it may be changed."""
         if self.hidden:
             return proceed()
         return self._enclosed(TorchCall(name, args, kwargs, self._counts), proceed)
 
-    def block(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Callable[[], Any]) -> Any:
+    def block(self, index: int, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
         if self.hidden:
             return proceed()
         return self._block(TorchCall(f"block {index}", args, kwargs, self._counts, sited=False), index, proceed)
@@ -110,7 +110,7 @@ class Watcher:
         """What is known about a tensor of the step. None for any other."""
         return None
 
-    def metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def metric(self, method: Function, args: Args, kwargs: Kwargs) -> Any:
         """The outermost call of a metric's method."""
         self.in_metric = True
         try:
@@ -119,12 +119,12 @@ class Watcher:
         finally:
             self.in_metric = False
 
-    def _metric(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _metric(self, method: Function, args: Args, kwargs: Kwargs) -> Any:
         """Make the call without following it, and keep copies of its arguments."""
         self.metric_calls.append(MetricCall(method, map_leaves((args, kwargs), Tensor, self.copy)))
         return self.unseen(partial(method, *args, **kwargs))
 
-    def _operate(self, call: TorchCall, function: Callable[..., Any], proceed: Proceed) -> Any:
+    def _operate(self, call: TorchCall, function: Function, proceed: Proceed) -> Any:
         raise NotImplementedError
 
     def _read(self, call: TorchCall, read: Callable[[], Any]) -> Any:
