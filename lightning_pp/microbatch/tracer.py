@@ -114,8 +114,8 @@ class Tracer(Watcher):
             self.shared.watched.add(node.block[0])
         return node
 
-    def _fact(self, address: Address, options: tuple[object, ...], inputs: list[Node]) -> Fact | None:
-        each = self.shared.facts.get(fact_key(address, options, tuple([node.dim for node in inputs])))
+    def _fact(self, address: Address, options: tuple[object, ...], dims: list[int | None]) -> Fact | None:
+        each = self.shared.facts.get(fact_key(address, options, tuple(dims)))
         return None if each is None else each.get(ALWAYS) or each.get(address[2])
 
     def _unknown(self, call: TorchCall, inputs: list[Node]) -> Outcome:
@@ -127,7 +127,7 @@ class Tracer(Watcher):
 
     def _operate(self, call: TorchCall, function: Function, proceed: Proceed) -> Any:
         inputs = [self._input(tensor) for tensor in call.tensors]
-        fact = self._fact(call.address, call.options, inputs)
+        fact = self._fact(call.address, call.options, [node.dim for node in inputs])
         if (form := operations.form_only(call.name)) is not None and form < len(inputs):
             inputs[form] = Node(self, Role.SHARED, None, 0, form_of(call.tensors[form]))
         constants: list[Any] = []
@@ -214,7 +214,7 @@ class Tracer(Watcher):
 
     def _enclosed(self, call: TorchCall, proceed: Callable[[], Any]) -> Any:
         inputs = [self._input(tensor) for tensor in call.tensors]
-        fact = self._fact(call.address, call.options, inputs)
+        fact = self._fact(call.address, call.options, [node.dim for node in inputs])
         if fact is None:
             outcome = self._unknown(call, inputs)
         else:
@@ -227,19 +227,20 @@ class Tracer(Watcher):
         """The fast path, for a block that is not watched. Most calls of a step come here, on every rank."""
         if self.hidden or self.opens(index):
             return super().block(index, args, kwargs, proceed)
-        inputs, options, signature, why = [], [], [index], None
+        dims, options, signature, why = [], [], [index], None
         for value in (*args, *kwargs.values()) if kwargs else args:
             if (kind := type(value)) is bool or kind is str:
                 options.append(value)
             elif kind is float:
                 signature.append(value)
             elif value is not None:
-                for tensor in tensors_in(value):
-                    inputs.append(node := self._input(tensor))
+                for tensor in (value,) if isinstance(value, Tensor) else tensors_in(value):
+                    node = self._input(tensor)
+                    dims.append(node.dim)
                     signature.append(node.signature)
                     if node.role not in _PLAIN:
                         why = why or node.why or f"block {index} takes a statistic of the batch"
-        fact = self._fact(next_address(self._counts, 0, f"block {index}"), tuple(options), inputs)
+        fact = self._fact(next_address(self._counts, 0, f"block {index}"), tuple(options), dims)
         outputs = tensors_in(result := self.unseen(proceed))
         if fact is None or len(fact.dims) != len(outputs):
             why = self.note_novelty("a block is called in a way that only some batches take")
@@ -253,7 +254,7 @@ class Tracer(Watcher):
 
     def _block(self, call: TorchCall, index: int, proceed: Callable[[], Any]) -> Any:
         inputs = [self._input(tensor) for tensor in call.tensors]
-        fact = self._fact(call.address, call.options, inputs)
+        fact = self._fact(call.address, call.options, [node.dim for node in inputs])
         self._blocks += 1
         self._inside, self._eventful = (index, self._blocks), False
         try:
