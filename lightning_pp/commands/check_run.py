@@ -27,8 +27,7 @@ from lightning_pp.microbatch.cutter import Cutter, weigh
 from lightning_pp.microbatch.merging import merge
 from lightning_pp.sharding.config import check_optimizer
 from lightning_pp.strategy import lightning_compat
-from lightning_pp.strategy.session import Session
-from lightning_pp.strategy.strategy import PipelineShardingStrategy
+from lightning_pp.strategy.strategy import PipelineShardingStrategy, session_of
 from lightning_pp.utils.dtypes import widened
 from lightning_pp.utils.loss import loss_of
 
@@ -47,11 +46,6 @@ class RunResult(NamedTuple):
     parts: int = 1
     whole: str | None = None
     inexact: str | None = None
-
-
-class _InspectedStrategy(PipelineShardingStrategy):
-    def current_session(self) -> Session:
-        return self._state
 
 
 @dataclass
@@ -88,7 +82,7 @@ class CheckRun:
         self._trainer.fit(self._model, datamodule=datamodule)
         result = RunResult(self._gradients, self._unfixed_draws)
         if self.microbatches is None:
-            session = self._trainer.strategy.current_session()
+            session = session_of(self._trainer.strategy)
             size, cutting = session.dims.pipeline_size, session.fitting.cutting
             result = result._replace(pipeline_size=size, parts=cutting.most_parts)
             result = result._replace(whole=cutting.whole, inexact=cutting.inexact)
@@ -109,7 +103,7 @@ class CheckRun:
         return package.Trainer(
             accelerator="cpu",
             devices=dist.get_world_size(),
-            strategy=_InspectedStrategy(**vars(self.project.options) | self.changes) if partitioned else "auto",
+            strategy=PipelineShardingStrategy(**vars(self.project.options) | self.changes) if partitioned else "auto",
             plugins=[environments.LightningEnvironment()],  # Not SLURM's, even inside a job.
             precision=self.precision,
             accumulate_grad_batches=self.project.accumulation,
@@ -173,7 +167,7 @@ class CheckRun:
 
         def seeded(*args: Any) -> Any:
             # The strategy's own trial has to see the step as it is.
-            watcher = self._trainer.strategy.current_session().engine.current_watcher() if partitioned else None
+            watcher = session_of(self._trainer.strategy).engine.current_watcher() if partitioned else None
             if watcher is None or watcher.laboratory is None:
                 fixed_rng.reseed()
             return original(*args)

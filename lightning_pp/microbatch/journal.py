@@ -8,13 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_pp.replay.refs import RemoteTensor
-from lightning_pp.tensors.placeholder import is_placeholder
-
-
-def is_here(tensor: Tensor) -> bool:
-    """Whether this rank has the tensor's values."""
-    return type(tensor) is not RemoteTensor and not is_placeholder(tensor)
+from lightning_pp.replay.refs import is_here
 
 
 class SavedTensor(NamedTuple):

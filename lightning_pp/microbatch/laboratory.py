@@ -12,7 +12,8 @@ from torch import Tensor
 
 from lightning_pp.microbatch.calls import Address, Args, Function, Kwargs, Obstacle, TorchCall
 from lightning_pp.microbatch.draws import fixed_draw
-from lightning_pp.microbatch.journal import Journal, is_here
+from lightning_pp.microbatch.journal import Journal
+from lightning_pp.replay.refs import is_here
 from lightning_pp.tensors.meta_ops import written_by
 from lightning_pp.utils.dtypes import HALF
 from lightning_pp.utils.torch_compat import (
@@ -30,7 +31,6 @@ Samples = dict[int | None, Tensor]
 
 NUDGE = 101
 _PER_DIMENSION = 5
-_VENDOR_NORMS = ("cudnn_batch_norm", "miopen_batch_norm")  # `written_by` does not know that they update statistics.
 
 
 class Note(enum.IntEnum):
@@ -143,8 +143,7 @@ class Laboratory(EagerDispatchMode):
             self.notes.setdefault(self._address, set()).add(note)
 
     def _guard(self, operator: OpOverload, args: Args, kwargs: Kwargs) -> None:
-        statistics = args[3:5] if operator.overloadpacket.__name__ in _VENDOR_NORMS and args[5] else ()
-        for tensor in (*written_by(operator, args, kwargs), *tensors_in(statistics)):
+        for tensor in written_by(operator, args, kwargs):
             dense = is_here(tensor) and tensor.layout is torch.strided
             if dense and (older := self._older.get(storage_key(tensor.untyped_storage()))) is not None:
                 self._write(older[1])

@@ -20,7 +20,8 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from lightning_pp.microbatch.journal import SavedTensor, is_here
+from lightning_pp.microbatch.journal import SavedTensor
+from lightning_pp.replay.refs import is_here
 from lightning_pp.replay.wrappers import Wrapper
 from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.source import is_users_file
@@ -204,7 +205,9 @@ class Snapshot:
 
     def _hold(self, location: Location) -> None:
         container = location.container
-        self._copies[id(container)] = location, dict(container) if hasattr(container, "keys") else list(container)
+        # A subclass may compute its items in `__getitem__`, so they are taken as they are stored.
+        items = dict(zip(container.keys(), container.values(), strict=True)) if hasattr(container, "keys") else None
+        self._copies[id(container)] = location, list(container) if items is None else items
 
     def _visit(self, value: Any, name: str, owned: bool, depth: int) -> None:
         if type(value) in _ATOMS or id(value) in self._seen or value is MISSING:

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.replay.refs import RemoteTensor
+from lightning_pp.replay.refs import RemoteTensor, is_here
 from lightning_pp.replay.wrappers import Wrapper
-from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils import trees
 from lightning_pp.utils.rng import host_state, set_host_state
 from lightning_pp.utils.torch_compat import DisableTorchFunction, own_buffers, version_of
@@ -80,7 +79,7 @@ class _State:
         copies: dict[int, Tensor] = {}
         for module in self._attributes:
             for name, buffer in own_buffers(module).items():
-                if buffer is None or type(buffer) is RemoteTensor or is_placeholder(buffer) or buffer.requires_grad:
+                if buffer is None or not is_here(buffer) or buffer.requires_grad:
                     self._buffers[module, name] = buffer
                 elif (module, name) in constant and not buffer.is_inference():
                     self._buffers[module, name], self._versions[module, name] = buffer, version_of(buffer)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_pp.errors import PipelineError
+from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.tensors.storageless import StoragelessTensor, call_plainly, metadata_queries
 from lightning_pp.utils.torch_compat import swap_tensor_impl, tensor_use_count
 from lightning_pp.utils.trees import map_leaves
@@ -107,6 +108,11 @@ class RemoteTensor(StoragelessTensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<tensor of shape {tuple(self.shape)} on another pipeline rank>"
+
+
+def is_here(tensor: Tensor) -> bool:
+    """Whether this rank has the tensor's values."""
+    return type(tensor) is not RemoteTensor and not is_placeholder(tensor)
 
 
 def _value(remote: RemoteTensor) -> Tensor:

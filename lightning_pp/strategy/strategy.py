@@ -392,6 +392,11 @@ class PipelineShardingStrategy(DDPStrategy):
             )
 
 
+def session_of(strategy: PipelineShardingStrategy) -> Session:
+    """For `check`, which reports what the strategy has decided."""
+    return strategy._state
+
+
 def register() -> None:
     """Make the alias, and the class, acceptable to the Trainers of both of Lightning's packages."""
     for package in lightning_compat.PACKAGES:

@@ -58,14 +58,14 @@ def _statistics_arguments(func: OpOverload) -> list[int]:
     names = [argument.name for argument in schema_of(func).arguments]
     roles = ("running_mean", "running_var", "training", "use_input_stats")
     wanted = [names.index(name) for name in roles if name in names]
-    return wanted if len(wanted) == 3 and "momentum" in names and not _written_arguments(func) else []
+    return wanted if len(wanted) == 3 and not {"momentum", "exponential_average_factor"}.isdisjoint(names) else []
 
 
 def written_by(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
     """The tensors that the call changes."""
     written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written_arguments(func).items()]
     if (statistics := _statistics_arguments(func)) and args[statistics[2]]:
-        written += [args[i] for i in statistics[:2]]
+        written += [args[i] for i in statistics[:2] if i not in _written_arguments(func)]
     return tensors_in(written)
 
 

@@ -6,8 +6,9 @@ import sysconfig
 from lightning_pp import errors
 
 PACKAGE = os.path.dirname(errors.__file__) + os.sep
-_LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen")
+_NOT_USERS = (PACKAGE, sysconfig.get_path("stdlib"), "<frozen")
+_INSTALLED = {"site-packages", "dist-packages"}  # Also the user's, the system's, or those that a `.pth` file adds.
 
 
 def is_users_file(filename: str) -> bool:
-    return not filename.startswith((PACKAGE, *_LIBRARIES))
+    return not filename.startswith(_NOT_USERS) and _INSTALLED.isdisjoint(filename.split(os.sep))
