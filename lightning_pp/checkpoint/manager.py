@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import logging
-import os
 import weakref
 import zipfile
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future
-from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
@@ -23,9 +18,9 @@ from lightning_pp.checkpoint.agreement import agree, describe, on_rank_zero, sha
 from lightning_pp.checkpoint.atomic_write import AtomicWrite
 from lightning_pp.checkpoint.dcp_format import WrittenChunk
 from lightning_pp.checkpoint.filesystem import FsPath
-from lightning_pp.checkpoint.lazy_tensor import LazyTensor
-from lightning_pp.checkpoint.save_planner import SavePlanner, is_absent
+from lightning_pp.checkpoint.save_planner import SavePlanner
 from lightning_pp.checkpoint.sharded_tensor import ShardedTensorSpec, gather
+from lightning_pp.checkpoint.writer import CheckpointPlugin, Destination, PathLike, Request, Writer
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import CheckpointError
 from lightning_pp.sharding.optimizer import ShardedOptimizer
@@ -33,33 +28,6 @@ from lightning_pp.sharding.param_shard import ParamShard, ParamState, StateReade
 from lightning_pp.tensors.placeholder import drop, is_placeholder
 from lightning_pp.utils import trees
 from lightning_pp.utils.profiling import Phase, phase
-from lightning_pp.utils.trees import Path
-
-PathLike = str | os.PathLike[str]
-
-
-class CheckpointPlugin(Protocol):
-    """The Trainer's CheckpointIO, as `plugin`, and what the strategy knows about it."""
-
-    plugin: Any
-
-    @property
-    def executor(self) -> Executor | None:
-        """The one thread on which an asynchronous plugin writes."""
-
-    def take_error(self) -> BaseException | None:
-        """What a write on that thread has raised. Left in place, it would fail every later save too."""
-
-    def is_stock(self, method: str) -> bool:
-        """Whether the method is Lightning's own, so that a path is only a path."""
-
-
-class _Destination(NamedTuple):
-    """Rank 0's `AtomicWrite` of a folder, for the other ranks to write into."""
-
-    url: str
-    token: str
-    in_place: bool
 
 
 class _Resumed(NamedTuple):
@@ -77,9 +45,7 @@ class CheckpointManager:
         self.state_dict_type = state_dict_type
         self._planner: SavePlanner | None = None
         self._resumed: _Resumed | None = None
-        self._running: dict[str, str] = {}  # The path of each unfinished save, by its token.
-        self._background: list[Future[None]] = []
-        self._failures: list[CheckpointError] = []
+        self._writer = Writer()
 
     def __reduce__(self) -> tuple[type[CheckpointManager], tuple[str]]:
         return type(self), (self.state_dict_type,)
@@ -140,35 +106,31 @@ class CheckpointManager:
         checkpoint = formats.stamp(planner.complete_modules(checkpoint, action), extra)
         plan = planner.locate(checkpoint, action, everything=self._sharded)
         specs = list(dict.fromkeys(plan.values()))
-        write = partial(self._write, checkpoint_io, storage_options, action)
+        writer, request = self._writer, Request(checkpoint_io, storage_options, action)
 
         if not self._sharded:
             whole = gather(specs, group, action)
 
             def write_file() -> None:
-                self._raise_failure()
                 contents = trees.replace(checkpoint, {keys: whole[spec] for keys, spec in plan.items()})
-                atomic = self._begin_file(path, checkpoint_io)
-                url = path if not atomic or atomic.in_place else atomic.write_path.url
-                write(contents, atomic, url, AtomicWrite.publish_file)
+                writer.write_file(contents, path, request)
 
             on_rank_zero(group, action, write_file)
             return
 
-        [to], *_ = share_records(group, action, _Destination, lambda: [] if mesh.rank else [self._begin_folder(path)])
+        [to], *_ = share_records(group, action, Destination, lambda: [] if mesh.rank else [writer.begin_folder(path)])
         atomic = agree(group, action, lambda: AtomicWrite(FsPath.of(to.url), to.token, in_place=to.in_place))
-        with self._abandoning(None if mesh.rank else atomic, CheckpointError):
+        with writer.abandoning(None if mesh.rank else atomic, CheckpointError):
             write_shard = partial(dcp_format.write_shard, atomic.write_path, atomic.token, mesh.rank, specs)
             written = [chunk for chunks in share_records(group, action, WrittenChunk, write_shard) for chunk in chunks]
 
         def write_rest() -> None:
-            with self._abandoning(atomic, Exception):
+            with writer.abandoning(atomic, Exception):
                 rest, named = formats.split(checkpoint, plan, written)
                 remedy = "A sharded checkpoint needs a filesystem that all ranks share."
                 dcp_format.require_files(atomic.write_path, written, remedy)
                 index = dcp_format.encode_index(atomic.token, named, specs, written)
-            file = atomic.write_path / atomic_write.trainer_file(atomic.token)
-            write(rest, atomic, file.url, lambda atomic: atomic.publish_folder(index, self._running))
+            writer.finish_folder(rest, index, atomic, request)
 
         on_rank_zero(group, action, write_rest)
 
@@ -176,24 +138,7 @@ class CheckpointManager:
     def remove(self, path: PathLike, mesh: Mesh, checkpoint_io: CheckpointPlugin) -> None:
         action = f"remove the checkpoint {path}"
 
-        def remove() -> None:
-            # The checkpoint that supersedes this one may be the one that failed.
-            if self._failures:
-                return
-            fs_path = FsPath.if_known(path)
-            if fs_path and fs_path.is_folder() and fs_path.is_sharded():
-                atomic_write.remove_folder(fs_path, checkpoint_io.plugin.remove_checkpoint)
-            else:
-                checkpoint_io.plugin.remove_checkpoint(path)
-
-        def start() -> None:
-            self._raise_failure()
-            if all(future.done() for future in self._background):
-                remove()
-            else:
-                self._later(checkpoint_io, action, remove)
-
-        on_rank_zero(mesh.world_host, action, start)
+        on_rank_zero(mesh.world_host, action, lambda: self._writer.remove(path, checkpoint_io, action))
 
     @phase(Phase.CHECKPOINT)
     def load(
@@ -260,132 +205,13 @@ class CheckpointManager:
     def teardown(self, group: ProcessGroup | None = None) -> None:
         """Wait for asynchronous saves. A failed one raises on rank 0, or on all ranks if all pass their group."""
         self._planner = None
-
-        def wait() -> None:
-            self._wait()
-            self._raise_failure()
-
         if group is None:
-            wait()
+            self._writer.finish()
         else:
-            agree(group, "finish saving", wait)
-
-    def _begin_file(self, path: PathLike, checkpoint_io: CheckpointPlugin) -> AtomicWrite | None:
-        """Write beside the path and rename, unless a custom CheckpointIO may give the path another meaning."""
-        fs_path, stock = FsPath.if_known(path), checkpoint_io.is_stock("save_checkpoint")
-        if fs_path is None:
-            return None
-        if not atomic_write.is_replaceable(fs_path):
-            if stock:
-                raise CheckpointError(formats.NOT_A_CHECKPOINT)
-            return None
-        staged = (stock and fs_path.is_local) or self._settled(fs_path).exists()
-        return self._begin(AtomicWrite(fs_path, in_place=not staged))
-
-    def _begin_folder(self, path: PathLike) -> _Destination:
-        self._raise_failure()
-        fs_path = FsPath.of(path)
-        if not atomic_write.is_replaceable(fs_path):
-            raise CheckpointError(formats.NOT_A_CHECKPOINT)
-        # Renaming copies on a remote filesystem, so shards go straight to where they stay.
-        in_place = not fs_path.is_local and not self._settled(fs_path).is_file()
-        atomic = self._begin(AtomicWrite(fs_path, in_place=in_place))
-        atomic.write_path.fs.makedirs(atomic.write_path.path, exist_ok=True)
-        return _Destination(fs_path.url, atomic.token, in_place)
-
-    def _settled(self, fs_path: FsPath) -> FsPath:
-        """Let an earlier save to the same path finish, for a decision that depends on what is there."""
-        if fs_path.path in list(self._running.values()):
-            self._wait()
-        return fs_path
-
-    def _wait(self) -> None:
-        while self._background:
-            self._background.pop(0).result()
-
-    def _begin(self, atomic: AtomicWrite) -> AtomicWrite:
-        atomic.begin(self._running)
-        self._running[atomic.token] = atomic.target.path
-        return atomic
-
-    @contextmanager
-    def _abandoning(self, atomic: AtomicWrite | None, on: type[BaseException]) -> Iterator[None]:
-        try:
-            yield
-        except on:
-            if atomic:
-                atomic.discard()
-                self._running.pop(atomic.token, None)
-            raise
-
-    def _write(
-        self,
-        checkpoint_io: CheckpointPlugin,
-        storage_options: object,
-        action: str,
-        contents: dict[str, Any],
-        atomic: AtomicWrite | None,
-        url: PathLike,
-        publish: Callable[[AtomicWrite], None],
-    ) -> None:
-        error = None
-        try:
-            checkpoint_io.plugin.save_checkpoint(
-                trees.map_paths(contents, _compact), url, storage_options=storage_options
-            )
-        except Exception as raised:
-            error = raised
-
-        def finish() -> None:
-            with self._abandoning(atomic, BaseException):
-                if failure := checkpoint_io.take_error() or error:
-                    raise failure
-                if atomic:
-                    publish(atomic)
-                    self._running.pop(atomic.token, None)
-
-        if checkpoint_io.executor:
-            self._later(checkpoint_io, action, finish)
-            if error:
-                self._background.pop().result()
-                self._raise_failure()
-        else:
-            finish()
-
-    def _later(self, checkpoint_io: CheckpointPlugin, action: str, work: Callable[[], None]) -> None:
-        """Run `work` on the plugin's one thread, behind the writes that it has queued."""
-
-        def run() -> None:
-            try:
-                work()
-            except Exception as error:
-                message = f"Could not {action} in the background: {describe(error)}"
-                # After the run's last save, no later call may come to raise it.
-                logging.getLogger(__name__).error(message)
-                self._failures.append(CheckpointError(message))
-
-        self._background = [future for future in self._background if not future.done()]
-        assert checkpoint_io.executor is not None
-        self._background.append(checkpoint_io.executor.submit(run))
-
-    def _raise_failure(self) -> None:
-        if self._failures:
-            # Queued removals must still see the failure.
-            self._wait()
-            failure, self._failures = self._failures[0], []
-            raise failure
+            agree(group, "finish saving", self._writer.finish)
 
 
 def _own_shards(sharded_optimizer: ShardedOptimizer | None, mesh: Mesh) -> list[ParamShard]:
     # Every rank asks, since that also refreshes its buckets. Only the first sharding group's shards are saved.
     shards = sharded_optimizer.param_shards() if sharded_optimizer is not None else []
     return shards if mesh.replicate_group.rank() == 0 else []
-
-
-def _compact(_: Path, leaf: Any) -> object:
-    """Keep a view of a flat bucket from taking the whole bucket into the file."""
-    if isinstance(leaf, LazyTensor):
-        return leaf.read()
-    if type(leaf) not in (Tensor, nn.Parameter) or leaf.layout != torch.strided or is_absent(leaf):
-        return leaf
-    return leaf.detach().clone() if leaf.untyped_storage().nbytes() > leaf.nbytes else leaf

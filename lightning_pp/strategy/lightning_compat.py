@@ -226,7 +226,7 @@ def finetuning_by_identity(model: Any) -> Patches:
 
 
 class CheckpointIOView:
-    """Implements the checkpoint manager's `CheckpointPlugin`."""
+    """Implements the checkpoint writer's `CheckpointPlugin`."""
 
     def __init__(self, plugin: Any) -> None:
         self.plugin = plugin
