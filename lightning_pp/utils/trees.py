@@ -32,7 +32,15 @@ def rebuild(value: Any, items: Iterable[tuple[Any, Any]]) -> Any:
     """A container like `value`, holding `items`. It keeps other attributes, such as a state dict's `_metadata`."""
     if isinstance(value, (list, tuple)):
         contents = [item for _, item in items]
-        return type(value)(*contents) if hasattr(value, "_fields") else type(value)(contents)
+        if type(value) is list or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
+            return type(value)(*contents) if hasattr(value, "_fields") else type(value)(contents)
+        # A subclass's constructor may take anything.
+        sequence: Any = tuple.__new__(type(value), contents) if isinstance(value, tuple) else copy.copy(value)
+        if isinstance(sequence, list):
+            list.__setitem__(sequence, slice(None), contents)
+        else:
+            vars(sequence).update(vars(value))
+        return sequence
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
         return dict(items)
     twin = copy.copy(value)

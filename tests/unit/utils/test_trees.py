@@ -1,0 +1,43 @@
+"""Containers come out of a walk as they went in, but for their leaves."""
+
+from collections import namedtuple
+
+import pytest
+import torch
+
+from lightning_pp.utils import trees
+
+
+class History(list):
+    def __init__(self, name, *items):
+        super().__init__(items)
+        self.name = name
+
+
+class Frozen(tuple):
+    def __new__(cls, name, *items):
+        self = super().__new__(cls, items)
+        self.name = name
+        return self
+
+
+class Labelled(namedtuple("Labelled", "value tag")):
+    name = "mine"
+
+
+@pytest.mark.parametrize(
+    "walk",
+    [
+        lambda tree: trees.map_leaves(tree, torch.Tensor, lambda _: 5),
+        lambda tree: trees.replace(tree, {(0,): 5}),
+    ],
+    ids=["leaves", "paths"],
+)
+@pytest.mark.parametrize(
+    "make", [lambda *items: History("mine", *items), lambda *items: Frozen("mine", *items), Labelled], ids=range(3)
+)
+def test_a_sequences_subclass_keeps_its_class_and_attributes(make, walk):
+    tree = make(leaf := torch.ones(1), "other")
+    twin = walk(tree)
+    assert (type(twin), list(twin), twin.name) == (type(tree), [5, "other"], "mine")
+    assert tree[0] is leaf
