@@ -122,7 +122,7 @@ class RankRuntime:
 
     def _patch(self) -> None:
         if self.session is not None and self._patches is None:
-            self._patches = patch_torch(self.session)
+            self._patches = patch_torch(self.session, self._mesh.pipeline_ranks)
 
     @contextlib.contextmanager
     def batch(self, context: Callable[[], contextlib.AbstractContextManager[object]]) -> Iterator[None]:

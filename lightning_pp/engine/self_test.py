@@ -11,6 +11,7 @@ import copy
 import functools
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -43,11 +44,19 @@ _RECEIVES = (ActionKind.RECV_F, ActionKind.RECV_B)
 
 
 def check_torch() -> None:
-    if ".".join(torch.__version__.split(".")[:2]) not in torch_compat.TESTED_VERSIONS and (failure := self_test()):
+    if ".".join(torch.__version__.split(".")[:2]) not in torch_compat.TESTED_VERSIONS and (
+        failure := _in_a_new_thread()
+    ):
         raise UnsupportedError(
             f"lightning_pp has not been tested with torch {torch.__version__}, and fails its self-test on it, so "
             f"training could be wrong. {torch_compat.REMEDY} ({failure})"
         )
+
+
+def _in_a_new_thread() -> str | None:
+    """There, no profiler or mode of the user's can make it fail."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(self_test).result()
 
 
 @functools.cache
@@ -127,7 +136,7 @@ def run_two_ranks(
             ranks.append((session, executor, deque(program), BatchState(runs, [1.0] * count), runs))
         while any(program for _, _, program, _, _ in ranks):
             for rank, (session, executor, program, batch, _) in enumerate(ranks):
-                with patch_torch(session):  # The ranks take turns, each until it would have to wait.
+                with patch_torch(session, ()):  # The ranks take turns, each until it would have to wait.
                     while program and (program[0].kind not in _RECEIVES or any(to == rank for to, _ in messages)):
                         executor.run([program.popleft()], batch)
     return [runs for *_, runs in ranks]

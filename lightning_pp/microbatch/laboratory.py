@@ -156,7 +156,8 @@ class Laboratory(EagerDispatchMode):
 
 
 def _sample(tensor: Tensor, rows: int, dims: list[int | None] | None) -> Samples:
-    if not is_here(tensor) or tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__  # It has no memory of its own.
+    if is_wrapper or tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
         return {}
     tensor, samples = tensor.detach(), {}
     for dim in [None, *range(tensor.ndim)] if dims is None else dims:

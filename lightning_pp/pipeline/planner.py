@@ -93,7 +93,7 @@ def choose(
         if len(candidates) > 1 and is_schedulable(route, placement):
             costs = _costs(route, placement, profile, splits_backward(name), device)
             time = simulate_schedule(build_schedule(name, route.ranks, simulated), route.ranks, costs).makespan
-            logger.debug("Schedule %s on ranks %s: simulated time %.3g.", name, route.ranks, time)
+            logger.debug("Schedule %s on ranks %s: simulated time %.3g, in units of work.", name, route.ranks, time)
         if best is None or 0 < time < best[0] * _MARGIN:
             best = time, name, placement
     assert best is not None

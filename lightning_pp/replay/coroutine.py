@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from lightning_pp.distributed.rank_status import STEP_THREAD
+from lightning_pp.errors import UnsupportedError
 from lightning_pp.utils.torch_compat import EAGER_STANCE, export_profiler_state, is_profiling, swap_stance
 
 
@@ -126,6 +127,11 @@ class Worker:
 
     def suspend(self) -> None:
         """Called by the job."""
+        if not self._profiled and is_profiling():  # The next micro-batch would start a second one, and torch crash.
+            raise UnsupportedError(
+                "A profiler was started inside the step, where micro-batches and stages take turns. Start it around "
+                '`fit` or in a hook, or use `Trainer(profiler="pytorch")`, and mark the part with `record_function`.'
+            )
         if not self._cancelled:
             self._done.release()
             self._wait_for_turn()

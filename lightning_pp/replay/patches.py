@@ -6,13 +6,15 @@ Each does nothing unless a step is running.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from lightning_pp.distributed.rank_status import STEP_THREAD
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.replay.attributes import plain_setattr
 from lightning_pp.replay.autograd_functions import function_patches
@@ -26,7 +28,7 @@ _COLLECTIVES = (
 )
 
 
-def patch_torch(session: ReplaySession) -> Patches:
+def patch_torch(session: ReplaySession, pipeline_ranks: Collection[int]) -> Patches:
     """Change torch's classes, and aliases of their methods, for as long as the session is open."""
 
     def set_attribute(module: nn.Module, name: str, value: Any) -> None:
@@ -47,11 +49,12 @@ def patch_torch(session: ReplaySession) -> Patches:
 
     def guarded(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def collective(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            if session.current is not None and group is dist.group.WORLD:
+            in_step = session.current is not None and threading.current_thread().name == STEP_THREAD
+            if in_step and len(set(dist.get_process_group_ranks(group)).intersection(pipeline_ranks)) > 1:
                 raise UnsupportedError(
-                    f"The step calls a collective ({name}) on the default process group, which includes the other "
-                    "stages of its own pipeline. Use `self.all_gather` or `self.trainer.strategy.reduce`, which "
-                    "work across replicas."
+                    f"The step calls a collective ({name}) on a process group that includes other stages of its own "
+                    "pipeline, as the default group does. Use `self.all_gather` or `self.trainer.strategy.reduce`, "
+                    "which work across replicas."
                 )
             return method(group, *args, **kwargs)
 
@@ -63,5 +66,5 @@ def patch_torch(session: ReplaySession) -> Patches:
     for kind in (torch.ScriptFunction, torch.ScriptMethod):
         patches.set(Patch.TORCHSCRIPT_CALLS, kind, "__call__", scripted(kind.__call__))
     for name in [name for name in vars(dist.ProcessGroup) if name.startswith(_COLLECTIVES)]:
-        patches.set(Patch.WORLD_COLLECTIVES, dist.ProcessGroup, name, guarded(name, getattr(dist.ProcessGroup, name)))
+        patches.set(Patch.STEP_COLLECTIVES, dist.ProcessGroup, name, guarded(name, getattr(dist.ProcessGroup, name)))
     return patches

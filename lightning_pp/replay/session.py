@@ -18,7 +18,7 @@ from lightning_pp.replay.profiler import StepProfile
 from lightning_pp.replay.recorder import StepRecorder
 from lightning_pp.replay.refs import EVERYWHERE, QUERIES, RemoteTensor
 from lightning_pp.replay.run import MicrobatchRun
-from lightning_pp.replay.signature import name_of
+from lightning_pp.replay.signature import FUNCTIONAL_COLLECTIVE, name_of
 from lightning_pp.replay.watcher import Watcher
 from lightning_pp.tensors.storageless import call_plainly
 from lightning_pp.utils.rng import PrivateDraws
@@ -139,6 +139,11 @@ class _Mode(TorchFunctionMode):
             raise UnsupportedError(
                 f"The step calls `{name}`, but its graph is spread over the ranks of a pipeline. "
                 "Use `pipeline_parallel_size=1`, which keeps the sharded optimizer."
+            )
+        if name is FUNCTIONAL_COLLECTIVE:
+            raise UnsupportedError(
+                "The step calls a functional collective, as DTensors do, and a pipeline cannot replay those. Use "
+                "`self.all_gather` or `self.trainer.strategy.reduce`, or `pipeline_parallel_size=1`."
             )
         step.pause(True)
         try:

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from lightning_pp.replay.refs import EVERYWHERE, RefTable, RemoteTensor, TensorRef
 from lightning_pp.replay.tape import Key, Name
+from lightning_pp.utils.torch_compat import is_functional_collective
 
+FUNCTIONAL_COLLECTIVE = "distributed.functional_collective"
 _ATOMS = frozenset({type(None), bool, int, bytes})
 _names: dict[Any, str] = {}
 _opaque: set[type] = set()  # The types that `_describe_other` has found nothing in.
@@ -26,6 +28,8 @@ def name_of(function: Any) -> str:
             name = getattr(function.__self__, "__name__", "property") + "=" * (name == "__set__")
         elif str(getattr(function, "__module__", "")).startswith("torch.distributed"):
             name = f"distributed.{name}"
+        elif is_functional_collective(function):
+            name = FUNCTIONAL_COLLECTIVE
         _names[function] = name
     return name
 

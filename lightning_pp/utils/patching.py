@@ -16,7 +16,7 @@ class Patch(enum.Enum):
     MODULE_SETATTR = enum.auto()
     AUTOGRAD_FUNCTIONS = enum.auto()
     TORCHSCRIPT_CALLS = enum.auto()
-    WORLD_COLLECTIVES = enum.auto()
+    STEP_COLLECTIVES = enum.auto()
     LOG_CALLS = enum.auto()
     TRAINER_VIEW = enum.auto()
     FILE_WRITES = enum.auto()

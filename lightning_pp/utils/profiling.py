@@ -11,11 +11,21 @@ from types import CodeType
 from typing import ParamSpec, TypeVar
 
 import torch
+import torch.distributed as dist
 
 from lightning_pp.utils.torch_compat import is_profiling
 
 logger = logging.getLogger("lightning_pp")
 """At the level DEBUG it tells each decision, on every rank."""
+
+
+def _add_rank(record: logging.LogRecord) -> bool:
+    if dist.is_initialized():
+        record.msg = f"[rank {dist.get_rank()}] {record.msg}"
+    return True
+
+
+logger.addFilter(_add_rank)
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

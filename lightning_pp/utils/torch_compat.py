@@ -46,11 +46,11 @@ try:
     make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
 
     # Tensors and storages.
-    swap_tensor_impl: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
     is_alias: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
     tensor_use_count: Callable[[Tensor], int] = _C.TensorBase._use_count
     foreach_zero = torch._foreach_zero_
     foreach_norm = torch._foreach_norm
+    _swap_tensor_impl = _C._swap_tensor_impl
     _has_storage, _storage_address, _storage_use_count = _C._has_storage, _C._storage_address, _C._storage_Use_Count
 
     # Autograd, the compiler and the profiler.
@@ -91,6 +91,20 @@ class EagerDispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def swap_tensor_impl(first: Tensor, second: Tensor) -> None:
+    """Exchange the C++ tensors behind two Python objects."""
+    try:
+        _swap_tensor_impl(first, second)
+    except RuntimeError as error:
+        if "weakrefs" not in str(error):
+            raise
+        raise UnsupportedError(
+            "A tensor cannot move between pipeline ranks, because native code has a weak reference to it. A profiler "
+            "with `record_shapes=True` or `with_flops=True` keeps one to every tensor that it has seen, even after it "
+            "has stopped. Profile without those two, or with `pipeline_parallel_size=1`."
+        ) from error
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -150,6 +164,10 @@ def step_hooks(optimizer: Optimizer) -> tuple[list[dict[int, Any]], list[dict[in
 def mark_stepped(optimizer: Optimizer) -> None:
     """Schedulers read this flag to tell whether they were stepped before the optimizer."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def is_functional_collective(operator: object) -> bool:
+    return str(getattr(operator, "__module__", "")).startswith("torch._ops._c10d_functional")
 
 
 def default_store() -> Any:

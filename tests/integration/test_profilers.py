@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.profilers import PyTorchProfiler
 from torch.profiler import ProfilerActivity, profile, schedule
 
+from lightning_pp.engine import self_test
 from tests.utils import internals
 from tests.utils.harness import launch
 from tests.utils.models import Stack, regression
@@ -68,6 +70,26 @@ def test_lightnings_profiler_sees_the_forward_pass_as_it_runs_unprofiled():
         assert (whole, opaque) == (None, len(Stack().layers) + 2)
 
 
+def profile_shapes(size):
+    with profile(record_shapes=True) as profiler:
+        assert self_test_passes_on_an_untested_torch()
+        train(2, {"pipeline_parallel_size": size})
+    return any(event.input_shapes for event in profiler.events() if event.name == "aten::linear")
+
+
+def self_test_passes_on_an_untested_torch():
+    with mock.patch.object(torch, "__version__", "9.9.0"):
+        self_test.self_test.cache_clear()
+        self_test.check_torch()
+    return self_test.self_test.cache_info().currsize == 1
+
+
+def test_recording_shapes_is_refused_with_a_pipeline_and_works_without():
+    for failure in launch(2, profile_shapes, 2, may_fail=True):
+        assert "`record_shapes=True`" in str(failure)
+    assert launch(1, profile_shapes, 1) == [True]
+
+
 def debug_log():
     lines = []
     logger, handler = logging.getLogger("lightning_pp"), logging.Handler()
@@ -79,8 +101,9 @@ def debug_log():
 
 
 def test_the_debug_log_tells_the_decisions():
-    for text in launch(2, debug_log):
+    for rank, text in enumerate(launch(2, debug_log)):
         for words in [
+            f"[rank {rank}] ",
             "pipeline_size=2",
             "Schedule zero_bubble",
             "simulated time",

@@ -36,6 +36,17 @@ def raw_collective(self, x, y, _):
     return loss
 
 
+def collective_over_stages(self, x, y, _):
+    loss = F.mse_loss(self(x), y)
+    dist.all_reduce(loss.detach(), group=self.device_mesh.get_group("pipeline_parallel"))
+    return loss
+
+
+def own_profiler(self, x, y, _):
+    with torch.profiler.profile():
+        return F.mse_loss(self(x), y)
+
+
 def checkpoint_over_ranks(self, x, y, _):
     return self.loss(checkpoint_sequential([*self.layers, nn.Identity()] * 2, 2, self.first(x), use_reentrant=True), y)
 
@@ -77,6 +88,8 @@ def train_step(step):
         (alias_changed_after_a_cut, "`.clone()` one of them"),
         (input_gradient, "pipeline_parallel_size=1"),
         (raw_collective, "self.all_gather"),
+        (collective_over_stages, "self.all_gather"),
+        (own_profiler, "Start it around `fit`"),
         (checkpoint_over_ranks, "Checkpoint one block at a time"),
         (global_list, "num_microbatches=1"),
         (mapped, "torch.vmap"),

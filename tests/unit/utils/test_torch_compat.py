@@ -35,6 +35,12 @@ def test_every_name_has_a_test():
     assert {name for name in names if not name.startswith("_")} - used == set()
 
 
+def test_functional_collectives_are_told_from_other_operators():
+    assert compat.is_functional_collective(torch.ops._c10d_functional.all_reduce)
+    assert compat.is_functional_collective(torch.ops._c10d_functional.all_reduce.default)
+    assert not compat.is_functional_collective(torch.ops.aten.add)
+
+
 def test_the_remedy_names_the_tested_releases():
     assert all(version in compat.REMEDY for version in compat.TESTED_VERSIONS)
 
