@@ -22,6 +22,7 @@ from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.logs import LogCall, LogCollector, logged_values
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils.patching import Patch
+from lightning_pp.utils.profiling import Phase, phase
 
 _T = TypeVar("_T")
 RESULTS = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
@@ -82,6 +83,7 @@ class StepHost:
         used, self._used_logger = self._used_logger, False
         return used
 
+    @phase(Phase.VOTE)
     def any_rank(self, flag: bool) -> bool:
         return any_rank([any(self.engine.runtime.transport.all_gather(flag))], self.engine.mesh.replicas_host)[0]
 

@@ -39,6 +39,7 @@ class Phase(enum.Enum):
     REDISTRIBUTE = "the exchange of weights and buffers"
     SHARE_BATCH = "the sharing of a batch"
     TRIAL = "the trial of cutting a batch"
+    VOTE = "the vote on whether a batch's result stands"
     REDUCE_GRADIENTS = "the gradient reduction"
     OPTIMIZER_STEP = "the optimizer step"
     ALL_GATHER_WEIGHTS = "the exchange of updated weights"

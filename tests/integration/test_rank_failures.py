@@ -259,15 +259,16 @@ def stall():
 
 
 @pytest.mark.parametrize(
-    ("shape", "place", "wait"),
+    ("shape", "place", "parts", "wait"),
     [
-        ("2x1", "forward", "rank 0 timed out waiting for rank 1 to send the gradients of micro-batch 1 for stage 0"),
-        ("1x2", "backward", "rank 0 timed out waiting for other ranks in the gradient reduction"),
+        ("2x1", "forward", 4, "rank 0 timed out waiting for rank 1 to send the gradients of micro-batch 1 for stage 0"),
+        ("1x2", "backward", 1, "rank 0 timed out waiting for other ranks in the gradient reduction"),
+        ("1x2", "backward", 4, "rank 0 timed out waiting for other ranks in the vote on whether a batch's result"),
     ],
-    ids=["pipeline", "reduction"],
+    ids=["pipeline", "reduction", "vote"],
 )
-def test_a_stalled_rank_ends_in_a_timeout_that_says_who_waited_for_whom(shape, place, wait):
-    outcomes = run(shape, Trap(place, 1, 6, stall), {"timeout": 5})
+def test_a_stalled_rank_ends_in_a_timeout_that_says_who_waited_for_whom(shape, place, parts, wait):
+    outcomes = run(shape, Trap(place, 1, parts + 2, stall), {"timeout": 5, "num_microbatches": parts})
     for outcome in outcomes:
         assert wait in outcome.message
         assert "The wait was for rank 1. If it is only slow, raise the strategy's `timeout`" in outcome.message
