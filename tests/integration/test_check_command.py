@@ -43,8 +43,13 @@ def normalised(width):
     return nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.Tanh())
 
 
+def normalised_stack():
+    torch.manual_seed(0)  # The gradient of a bias before batch norm is all rounding, whose size goes by the weights.
+    return models.Stack(layer=normalised)
+
+
 def test_batch_norm_is_reported_and_the_remedy_works():
-    model, data = models.Stack(layer=normalised), models.regression(rows=8)
+    model, data = normalised_stack(), models.regression(rows=8)
     result = check(model, data, **LIMITS)
     assert result.agrees and result.cutting_effect > 0.1 and result.cutting_matters
     assert "BatchNorm1d" in str(result) and "Without `num_microbatches`" in str(result)
@@ -73,7 +78,7 @@ def test_a_wrong_weight_is_reported():
 
 
 def test_a_cut_that_is_asked_for_is_compared_with_its_automatic_weights():
-    model = models.Stack(layer=normalised)
+    model = normalised_stack()
     model.training_step = lambda batch, batch_idx: (model(batch[0]) - batch[1]).square().sum()
     result = check(model, models.regression(), **LIMITS)
     assert result.agrees and result.cutting_matters and "weighted as the loss counts" in str(result)
