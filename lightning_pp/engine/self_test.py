@@ -44,19 +44,15 @@ _RECEIVES = (ActionKind.RECV_F, ActionKind.RECV_B)
 
 
 def check_torch() -> None:
-    if ".".join(torch.__version__.split(".")[:2]) not in torch_compat.TESTED_VERSIONS and (
-        failure := _in_a_new_thread()
-    ):
+    if ".".join(torch.__version__.split(".")[:2]) in torch_compat.TESTED_VERSIONS:
+        return
+    with ThreadPoolExecutor(1) as pool:  # In a new thread, no profiler or mode of the user's can make it fail.
+        failure = pool.submit(self_test).result()
+    if failure:
         raise UnsupportedError(
             f"lightning_pp has not been tested with torch {torch.__version__}, and fails its self-test on it, so "
             f"training could be wrong. {torch_compat.REMEDY} ({failure})"
         )
-
-
-def _in_a_new_thread() -> str | None:
-    """There, no profiler or mode of the user's can make it fail."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(self_test).result()
 
 
 @functools.cache

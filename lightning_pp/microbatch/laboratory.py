@@ -15,6 +15,7 @@ from lightning_pp.microbatch.draws import fixed_draw
 from lightning_pp.microbatch.journal import Journal
 from lightning_pp.replay.refs import is_here
 from lightning_pp.tensors.meta_ops import written_by
+from lightning_pp.tensors.swap import is_dispatch_subclass
 from lightning_pp.utils.dtypes import HALF
 from lightning_pp.utils.torch_compat import (
     DisableTorchDispatch,
@@ -156,8 +157,7 @@ class Laboratory(EagerDispatchMode):
 
 
 def _sample(tensor: Tensor, rows: int, dims: list[int | None] | None) -> Samples:
-    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__  # It has no memory of its own.
-    if is_wrapper or tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
+    if is_dispatch_subclass(tensor) or tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
         return {}
     tensor, samples = tensor.detach(), {}
     for dim in [None, *range(tensor.ndim)] if dims is None else dims:

@@ -58,9 +58,14 @@ def swap_parameter(tensor: Tensor, donor: Tensor, cls: type[Tensor]) -> None:
             setattr(tensor, hooks, getattr(tensor, hooks))
 
 
+def is_dispatch_subclass(tensor: Tensor) -> bool:
+    """Whether its class has a `__torch_dispatch__`, so that it may have no memory of its own."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def real_class(tensor: Tensor) -> type[Tensor]:
     """The class that a storage-less tensor had, or would have, as a real tensor."""
-    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+    if not is_dispatch_subclass(tensor):
         return type(tensor)
     return tensor.__dict__.get("_pp_class", nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor)
 
