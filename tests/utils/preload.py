@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 
 gc.disable()  # Imports make little garbage, so collecting in between is wasted.
 for name in [
@@ -11,8 +12,7 @@ for name in [
     "lightning_pp",
     "lightning.pytorch.cli",
     "pytest",
-    "peft",
-    *(f"transformers.models.{m}.modeling_{m}" for m in ["bert", "gpt2", "llama", "mixtral", "resnet", "t5", "vit"]),
+    *os.environ.get("TESTS_PRELOAD", "").split(),
 ]:
     importlib.import_module(name)
 
