@@ -16,9 +16,14 @@ def pytest_collection_finish():
         os.environ["TESTS_PRELOAD"] = " ".join(["peft", *(f"transformers.models.{m}.modeling_{m}" for m in models)])
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Before `-m` selects: without a GPU, the tests marked `gpu` are tests on the fake device."""
+    for item in items:
+        if not torch.cuda.is_available() and item.get_closest_marker("gpu"):
+            item.add_marker("fake_cuda")
+        elif torch.cuda.is_available() and item.get_closest_marker("fake_cuda"):
+            item.add_marker(pytest.mark.skip(reason="the fake CUDA device needs a CPU-only build of torch"))
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,9 @@ import traceback
 import warnings
 from dataclasses import dataclass
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from unittest import mock
 
 import numpy as np
 import torch
@@ -29,7 +31,7 @@ import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.utils.preload"])
-_idle = None  # Inside `sharing_workers`, the workers that wait for another call, by their number of ranks.
+_idle = None  # Inside `sharing_workers`, the workers that wait for another call, by machine and number of ranks.
 _LOGGERS = ["", "lightning", "lightning.pytorch", "lightning.pytorch.utilities.rank_zero", "pytorch_lightning"]
 
 
@@ -40,6 +42,17 @@ class Failure:
     kind: str
     message: str
     traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The server from which workers are forked, and the backend of their default group."""
+
+    server: object
+    backend: str
+
+
+_HOST = Machine(forkserver, "gloo")
 
 
 def free_port():
@@ -67,7 +80,21 @@ def _isolated():
         torch._dynamo.reset()
 
 
-def _serve(rank, world, port, store, pipe):
+def _start_group(backend, path, rank, world):
+    device = torch.device("cuda", rank) if backend == "nccl" else None
+    if device:
+        torch.cuda.set_device(device)
+    store, timeout = dist.FileStore(path, world), timedelta(seconds=120)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout, device_id=device)
+    return dist.group.WORLD
+
+
+def _has_other_threads():
+    """Autograd's device threads, which Python did not start, do not count."""
+    return sum(not isinstance(thread, threading._DummyThread) for thread in threading.enumerate()) > 1
+
+
+def _serve(rank, world, port, backend, store, pipe):
     """Answer each call with its result, and whether this process is fit for another."""
     # LOCAL_RANK tells Lightning that the processes exist already.
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(world), NODE_RANK="0")
@@ -86,15 +113,13 @@ def _serve(rank, world, port, store, pipe):
         faulthandler.dump_traceback_later(limit - 1)  # Shows where a hang is.
         try:
             if store and group is None:
-                files, timeout = dist.FileStore(store, world), timedelta(seconds=120)
-                dist.init_process_group("gloo", store=files, rank=rank, world_size=world, timeout=timeout)
-                group = dist.group.WORLD
+                group = _start_group(backend, store, rank, world)
             gc.collect()
             gc.freeze()  # The package's collections then skip what earlier calls have left.
             with _isolated():
                 function, args, kwargs = pickle.loads(call)
                 result = function(*args, **kwargs)
-            reply = pickle.dumps((result, dist.group.WORLD is group and threading.active_count() == 1))
+            reply = pickle.dumps((result, dist.group.WORLD is group and not _has_other_threads()))
         except BaseException as error:
             message = "\n".join([str(error), *getattr(error, "__notes__", [])])
             reply = pickle.dumps((Failure(type(error).__name__, message, traceback.format_exc()), False))
@@ -105,14 +130,17 @@ def _serve(rank, world, port, store, pipe):
 class _Workers:
     """One process for each rank. They are `reusable` after a call that all of them have finished cleanly."""
 
-    def __init__(self, world, init):
+    def __init__(self, machine, world, init):
         self.reusable = False
         self._folder, self._processes, self._pipes = tempfile.TemporaryDirectory(), [], []
         port, store = free_port(), init and os.path.join(self._folder.name, "store")
         for rank in range(world):
             ours, theirs = _context.Pipe()
-            self._processes.append(_context.Process(target=_serve, args=(rank, world, port, store, theirs)))
-            self._processes[-1].start()
+            arguments = (rank, world, port, machine.backend, store, theirs)
+            self._processes.append(_context.Process(target=_serve, args=arguments))
+            # multiprocessing knows of only one server.
+            with mock.patch.object(forkserver, "connect_to_new_process", machine.server.connect_to_new_process):
+                self._processes[-1].start()
             theirs.close()
             self._pipes.append(ours)
 
@@ -157,7 +185,7 @@ def sharing_workers():
         _idle = outer
 
 
-def launch(world, function, *args, limit=120, may_fail=False, init=True, **kwargs):
+def launch(world, function, *args, limit=120, may_fail=False, init=True, machine=_HOST, **kwargs):
     """Call the module-level `function` on `world` ranks, in a shared scratch folder, and return each rank's result.
 
     With `may_fail`, a rank that raises or dies gives a `Failure`; otherwise it fails the test. With `init=False` the
@@ -165,12 +193,13 @@ def launch(world, function, *args, limit=120, may_fail=False, init=True, **kwarg
     """
     call = pickle.dumps((function, args, kwargs))
     shared = _idle is not None and init and not may_fail
-    workers = _idle.pop(world) if shared and world in _idle else _Workers(world, init)
+    key = machine, world
+    workers = _idle.pop(key) if shared and key in _idle else _Workers(machine, world, init)
     try:
         return workers.run(call, limit, may_fail)
     finally:
         if shared and workers.reusable:
-            _idle[world] = workers
+            _idle[key] = workers
         else:
             workers.close()
 

@@ -1,0 +1,91 @@
+"""Run a function on several ranks, each with a CUDA device: a GPU where torch has them, and otherwise the fake one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from multiprocessing import forkserver
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+import lightning_pp
+from tests.fake_cuda import nccl
+from tests.fake_cuda.build import Unavailable, library_path
+from tests.utils.harness import Machine, launch
+
+_server = forkserver.ForkServer()
+_server.set_forkserver_preload(["tests.fake_cuda.boot", "tests.utils.preload"])
+_FAKE, _REAL = Machine(_server, "nccl"), Machine(forkserver, "nccl")
+
+
+def require_fake_cuda() -> None:
+    """Skip the test where the device cannot be built, or fail it if `REQUIRE_FAKE_CUDA` is set."""
+    try:
+        library_path()
+    except Unavailable as reason:
+        if os.environ.get("REQUIRE_FAKE_CUDA"):
+            raise
+        pytest.skip(f"no fake CUDA device: {reason}")
+
+
+def launch_cuda(
+    world: int, function: Callable[..., Any], *args: Any, worst: bool = False, gpus: int | None = None, **kwargs: Any
+) -> list[Any]:
+    """`launch`, where rank `r` has `cuda:r` and the default group is "nccl".
+
+    On the fake device, a race between streams fails the test.
+
+    Args:
+        worst: On the fake device, each NCCL operation blocks its rank until its peers have issued theirs.
+        gpus: How many GPUs the function uses, if not one for each rank.
+    """
+    if not torch.cuda.is_available():
+        require_fake_cuda()
+        return launch(world, _call, function, worst, *args, machine=_FAKE, **kwargs)
+    if torch.cuda.device_count() < (gpus or world):
+        pytest.skip(f"needs {gpus or world} GPUs")
+    return launch(world, function, *args, machine=_REAL, **kwargs)
+
+
+def _call(function: Callable[..., Any], worst: bool, /, *args: Any, **kwargs: Any) -> Any:
+    nccl.worst_device = worst
+    nccl.log.clear()
+    nccl.timed_waits.clear()
+    result = function(*args, **kwargs)
+    races = take_races()
+    assert not races, "\n".join(dict.fromkeys(races))
+    return result
+
+
+def take_races() -> list[str]:
+    """The races on this rank so far, which then no longer fail the test."""
+    return torch.ops.fake_cuda.take_races().splitlines()
+
+
+@contextlib.contextmanager
+def host_syncs() -> Iterator[list[str]]:
+    """Lists each time that the host waits for the device, by the innermost line outside torch. Works on a GPU too."""
+    found: list[str] = []
+    skipped = (str(Path(torch.__file__).parent), warnings.__file__, str(Path(__file__).parent))
+
+    def note(message: Warning | str, *_: Any) -> None:
+        if "called a synchronizing CUDA operation" in str(message):
+            frame = next(
+                frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(skipped)
+            )
+            found.append(f"{os.path.relpath(frame.filename, Path(lightning_pp.__file__).parents[1])}:{frame.lineno}")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = note  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield found
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
