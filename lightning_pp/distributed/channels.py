@@ -26,7 +26,7 @@ from lightning_pp.errors import PeerError
 DEPTH = 3
 _SIZE = struct.Struct("<Q")
 _SMALLEST, _LARGEST = 1 << 16, 1 << 26
-_FRAME, _OVERFLOW = 0, 1
+_FRAME, _OVERFLOW = 1, 2  # Tags. Others send over the same group with tag 0.
 
 
 class Channel(Protocol):
@@ -69,15 +69,15 @@ class _Capacities:
 
 
 class GlooChannel:
-    """Over a gloo group of the two ranks.
+    """Over a gloo group, to its rank `peer`.
 
     gloo moves nothing until the receive is posted, but accepts a message shorter than the posted buffer. So the
     receiver keeps `DEPTH` buffers posted, and both sides derive their sizes from the frames that came `DEPTH` or more
     earlier. What does not fit follows under a second tag.
     """
 
-    def __init__(self, group: Any) -> None:
-        self._group, self._peer = group, 1 - group.rank()
+    def __init__(self, group: Any, peer: int) -> None:
+        self._group, self._peer = group, peer
         self._out_sizes, self._in_sizes = _Capacities(), _Capacities()
         self._spare: list[_Buffer] = []
         self._posted: deque[tuple[Any, _Buffer]] = deque()
@@ -192,7 +192,7 @@ class SharedMemoryChannel:
         """The peer is hundreds of frames behind. Take its notices meanwhile, in case it is in the same position."""
         poll = select.poll()
         poll.register(self._socket, select.POLLIN | select.POLLOUT)
-        events = poll.poll(self._timeout * 1000)
+        events = poll.poll(min(self._timeout * 1000, 2**31 - 1))
         if not events:
             raise PeerError("Timed out waiting for a neighbouring pipeline rank to read its messages.")
         if events[0][1] & select.POLLIN:
@@ -232,32 +232,43 @@ class SharedMemoryChannel:
             self._socket.shutdown(socket.SHUT_RDWR)
 
 
-def open_channel(group: dist.ProcessGroup, timeout: timedelta) -> Channel:
-    """Connect the two ranks of a gloo group, through shared memory if they can reach each other's Unix sockets."""
-    connection = _meet_locally(group)
-    return GlooChannel(group) if connection is None else SharedMemoryChannel(connection, timeout)
+def open_channels(group: dist.ProcessGroup, timeout: timedelta) -> dict[int, Channel]:
+    """Connect each rank of a gloo group to its neighbours in a ring, through shared memory where that is possible."""
+    rank, size = group.rank(), group.size()
+    local = _meet_locally(group) if size > 1 else {}
+    return {
+        peer: SharedMemoryChannel(local[peer], timeout) if peer in local else GlooChannel(group, peer)
+        for peer in {(rank - 1) % size, (rank + 1) % size} - {rank}
+    }
 
 
-def _meet_locally(group: dist.ProcessGroup) -> socket.socket | None:
-    first, address = group.rank() == 0, f"\0lightning_pp-{secrets.token_hex(16)}"
-    own = connection = None
+def _meet_locally(group: dist.ProcessGroup) -> dict[int, socket.socket]:
+    """The connections to those neighbours whose Unix sockets can be reached. Each rank calls the one before it."""
+    rank, size = group.rank(), group.size()
+    previous, following = (rank - 1) % size, (rank + 1) % size
+    sockets: dict[str, socket.socket] = {}
     with contextlib.suppress(OSError, AttributeError):  # Linux only.
         os.close(os.memfd_create("lightning_pp"))
-        own = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        own.settimeout(10)
-        own.bind(address)
-        if first:
-            own.listen()
-    addresses = all_gather_values(address if own else "", group)
-    with contextlib.suppress(OSError):
-        if own is not None and not first and all(addresses):
-            own.connect(addresses[0])
-            connection = own
-    if all_gather_values(connection is not None, group)[1] and first and own is not None:
+        made = {
+            f"\0lightning_pp-{secrets.token_hex(16)}": socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            for _ in range(2)
+        }
+        for address, own in made.items():
+            own.settimeout(10)
+            own.bind(address)
+        next(iter(made.values())).listen()
+        sockets = made
+    addresses = all_gather_values(list(sockets), group)  # Each rank's listener and caller.
+    connections = {}
+    if sockets and addresses[previous] and (rank or size > 2):  # Two ranks need only one connection.
+        with contextlib.suppress(OSError):
+            sockets[addresses[rank][1]].connect(addresses[previous][0])
+            connections[previous] = sockets.pop(addresses[rank][1])
+    if all_gather_values(bool(connections), group)[following]:
         # Anyone on the machine can connect to such a socket, but only the peer from the address that it has bound.
-        while (accepted := own.accept())[1] != addresses[1].encode():
+        while (accepted := sockets[addresses[rank][0]].accept())[1] != addresses[following][1].encode():
             accepted[0].close()
-        connection = accepted[0]
-    if own is not None and own is not connection:
-        own.close()
-    return connection
+        connections[following] = accepted[0]
+    for unused in sockets.values():
+        unused.close()
+    return connections

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TypeVar
 
@@ -33,15 +34,12 @@ def all_gather_values(value: _T, group: ProcessGroup) -> list[_T]:
     ]
 
 
-def all_reduce_max(
-    values: Sequence[float], group: ProcessGroup, *, dtype: torch.dtype = torch.float64, limit: timedelta | None = None
-) -> list[float]:
-    """The maximum of each value over the ranks. `limit` takes the place of the group's time-out."""
+def all_reduce_max(values: Sequence[float], group: ProcessGroup, *, dtype: torch.dtype = torch.float64) -> list[float]:
+    """The maximum of each value over the ranks."""
     if group.size() == 1 or not values:
         return list(values)
     tensor = torch.tensor(values, dtype=dtype, device="cpu")
-    if (work := dist.all_reduce(tensor, dist.ReduceOp.MAX, group, async_op=limit is not None)) and limit:
-        work.wait(limit)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
     return tensor.tolist()
 
 
@@ -50,7 +48,21 @@ def any_rank(flags: Sequence[bool], group: ProcessGroup) -> list[bool]:
     return list(map(bool, all_reduce_max(flags, group, dtype=torch.uint8)))
 
 
-def all_agree(text: str, group: ProcessGroup, limit: timedelta | None = None) -> bool:
+def all_agree(text: str, group: ProcessGroup) -> bool:
     """Whether all ranks have the same text."""
     code = zlib.crc32(text.encode())
-    return all_reduce_max([code, -code], group, limit=limit) == [code, -code]
+    return all_reduce_max([code, -code], group) == [code, -code]
+
+
+def all_agree_patiently(text: str, group: ProcessGroup, interval: timedelta, overdue: Callable[[], None]) -> bool:
+    """`all_agree`, which calls `overdue` after each `interval` that it has waited. That may raise, to end the wait."""
+    code = zlib.crc32(text.encode())
+    codes = torch.tensor([code, -code], device="cpu")
+    work = dist.all_reduce(codes, dist.ReduceOp.MAX, group, async_op=True)
+    while not work.is_completed():
+        with contextlib.suppress(RuntimeError):  # An error of the collective itself is raised again below.
+            work.wait(interval)
+        if not work.is_completed():
+            overdue()
+    work.wait()
+    return codes.tolist() == [code, -code]

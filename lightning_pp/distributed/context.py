@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 import traceback
+import warnings
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -12,15 +14,16 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from lightning_pp.distributed.collectives import all_agree, all_gather_values
-from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.distributed.collectives import all_agree_patiently, all_gather_values
+from lightning_pp.distributed.mesh import Mesh, own_group
 from lightning_pp.distributed.p2p import Transport, connect
 from lightning_pp.distributed.rank_status import RankState, RankStatus, describe_wait, status_of
 from lightning_pp.distributed.watchdog import Watchdog
 from lightning_pp.errors import PeerError, PipelineError, add_context
 from lightning_pp.utils.torch_compat import default_store, group_counter, nccl_group_call
 
-_LONGEST_MEETING = timedelta(seconds=60)
+_ROLL_CALL = timedelta(seconds=20)  # While ranks are missing from a meeting, they are asked this often what they do.
+_IDLE_ROLL_CALLS = 3  # If all ranks are waiting in so many in a row, they are waiting for each other.
 _UNUSED_TAG = 0x7A11
 _GROUP_NUMBERS = 1_000_000  # More groups than one cluster makes.
 _MOST_LINES = 16
@@ -41,7 +44,7 @@ class DistributedContext:
 
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
         self.device, self.timeout = device, timeout
-        self.world_host: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self.world_host: Any = own_group([range(dist.get_world_size())], timeout, host=True)
         self.watchdog: Watchdog | None = None
         self._world = dist.group.WORLD
         self._first_group = group_counter()
@@ -75,16 +78,28 @@ class DistributedContext:
         return self._transports[mesh.pipeline_size]
 
     def checked_barrier(self, mesh: Mesh, what: str, remedy: str) -> None:
-        """Wait, briefly, for the ranks of this pipeline to come to the same call, which users may make on one alone."""
-        limit = min(self.timeout, _LONGEST_MEETING)
+        """Wait for the ranks of this pipeline to come to the same call, which users may make on one alone.
+
+        A rank that is busy, for instance saving the model, is waited for until the time-out.
+        """
+        needs = f"Rank {mesh.rank} came to {what}, which needs all ranks of its pipeline"
+        started, idle = time.monotonic(), 0
+
+        def overdue() -> None:
+            nonlocal idle
+            idle = 0 if self.watchdog is not None and self.watchdog.is_anyone_busy() else idle + 1
+            if idle == _IDLE_ROLL_CALLS and self.watchdog is not None:
+                raise RuntimeError("they are waiting somewhere else")
+            if idle == _IDLE_ROLL_CALLS:  # After the Trainer has finished, there is nobody to ask.
+                warnings.warn(f"{needs}, and is still waiting for them. Unless they are busy: {remedy}", stacklevel=1)
+
         try:
             if not self.usable:
                 raise RuntimeError("the ranks are no longer connected")
-            same = all_agree(what, self._meetings[mesh.pipeline_size], limit)
+            same = all_agree_patiently(what, self._meetings[mesh.pipeline_size], _ROLL_CALL, overdue)
         except RuntimeError as error:
             raise PipelineError(
-                f"Rank {mesh.rank} came to {what}, which needs all ranks of its pipeline, and the others did not come "
-                f"within {limit.total_seconds():.0f} s. {remedy} ({error})"
+                f"{needs}, and the others did not come within {time.monotonic() - started:.0f} s. {remedy} ({error})"
             ) from None
         if not same:
             raise PipelineError(f"Rank {mesh.rank} came to {what} and another rank to something else. {remedy}")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -12,7 +13,43 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_pp.utils.torch_compat import group_counter
+
 DATA_PARALLEL, PIPELINE_PARALLEL = "data_parallel", "pipeline_parallel"
+_NCCL_MARGIN = timedelta(minutes=5)
+_WORLD_BARRIER = "TORCH_DIST_INIT_BARRIER"
+
+
+def is_direct(device: torch.device) -> bool:
+    """Whether tensors go from device to device, as with NCCL, and not through the host."""
+    return device.type != "cpu" and dist.get_backend() != "gloo"
+
+
+def backend_timeout(backend: str, timeout: timedelta) -> timedelta:
+    """NCCL's watchdog counts from the enqueue and aborts the process. Our waits name the cause, so they end first."""
+    return timeout if backend == "gloo" else timeout + _NCCL_MARGIN
+
+
+def own_group(members: Sequence[Sequence[int]], timeout: timedelta, *, host: bool) -> ProcessGroup:
+    """Divide the world into groups, and return this rank's. All ranks call it, but each makes only its own group.
+
+    torch names a group by a counter, and wants every rank to make every group so that the counters agree. Setting the
+    counter gives the same names. With a bound device, a new group would also be split off the world's communicator,
+    which needs all ranks and which gloo cannot do.
+    """
+    rank, first, backend = dist.get_rank(), group_counter(), "gloo" if host else dist.get_backend()
+    index = next(index for index, ranks in enumerate(members) if rank in ranks)
+    world: Any = dist.group.WORLD
+    bound, world.bound_device_id = world.bound_device_id, None
+    barrier = os.environ.pop(_WORLD_BARRIER, None)  # It would wait for the ranks of the other groups.
+    try:
+        group_counter(first + index)
+        return dist.new_group(list(members[index]), backend_timeout(backend, timeout), backend)
+    finally:
+        group_counter(first + len(members))
+        world.bound_device_id = bound
+        if barrier is not None:
+            os.environ[_WORLD_BARRIER] = barrier
 
 
 def rank_grid(world_size: int, pipeline_size: int) -> np.ndarray:
@@ -24,7 +61,7 @@ class Mesh:
     """A DeviceMesh, and gloo twins of its groups. Every rank of the world must construct it at the same time.
 
     Groups named ``*_host`` use gloo and carry host tensors. The others use the default backend and carry tensors on
-    ``device``. Traffic that may be in flight at the same time has separate groups, because NCCL matches in order.
+    ``device``. Traffic that may be in flight at the same time has separate groups, because collectives match in order.
 
     Attributes:
         device_mesh: Its dimensions are "data_parallel" and "pipeline_parallel". The user's module gets it.
@@ -77,17 +114,10 @@ class Mesh:
             self._shared[key] = self.new_group(members, host=host)
         return self._shared[key]
 
-    def new_group(self, members: Iterable[Sequence[int]], *, host: bool = False) -> ProcessGroup:
-        """Create a group for each list of ranks, and return the one that this rank is in (None if in none)."""
-        lists = [list(ranks) for ranks in members]
-        world: Any = dist.group.WORLD
-        bound = world.bound_device_id
-        if host:  # With a bound device, the ranks outside a new group split NCCL's communicator, even for a gloo group.
-            world.bound_device_id = None
-        try:
-            group, _ = dist.new_subgroups_by_enumeration(lists, timeout=self.timeout, backend="gloo" if host else None)
-        finally:
-            world.bound_device_id = bound
-        if group is not None:
-            self.groups.append(group)
+    def new_group(self, members: Sequence[Sequence[int]], *, host: bool = False) -> ProcessGroup:
+        """This rank's group among `members`, which divide the world."""
+        self.groups.append(group := own_group(members, self.timeout, host=host))
+        if not host and is_direct(self.device) and group.size() > 1:
+            # NCCL connects on first use, in a call that no other rank's failure can end. Now all are known to be here.
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
         return group

@@ -1,11 +1,10 @@
 """Messages between neighbouring ranks of a pipeline.
 
-A message is a key, plain values and tensors. Sending never waits, and a message that comes before it is wanted is put
-aside, so a schedule cannot deadlock on the order of its messages.
+A message is a key, plain values and tensors. The values and the host tensors travel as one frame, for which the sender
+never waits. A message that comes before it is wanted is put aside.
 
-The values and the host tensors travel as one frame. Device tensors follow as one NCCL transfer. Each direction has a
-group of its own for that and is read strictly in order, which is all that NCCL allows. The receive is posted only after
-the frame has been read, so device work never waits for a send that has not been issued.
+Device tensors follow as NCCL transfers, which are posted when the frame is read. So device work never waits for a send
+that has not been issued. A transfer may block its sender, which is why `pipeline/ordering.py` gives them one order.
 """
 
 from __future__ import annotations
@@ -21,12 +20,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_pp.distributed import serialization
-from lightning_pp.distributed.channels import Channel, open_channel
-from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.distributed.channels import Channel, open_channels
+from lightning_pp.distributed.mesh import Mesh, is_direct
 from lightning_pp.errors import PeerError, PipelineError
 
 _HEADER = struct.Struct("<QQ")  # bytes in the frame, bytes of plain values
 _MOST_VIEWS = 256
+_WORTH_A_TRANSFER = 1 << 18  # In bytes. Smaller tensors share one, and are copied out of it.
+_FRAME, _SHARED = -1, 0  # Where a tensor travels. Higher numbers are transfers of its own.
 _T = TypeVar("_T")
 
 
@@ -50,58 +51,55 @@ class Message(NamedTuple):
 
 
 class _Arrived(NamedTuple):
-    """A message whose frame has been read. Its device tensors may still be on their way into `payload`."""
+    """A message whose frame has been read. Its device tensors may still be on their way into `buffers`."""
 
     message: Message
-    layouts: list[tuple[serialization.BufferLayout, bool, bool]]  # With: on the device? In `payload`?
-    payload: Tensor | None
-    work: dist.Work | None
-
-
-class DeviceGroups(NamedTuple):
-    """The device groups for sending to a neighbour and for receiving from it, and its index in them."""
-
-    outgoing: Any
-    incoming: Any
-    peer: int
+    layouts: list[tuple[serialization.BufferLayout, bool, int]]  # With: on the device? Where does it travel?
+    buffers: list[Tensor]
+    works: list[dist.Work]
 
 
 class PeerConnection:
-    """Both directions between this rank and one neighbour."""
+    """Both directions between this rank and one neighbour, which is rank `peer` of the device's `group`, if any."""
 
-    def __init__(self, channel: Channel, groups: DeviceGroups | None, device: torch.device) -> None:
-        self.channel, self._groups, self._device = channel, groups, device
-        self.direct = groups is not None
-        self._unconfirmed: deque[tuple[Callable[[], None] | None, Any, Tensor | None]] = deque()
+    def __init__(self, channel: Channel, group: Any, peer: int, device: torch.device) -> None:
+        self.channel, self._group, self._peer, self._device = channel, group, peer, device
+        self.direct = group is not None
+        self._unconfirmed: deque[tuple[Callable[[], None] | None, list[dist.Work], list[Tensor]]] = deque()
         self._aside: dict[MessageKey, deque[_Arrived]] = {}
         self._views: dict[Any, Tensor] = {}
         self._sent = self._received = self._sent_earlier = 0
 
     def send(self, key: MessageKey, values: Any, tensors: Sequence[Tensor]) -> None:
-        layouts, sizes = [], [0, 0]
+        layouts, sizes = [], {_FRAME: 0}
         for tensor in tensors:
-            on_device = tensor.device == self._device
-            direct = on_device and self.direct
-            layout, sizes[direct] = serialization.lay_out(tensor, sizes[direct])
-            layouts.append((layout, on_device, direct))
-        text = serialization.dumps((tuple(key), values, layouts, sizes[True], self._received))
+            on_device, place = tensor.device == self._device, _FRAME
+            if on_device and self.direct and tensor.numel():
+                sizes.setdefault(_SHARED, 0)
+                alone = len(tensors) == 1 or tensor.numel() * tensor.element_size() >= _WORTH_A_TRANSFER
+                place = len(sizes) - 1 if alone else _SHARED
+            layout, sizes[place] = serialization.lay_out(tensor, sizes.get(place, 0))
+            layouts.append((layout, on_device, place))
+        on_host, *transfers = sizes.values()
+        text = serialization.dumps((tuple(key), values, layouts, transfers, self._received))
         start = serialization.aligned(_HEADER.size + len(text))
-        size = start + sizes[False]
 
-        frame = self.channel.allocate(size)
-        _HEADER.pack_into(frame, 0, size, len(text))
+        frame, buffers = self.channel.allocate(start + on_host), self._allocate(transfers)
+        _HEADER.pack_into(frame, 0, start + on_host, len(text))
         frame[_HEADER.size : _HEADER.size + len(text)] = text
-        payload = torch.empty(sizes[True], dtype=torch.uint8, device=self._device) if sizes[True] else None
-        for tensor, (layout, _, direct) in zip(tensors, layouts, strict=True):
-            if not direct:
+        for tensor, (layout, _, place) in zip(tensors, layouts, strict=True):
+            if place == _FRAME:
                 self._view(frame, start, layout).copy_(tensor)
-            elif payload is not None:
-                serialization.device_view(payload, layout).copy_(tensor)
+            else:
+                serialization.device_view(buffers[place], layout).copy_(tensor)
 
-        groups = self._groups
-        work = groups.outgoing.send([payload], groups.peer, 0) if groups and payload is not None else None
-        self._unconfirmed.append((self.channel.dispatch(), work, payload))
+        release = self.channel.dispatch()  # First, since a transfer may block until the peer has read the frame.
+        works = [self._group.send([buffer], self._peer, 0) for buffer in buffers if buffer.numel()]
+        self._unconfirmed.append((release, works, buffers))
         self._sent += 1
+
+    def _allocate(self, sizes: list[int]) -> list[Tensor]:
+        return [torch.empty(size, dtype=torch.uint8, device=self._device) for size in sizes]
 
     def _view(self, frame: Any, start: int, layout: serialization.BufferLayout) -> Tensor:
         """Frames and shapes come round again, and making a tensor costs more than copying a small one."""
@@ -122,32 +120,33 @@ class PeerConnection:
     def receive(self, key: MessageKey, ahead: bool) -> Message:
         self.await_key(key, ahead)
         queue = self._aside[key]
-        message, layouts, payload, work = queue.popleft()
+        message, layouts, buffers, works = queue.popleft()
         if not queue:
             del self._aside[key]
-        if work is not None:
+        for work in works:
             work.wait()
-        for index, (layout, _, direct) in enumerate(layouts):
-            if direct and payload is not None:  # A copy, so that it has a storage and a version counter of its own.
-                message.tensors[index] = serialization.device_view(payload, layout).clone()
+        for index, (layout, _, place) in enumerate(layouts if works else ()):
+            if place != _FRAME:  # Each needs a storage and a version counter of its own.
+                view = serialization.device_view(buffers[place], layout)
+                message.tensors[index] = view.clone() if place == _SHARED else view.data
         return message
 
     def _read(self, ahead: bool) -> None:
         frame = self.channel.take()
         _, length = _HEADER.unpack_from(frame)
-        key, values, layouts, payload_size, confirmed = serialization.loads(
+        key, values, layouts, transfers, confirmed = serialization.loads(
             bytes(frame[_HEADER.size : _HEADER.size + length])
         )
-        payload = work = None
-        if groups := self._groups:
-            payload = torch.empty(payload_size, dtype=torch.uint8, device=self._device)
-            work = groups.incoming.recv([payload], groups.peer, 0) if payload_size else None
+        buffers = self._allocate(transfers)
+        works = [self._group.recv([buffer], self._peer, 0) for buffer in buffers if buffer.numel()]
         start = serialization.aligned(_HEADER.size + length)
         tensors: list[Any] = [
-            None if direct else self._view(frame, start, layout).to(self._device if on_device else "cpu", copy=True)
-            for layout, on_device, direct in layouts
+            self._view(frame, start, layout).to(self._device if on_device else "cpu", copy=True)
+            if place == _FRAME
+            else None
+            for layout, on_device, place in layouts
         ]
-        self._aside.setdefault(key, deque()).append(_Arrived(Message(values, tensors), layouts, payload, work))
+        self._aside.setdefault(key, deque()).append(_Arrived(Message(values, tensors), layouts, buffers, works))
         self._received += 1
         self.channel.give_back(ahead)
         self._release(confirmed)
@@ -155,8 +154,8 @@ class PeerConnection:
     def _release(self, count: int) -> None:
         """Let go of the first `count` messages ever sent, which the peer is known to have read."""
         while self._sent - len(self._unconfirmed) < count:
-            release, work, _ = self._unconfirmed.popleft()
-            if work is not None:
+            release, works, _ = self._unconfirmed.popleft()
+            for work in works:
                 work.wait()
             if release is not None:
                 release()
@@ -237,25 +236,13 @@ class Transport:
 
 
 def connect(mesh: Mesh) -> Transport:
-    """Connect each rank of each pipeline to the next and the previous one, in a ring. Collective over the world."""
-    direct = mesh.device.type != "cpu" and dist.get_backend() != "gloo"
-    return connect_ranks(mesh, mesh.new_group if direct else lambda _: None)
-
-
-def connect_ranks(mesh: Mesh, device_group: Callable[[list[list[int]]], Any]) -> Transport:
-    """`device_group` makes a group for each pair of ranks and returns this rank's. Without one, all goes in frames."""
-    size, rank = mesh.pipeline_size, mesh.pipeline_rank
-    connections = {}
-    for low, high in sorted({tuple(sorted((a, (a + 1) % size))) for a in range(size)} - {(0, 0)}):
-        members = [[ranks[low], ranks[high]] for ranks in mesh.pipelines]
-        host, upward, downward = mesh.new_group(members, host=True), device_group(members), device_group(members)
-        if rank not in (low, high):
-            continue
-        groups = None
-        if upward is not None:
-            groups = DeviceGroups(upward, downward, 1) if rank == low else DeviceGroups(downward, upward, 0)
-            for group in (upward, downward):  # NCCL connects on first use and blocks the host meanwhile.
-                operation = group.send if group is groups.outgoing else group.recv
-                operation([torch.zeros(1, device=mesh.device)], groups.peer, 0).wait()
-        connections[low + high - rank] = PeerConnection(open_channel(host, mesh.timeout), groups, mesh.device)
+    """Connect each rank of a pipeline to the next and the previous one, in a ring. Collective over the pipeline."""
+    rank, channels = mesh.pipeline_rank, open_channels(mesh.pipeline_host, mesh.timeout)
+    group: Any = mesh.pipeline if is_direct(mesh.device) else None
+    # NCCL connects each direction of a pair on first use. Even pairs go first, so that they need not wait in a chain.
+    pairs = [pair for peer in channels for pair in ((rank, peer), (peer, rank))] if group is not None else []
+    for source, target in sorted(pairs, key=lambda pair: (min(pair) % 2, sorted(pair), pair)):
+        operation, peer = (group.send, target) if source == rank else (group.recv, source)
+        operation([torch.zeros(1, device=mesh.device)], peer, 0).wait()
+    connections = {peer: PeerConnection(channel, group, peer, mesh.device) for peer, channel in channels.items()}
     return Transport(rank, connections, mesh.pipeline_ranks)

@@ -67,7 +67,7 @@ def _is_waiting(stack: Stack) -> bool:
     for frame in reversed(stack):
         if (file := _file(frame)) != threading.__file__:
             waits = file.startswith(PACKAGE) and ".wait(" in linecache.getline(file, frame[1])
-            return waits or file.startswith(_DISTRIBUTED)
+            return waits or file == dist.distributed_c10d.__file__
     return False
 
 

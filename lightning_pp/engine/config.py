@@ -81,11 +81,14 @@ def parse_timeout(value: timedelta | float | str) -> timedelta:
         seconds = ((days * 24 + hours) * 60 + minutes) * 60 + rest
     else:
         seconds = parsing.finite_number("timeout", value, expected)
-    if not timedelta.resolution.total_seconds() <= seconds < timedelta.max.total_seconds():
+    if seconds < timedelta.resolution.total_seconds():
         raise ValueError(parsing.invalid("timeout", value, expected))
+    if seconds > _LONGEST_TIMEOUT.total_seconds():
+        raise ValueError(parsing.invalid("timeout", value, f"at most {_LONGEST_TIMEOUT.days} days"))
     return timedelta(seconds=seconds)
 
 
+_LONGEST_TIMEOUT = timedelta(days=36500)  # torch counts deadlines in nanoseconds, which overflow at 292 years.
 _CLOCK = re.compile(r"(?:(\d+) days?, *)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 
 

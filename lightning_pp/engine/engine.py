@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from lightning_pp.distributed.collectives import all_gather_values
+from lightning_pp.distributed.collectives import all_agree, all_gather_values
 from lightning_pp.distributed.lockstep import Lockstep
 from lightning_pp.engine.batch_sharing import BatchSharing, DataPosition
 from lightning_pp.engine.grad_sink import GradientSink
@@ -127,12 +127,13 @@ class Engine:
         most, needs_plan = self._lockstep.most(len(microbatches), self.plan is None)
         if needs_plan or self.runtime.has_full_weights:
             self.runtime.prepare_training()
+        early = settings.last and self.phase is not GradientPhase.REDUCING and self._replicas_run_alike(most)
         try:
             with self._own_stream(), self.runtime.batch(settings.context):
                 if self._session is not None and (needs_plan or model.optimizer is None):
-                    sink, outputs = self._first_microbatch(microbatches[0], most, settings)
+                    sink, outputs = self._first_microbatch(microbatches[0], most, settings, early)
                 else:
-                    sink, outputs = self._begin_batch(settings), []
+                    sink, outputs = self._begin_batch(settings, early), []
                 if (first := len(outputs)) < most:
                     outputs += self._run_plan(microbatches[first:], first, most - first, sink, settings.context)
             optimizer = model.start_optimizer(settings.optimizer)
@@ -147,11 +148,19 @@ class Engine:
             self.phase = GradientPhase.REDUCING if settings.last else GradientPhase.ACCUMULATING
         return outputs
 
-    def _begin_batch(self, settings: BatchSettings) -> GradientSink:
+    def _replicas_run_alike(self, microbatches: int) -> bool:
+        """Whether reductions may start between this batch's device transfers: see `pipeline/ordering.py`."""
+        if not self.runtime.transport.direct or self._lockstep.binding:
+            return True
+        plan = self.plan
+        program = plan and (plan.schedule, plan.route, bool(plan.serial), self._splits_backward(plan), microbatches)
+        return all_agree(repr(program), self.mesh.replicas_host) and plan is not None
+
+    def _begin_batch(self, settings: BatchSettings, reduce_early: bool) -> GradientSink:
         optimizer = self.model.start_optimizer(settings.optimizer)
         optimizer.refresh()
         optimizer.begin_batch()
-        return GradientSink(self.model, optimizer, last=settings.last and self.phase is not GradientPhase.REDUCING)
+        return GradientSink(self.model, optimizer, last=reduce_early)
 
     def _run_plan(
         self, microbatches: Sequence[Microbatch], first: int, most: int, sink: GradientSink, context: Context
@@ -165,7 +174,8 @@ class Engine:
             self._stand_by(most - len(microbatches), sink)
             return outputs
         rank, split, prefetch = self.mesh.pipeline_rank, self._splits_backward(plan), self._prefetches(plan)
-        program = build_program(plan.schedule, plan.route, rank, len(factors), most, split, prefetch)
+        ordered = self.runtime.transport.direct
+        program = build_program(plan.schedule, plan.route, rank, len(factors), most, split, prefetch, ordered)
         alone, private = len(factors) == 1, plan.route.separates(*plan.profile.draws)
         batch = BatchState(
             [self._new_run(m, plan.profile, context, alone, private) for m in microbatches], factors, sink, first
@@ -197,10 +207,8 @@ class Engine:
         return self.runtime.defer_weight_grads(None) if split and whole else split
 
     def _prefetches(self, plan: Plan) -> bool:
-        """Only device transfers can be posted ahead."""
-        if not self.runtime.transport.direct or self._options.sync_recv != "auto":
-            return self.runtime.transport.direct and not self._options.sync_recv
-        return self.mesh.device.type != "cuda" or len(plan.route.ranks) > self.mesh.pipeline_size
+        sync_recv = self._options.sync_recv
+        return len(plan.route.ranks) > self.mesh.pipeline_size if sync_recv == "auto" else not sync_recv
 
     def reduce_gradients(self, loss_scale: float | None) -> None:
         """Average over the replicas. With a `loss_scale`, also divide by it and look for an overflow."""
@@ -242,12 +250,12 @@ class Engine:
     # The first step, and other micro-batches whose route is not known.
 
     def _first_microbatch(
-        self, microbatch: Microbatch, most: int, settings: BatchSettings
+        self, microbatch: Microbatch, most: int, settings: BatchSettings, reduce_early: bool
     ) -> tuple[GradientSink, list[Any]]:
         """Profile it and make the plan. The very first also moves the weights, which are only then sharded."""
         model, world, sums = self.model, self.mesh.world_host, {}
         if model.optimizer is not None:
-            sink = self._begin_batch(settings)
+            sink = self._begin_batch(settings, reduce_early)
             profile, output = self._profile(
                 microbatch, sink, world if self._lockstep.binding else self.mesh.pipeline_host
             )
@@ -263,7 +271,7 @@ class Engine:
         gradients = model.take_gradients()
         # All replicas must choose alike, so the count is the options' and not this batch's.
         model.move(self._make_plan(profile, max(model.dims.microbatches(self._options), 2), None), gradients, sums)
-        sink, optimizer = self._begin_batch(settings), model.start_optimizer(settings.optimizer)
+        sink, optimizer = self._begin_batch(settings, reduce_early), model.start_optimizer(settings.optimizer)
         if self._lockstep.binding:
             optimizer.take_sums(sums)
         with sink.backward_pass():

@@ -146,11 +146,11 @@ class RankRuntime:
 
     def _serve(self) -> None:
         if self.session is not None and self._context.watchdog is not None:
-            self._context.watchdog.fetcher.serve_with(self.session.serve)
+            self._context.watchdog.requests.serve_with(self.session.serve)
 
     def _fetch(self, rank: int, serial: int, number: int) -> Tensor | None:
         watchdog = self._context.watchdog
-        return None if watchdog is None else watchdog.fetcher.fetch(self._mesh.pipeline_ranks[rank], serial, number)
+        return None if watchdog is None else watchdog.requests.fetch(self._mesh.pipeline_ranks[rank], serial, number)
 
     # Collective work that the user starts, during or after a run of the Trainer.
 

@@ -100,7 +100,7 @@ class BatchState:
         self.open_pass = contextlib.ExitStack()
 
     def begin_pass(self, action: Action, expected: Sequence[Tensor] | None = None) -> None:
-        final = action.microbatch == len(self.runs) - 1 and not self.unfinished
+        final = action.microbatch == len(self.runs) - 1
         self.open_pass.enter_context(self.sink.backward_pass(action.completes, final, expected))
 
 

@@ -8,7 +8,7 @@ A message is named by the stage that it is for, so a send and its receive have t
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from lightning_pp.pipeline.route import Route
@@ -26,7 +26,7 @@ class ActionKind(enum.Enum):
     RECV_F = "RECV_F"
     SEND_B = "SEND_B"  # Gradients, and perhaps the end of the tape.
     RECV_B = "RECV_B"
-    PREFETCH_F = "PREFETCH_F"  # Posts the device transfer of a later RECV_F, to run behind computation.
+    PREFETCH_F = "PREFETCH_F"  # Posts the device transfer of a later RECV_F: see `ordering.py`.
     PREFETCH_B = "PREFETCH_B"
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and the executor looks up every action's kind.
@@ -55,54 +55,52 @@ class Action(NamedTuple):
 
 Program = Sequence[Action]
 
+PASS_OF = {ActionKind.FORWARD: F, ActionKind.BACKWARD: B, ActionKind.BACKWARD_INPUT: B, ActionKind.BACKWARD_WEIGHT: W}
+
 
 def lower(
-    passes: Sequence[Pass],
-    route: Route,
-    *,
-    split_backward: bool,
-    microbatches: int | None = None,
-    prefetch: Mapping[int, Sequence[Pass]] | None = None,
-    return_tape: bool = True,
+    passes: Sequence[Pass], route: Route, *, split_backward: bool, reduce_first: bool = False, return_tape: bool = True
 ) -> Program:
     """The program for one rank's passes.
 
     Args:
         split_backward: If false, backward passes are whole and weight passes are left out.
-        microbatches: Those of this replica, if the passes are for another that has more.
-        prefetch: By the index of a pass, the later passes whose messages are to be posted before it.
+        reduce_first: REDUCE comes before SEND_B. That is slower, since it may wait for other replicas.
     """
-    ranks, last, program = route.ranks, len(route.ranks) - 1, []
+    ranks, last = route.ranks, len(route.ranks) - 1
 
-    def message(kind: ActionKind, stage: int, microbatch: int, peer_stage: int, with_tape: bool = False) -> None:
-        if 0 <= stage <= last and 0 <= peer_stage <= last and (microbatches is None or microbatch < microbatches):
-            program.append(Action(kind, stage, microbatch, ranks[peer_stage], with_tape=with_tape))
+    def message(kind: ActionKind, stage: int, microbatch: int, peer_stage: int, tape: bool = False) -> list[Action]:
+        exists = 0 <= stage <= last and 0 <= peer_stage <= last
+        return [Action(kind, stage, microbatch, ranks[peer_stage], with_tape=tape)] if exists else []
 
-    def receive(which: Pass, forward: ActionKind, backward: ActionKind) -> None:
-        kind, stage, microbatch = which
-        if kind is not W:
-            message(forward if kind is F else backward, stage, microbatch, stage - 1 if kind is F else stage + 1)
-
-    for index, (kind, stage, microbatch) in enumerate(passes):
-        has_work = microbatches is None or microbatch < microbatches
-        receive(passes[index], ActionKind.RECV_F, ActionKind.RECV_B)
-        for later in prefetch.get(index, ()) if prefetch else ():
-            receive(later, ActionKind.PREFETCH_F, ActionKind.PREFETCH_B)
-        if kind is F and has_work:
+    program: list[Action] = []
+    for kind, stage, microbatch in passes:
+        reduce, completes = [Action(ActionKind.REDUCE, stage, microbatch)], route.completes[stage]
+        if kind is F:
+            program += message(ActionKind.RECV_F, stage, microbatch, stage - 1)
             program.append(Action(ActionKind.FORWARD, stage, microbatch, stop_chunk=route.stops[stage]))
-            message(ActionKind.SEND_F, stage + 1, microbatch, stage + 1)
-        elif kind is B or (kind is W and split_backward):
-            whole = ActionKind.BACKWARD_WEIGHT if kind is W else ActionKind.BACKWARD
-            work = ActionKind.BACKWARD_INPUT if kind is B and split_backward else whole
-            completes = () if work is ActionKind.BACKWARD_INPUT else route.completes[stage]
-            program.append(
-                Action(work if has_work else ActionKind.EMPTY_BACKWARD, stage, microbatch, completes=completes)
-            )
-            if kind is B:  # Before REDUCE, which may wait for other replicas.
-                with_tape = return_tape and ranks[stage - 1] not in ranks[stage:]
-                message(ActionKind.SEND_B, stage - 1, microbatch, stage - 1, with_tape)
-            program.append(Action(ActionKind.REDUCE, stage, microbatch))
+            program += message(ActionKind.SEND_F, stage + 1, microbatch, stage + 1)
+        elif kind is B:
+            program += message(ActionKind.RECV_B, stage, microbatch, stage + 1)
+            work = ActionKind.BACKWARD_INPUT if split_backward else ActionKind.BACKWARD
+            program.append(Action(work, stage, microbatch, completes=() if split_backward else completes))
+            with_tape = return_tape and ranks[stage - 1] not in ranks[stage:]
+            send = message(ActionKind.SEND_B, stage - 1, microbatch, stage - 1, with_tape)
+            program += reduce + send if reduce_first else send + reduce
+        elif split_backward:
+            program += [Action(ActionKind.BACKWARD_WEIGHT, stage, microbatch, completes=completes), *reduce]
     return tuple(program)
+
+
+def for_fewer(program: Program, microbatches: int) -> Program:
+    """The program of a replica that has only the first `microbatches`. It still takes part in every reduction."""
+    kept = []
+    for action in program:
+        if action.microbatch < microbatches or action.kind is ActionKind.REDUCE:
+            kept.append(action)
+        elif PASS_OF.get(action.kind) in (B, W):
+            kept.append(action._replace(kind=ActionKind.EMPTY_BACKWARD))
+    return tuple(kept)
 
 
 def lower_ring(

@@ -11,10 +11,11 @@ import torch
 
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement, place
-from lightning_pp.pipeline.lowering import Program, lower
+from lightning_pp.pipeline.lowering import Program, for_fewer, lower
+from lightning_pp.pipeline.ordering import order_transfers, pass_times
 from lightning_pp.pipeline.route import Route, find_route
 from lightning_pp.pipeline.schedules import build_schedule, splits_backward
-from lightning_pp.pipeline.simulator import Costs, plan_prefetch, simulate_schedule
+from lightning_pp.pipeline.simulator import Costs, simulate_schedule
 from lightning_pp.replay.profiler import StepProfile
 from lightning_pp.utils.profiling import logger
 
@@ -59,12 +60,25 @@ class Plan:
 
 @functools.lru_cache(maxsize=128)
 def build_program(
-    name: str, route: Route, rank: int, microbatches: int, most: int, split_backward: bool, prefetch: bool
+    name: str,
+    route: Route,
+    rank: int,
+    microbatches: int,
+    most: int,
+    split_backward: bool,
+    prefetch: bool,
+    ordered: bool = False,
 ) -> Program:
-    """A rank's program for its `microbatches`, in step with a replica that has the `most`."""
+    """A rank's program for its `microbatches`, in step with a replica that has the `most`.
+
+    Args:
+        ordered: Tensors go from device to device, so communication needs one order. Only then does `prefetch` count.
+    """
     schedule = build_schedule(name, route.ranks, most)
-    early = plan_prefetch(schedule, route.ranks)[rank] if prefetch else None
-    return lower(schedule[rank], route, split_backward=split_backward, microbatches=microbatches, prefetch=early)
+    program = lower(schedule[rank], route, split_backward=split_backward, reduce_first=ordered)
+    if ordered:  # Before anything is left out, so that all replicas post a receive between the same reductions.
+        program = order_transfers(program, rank, pass_times(schedule, route.ranks), prefetch=prefetch)
+    return for_fewer(program, microbatches)
 
 
 def choose(

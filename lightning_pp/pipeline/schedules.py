@@ -3,8 +3,8 @@
 A *route* gives the rank of each stage. Every schedule, on every route, keeps these invariants:
 
 - Each pass appears once, on its stage's rank. For each stage and kind, micro-batches run in increasing order.
-- The order on the ranks and the dependencies (see `prerequisite`) have no cycle. `lowering.py` adds the messages. Sends
-  never block and a receiver puts early messages aside, so that rules out a deadlock.
+- The order on the ranks and the dependencies (see `prerequisite`) have no cycle. `lowering.py` adds the messages.
+  On the host a send never blocks, so that rules out a deadlock. Between devices, `ordering.py` does.
 - An activation is live from its forward to its backward, or to its weight pass if there is one. Except under
   GPipe, a rank holds at most as many as the route has stages; on a looped route, fewer than twice as many.
 """

@@ -1,23 +1,21 @@
 """Play the ranks' programs without processes.
 
-A receive waits for its send, and a send costs nothing. So programs deadlock here exactly when they would deadlock in
-the executor, whatever the costs.
+In `simulate` a receive waits for its send, and a send costs nothing, as on the host. In `simulate_blocking` a send
+waits for its receive too, as on the worst device. Whether programs deadlock does not depend on the costs.
 """
 
-import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.pipeline.lowering import Action, ActionKind, Program, lower
 from lightning_pp.pipeline.route import Route
-from lightning_pp.pipeline.schedules import Pass, PassKind, Schedule, prerequisite
+from lightning_pp.pipeline.schedules import PassKind, Schedule
 
-_MOST_AHEAD = 2
 _F, _B, _I, _W = ActionKind.FORWARD, ActionKind.BACKWARD, ActionKind.BACKWARD_INPUT, ActionKind.BACKWARD_WEIGHT
 _SEND_OF = {
     **dict.fromkeys((ActionKind.RECV_F, ActionKind.PREFETCH_F), ActionKind.SEND_F),
@@ -107,31 +105,40 @@ def simulate_schedule(schedule: Schedule, ranks: tuple[int, ...], costs: Costs =
     return simulate([lower(order, route, split_backward=split) for order in schedule], costs)
 
 
-@functools.lru_cache(maxsize=128)
-def plan_prefetch(schedule: Schedule, ranks: tuple[int, ...]) -> tuple[dict[int, tuple[Pass, ...]], ...]:
-    """For each rank, by the index of a pass: the later passes whose message may be received before it starts.
+def simulate_blocking(replicas: Sequence[Sequence[Program]]) -> None:
+    """Raise `ScheduleError` unless the programs finish when each transfer and reduction blocks all who take part.
 
-    Only the rank's next two passes that need a message from another rank are considered, and each is listed once, at
-    its first chance. The receive may block. In the simulated timeline the sender has ended by then, so that timeline
-    is still a valid order with these waits added, and there is no cycle. The result is shared: do not edit it.
+    A reduction starts when its gradients are complete, anywhere from its backward pass to REDUCE. The first replica
+    takes the earliest point, and the others the latest.
     """
-    spans = simulate_schedule(schedule, ranks).spans
-    ends = {item: span.end for pair in zip(schedule, spans, strict=True) for item, span in zip(*pair, strict=True)}
-    plans = []
-    for rank, (order, row) in enumerate(zip(schedule, spans, strict=True)):
-        plan: dict[int, tuple[Pass, ...]] = {}
-        receivers: list[int] = []
-        for index, item in enumerate(order):
-            sender = prerequisite(item, len(ranks))
-            if sender is None or ranks[sender.stage] == rank:
-                continue
-            first = receivers[-_MOST_AHEAD] if len(receivers) >= _MOST_AHEAD else 0
-            receivers.append(index)
-            chance = next((i for i in range(first, index) if ends[sender] <= row[i].start), None)
-            if chance is not None:
-                plan[chance] = (*plan.get(chance, ()), item)
-        plans.append(plan)
-    return tuple(plans)
+
+    def meetings(replica: int, rank: int, program: Program) -> Iterator[tuple[object, int, Action]]:
+        """What the rank takes part in, and with how many others."""
+        posted, reductions = set(), itertools.count()
+        starts = (ActionKind.REDUCE,) if replica else (_B, _I, _W, ActionKind.EMPTY_BACKWARD)
+        for action in program:
+            if action.kind in starts:
+                yield (rank, next(reductions)), len(replicas) - 1, action
+            elif action.peer not in (-1, rank):
+                transfer = replica, _SEND_OF.get(action.kind, action.kind), action.stage, action.microbatch
+                if transfer not in posted:
+                    posted.add(transfer)
+                    yield transfer, 1, action
+
+    ways = {
+        (r, k): meetings(r, k, program) for r, programs in enumerate(replicas) for k, program in enumerate(programs)
+    }
+    waiting: dict[object, dict[tuple[int, int], Action]] = {}
+    runnable = list(ways)
+    while runnable:
+        for meeting, others, action in ways[who := runnable.pop()]:
+            if len(present := waiting.pop(meeting, {})) < others:
+                waiting[meeting] = {**present, who: action}
+                break
+            runnable += present
+    stuck = sorted(item for present in waiting.values() for item in present.items())
+    if waits := [f"rank {rank} of replica {replica} at {action}" for (replica, rank), action in stuck]:
+        raise ScheduleError(f"The schedule deadlocks if communication blocks: {'; '.join(waits)}.")
 
 
 def _durations(costs: Costs, stages: int) -> dict[ActionKind, list[float]]:

@@ -7,14 +7,23 @@ from itertools import pairwise
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import Work
+from torch.distributed import ProcessGroup, Work
 
-from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.distributed.mesh import Mesh, is_direct
 from lightning_pp.sharding.buckets import Bucket
 from lightning_pp.sharding.config import ShardingConfig
 
 # Small enough for the allocator to recycle the receive buffer instead of mapping fresh pages.
 _EXCHANGE_BYTES = 8 * 2**20
+
+
+def _reduce_scatter(own: Tensor, full: Tensor, group: ProcessGroup) -> None:
+    (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(own, full, group=group)
+
+
+def _all_gather(full: Tensor, own: Tensor, group: ProcessGroup) -> Work:
+    all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return all_gather(full, own, group=group, async_op=True)
 
 
 class Collectives:
@@ -29,12 +38,26 @@ class Collectives:
         self._reduce_scatter_dtype = config.reduce_scatter_dtype or config.all_reduce_dtype
         self._all_reduce_dtype = config.all_reduce_dtype
         self.has_replicate_group = mesh.replica_count > mesh.shard_count
-        self.native = mesh.device.type != "cpu" and dist.get_backend(mesh.shard_group) != "gloo"
+        self.native = is_direct(mesh.device)
         if self.native:
-            # NCCL connects in a group's first collective and blocks the host for it, which a launch must never do.
-            for group in (mesh.shard_group, mesh.replicate_group):
-                if group.size() > 1:
-                    dist.all_reduce(torch.zeros(1, device=mesh.device), group=group)
+            self._warm_up(int(config.bucket_bytes))
+
+    def _warm_up(self, bucket_bytes: int) -> None:
+        """NCCL connects and allocates for each algorithm on its first use, and chooses one by operation and size.
+
+        That blocks the host, so it is done here and not in a backward pass, when memory is at its peak.
+        """
+        mesh, group = self._mesh, self._mesh.shard_group
+        for size in (1, bucket_bytes // 4 // mesh.shard_count + 1) if mesh.replica_count > 1 else ():
+            full = torch.zeros(size * mesh.shard_count, dtype=torch.float32, device=mesh.device)
+            own = full[size * mesh.shard_rank :][:size]
+            if mesh.shard_count > 1:
+                _reduce_scatter(own, full, group)
+                _all_gather(full, own, group).wait()
+                dist.reduce(own, group=group, group_dst=0)
+                dist.broadcast(own, group=group, group_src=0)
+            if self.has_replicate_group:
+                dist.all_reduce(own, group=mesh.replicate_group)
 
     def divides_first(self, bucket: Bucket) -> bool:
         scattered = self._reduce_scatter_dtype if self._mesh.shard_count > 1 else None
@@ -59,7 +82,7 @@ class Collectives:
                 if part.numel():
                     dist.reduce(part, dist.get_global_rank(group, rank), group=group)
         else:
-            (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(own, wire, group=group)
+            _reduce_scatter(own, wire, group)
         return own
 
     def all_reduce(self, bucket: Bucket, shard: Tensor) -> Tensor:
@@ -76,8 +99,7 @@ class Collectives:
         if self._mesh.shard_count == 1:
             return []
         if self.native and not bucket.whole:
-            all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-            return [all_gather(full, full[bucket.start : bucket.stop], group=group, async_op=True)]
+            return [_all_gather(full, full[bucket.start : bucket.stop], group)]
         parts = [full[start:stop] for start, stop in pairwise(bucket.bounds)]
         if not full.is_cpu:  # gloo cannot send device tensors.
             return [

@@ -25,6 +25,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import Work
 
+from lightning_pp.distributed.mesh import is_direct
 from lightning_pp.sharding.buckets import Bucket
 from lightning_pp.sharding.references import keeps_reference
 from lightning_pp.tensors.storageless import Args, Func, Kwargs, Types, call_plainly, metadata_queries
@@ -150,7 +151,8 @@ class PendingGathers:
         """After a failure: complete the weights if the peers let that be done quickly, and stop guarding them."""
         with contextlib.suppress(RuntimeError):
             for work in chain(*self._works.values()):
-                work.wait(_LAST_CHANCE)
+                # On NCCL it is the stream that waits, and a time limit that runs out aborts the communicator.
+                work.wait() if is_direct(self._device) else work.wait(_LAST_CHANCE)
         for bucket in list(self._works):
             self._release(bucket)
 

@@ -23,7 +23,7 @@ from typing_extensions import override
 from lightning_pp.checkpoint.manager import CheckpointManager
 from lightning_pp.distributed.collectives import any_rank
 from lightning_pp.distributed.context import DistributedContext
-from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.distributed.mesh import Mesh, backend_timeout
 from lightning_pp.engine.config import PARSERS, check_devices, parse_options, parse_timeout
 from lightning_pp.engine.self_test import check_torch
 from lightning_pp.errors import PipelineError, UnsupportedError
@@ -196,6 +196,16 @@ class PipelineShardingStrategy(DDPStrategy):
     def _configure_launcher(self) -> None:
         check_devices(self._options, self.num_nodes * self.num_processes)
         super()._configure_launcher()
+
+    @override
+    def setup_distributed(self) -> None:
+        timeout = self._timeout
+        assert timeout is not None
+        self._timeout = backend_timeout(self._get_process_group_backend(), timeout)
+        try:
+            super().setup_distributed()
+        finally:
+            self._timeout = timeout
 
     @override
     def setup_environment(self) -> None:

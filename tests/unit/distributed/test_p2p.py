@@ -1,5 +1,6 @@
 """Messages of any size and content arrive whole, over gloo alone and with a device channel."""
 
+import itertools
 from datetime import timedelta
 from unittest import mock
 
@@ -11,7 +12,6 @@ from lightning_pp.distributed import channels, serialization
 from lightning_pp.distributed import p2p as module
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import PeerError
-from tests.utils import nccl_rules
 from tests.utils.harness import launch
 
 pytestmark = pytest.mark.timeout(90)
@@ -92,17 +92,32 @@ def snapshots(transport, peer):
     assert [tensor.unique().tolist() for tensor in received] == [[number // 2] for number in range(20)]
 
 
+class PairedSends:
+    """Stands for the device's group. gloo matches by tag, and NCCL by order."""
+
+    def __init__(self, group):
+        self.group, self.sent, self.received = group, itertools.count(), itertools.count()
+
+    def send(self, tensors, peer, tag):
+        return self.group.send(tensors, peer, next(self.sent))
+
+    def recv(self, tensors, peer, tag):
+        tensors[0].view(torch.uint8).fill_(0xFF)
+        return self.group.recv(tensors, peer, next(self.received))
+
+
 def exchange(case, direct, shared):
     if not shared:
-        channels._meet_locally = lambda group: None
-    mesh, device = Mesh(2, CPU), nccl_rules.Device()
-    transport = nccl_rules.connect(mesh, device) if direct else module.connect(mesh)
+        channels._meet_locally = lambda group: {}
+    mesh = Mesh(2, CPU)
+    with mock.patch.object(module, "is_direct", lambda device: direct):
+        mesh.pipeline = PairedSends(mesh.new_group([[0, 1]]))
+        transport = module.connect(mesh)
     assert transport.direct == direct
     assert isinstance(transport._connections[1 - mesh.rank].channel, channels.SharedMemoryChannel) == shared
     for ahead in (False, True, False):
         transport.receive_ahead(ahead)
         case(transport, 1 - mesh.rank)
-    device.synchronize()
     dist.barrier()
 
 

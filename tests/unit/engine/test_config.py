@@ -148,8 +148,11 @@ def test_timeout():
         assert parse_timeout(value) == timedelta(seconds=90)
     long = timedelta(days=2, hours=3, seconds=0.5)
     assert parse_timeout(str(long)) == long
-    for value in (0, -1, NAN, INF, 1e30, "soon", "1:30", "0:61:00", "0:00:00", timedelta(0)):
+    for value in (0, -1, NAN, INF, "soon", "1:30", "0:61:00", "0:00:00", timedelta(0)):
         with pytest.raises(ValueError, match=r"timeout=.*H:MM:SS"):
+            parse_timeout(value)
+    for value in (1e10, 1e30, timedelta.max):
+        with pytest.raises(ValueError, match=r"timeout=.*at most 36500 days"):
             parse_timeout(value)
     for value in (True, None):
         with pytest.raises(TypeError, match="timeout="):

@@ -52,7 +52,7 @@ def routes(name):
 def test_prefetching_neither_deadlocks_nor_delays(name):
     prefetches = 0
     for ranks, count in routes(name):
-        early = programs(name, ranks, count, prefetch=True)
+        early = programs(name, ranks, count, prefetch=True, ordered=True)
         assert simulate(early).makespan == simulate(programs(name, ranks, count)).makespan
         prefetches += sum(action.kind.name.startswith("PREFETCH") for program in early for action in program)
     assert prefetches
@@ -64,7 +64,7 @@ def test_a_replica_with_fewer_microbatches_reduces_in_the_same_order(name):
         return [(action.stage, action.microbatch, action.completes) for action in program if action.kind in BACKWARD]
 
     for ranks, most in routes(name):
-        fewer = programs(name, ranks, (most + 1) // 2, most=most, prefetch=True)
+        fewer = programs(name, ranks, (most + 1) // 2, most=most, prefetch=True, ordered=True)
         simulate(fewer)
         assert list(map(reductions, fewer)) == list(map(reductions, programs(name, ranks, most)))
 

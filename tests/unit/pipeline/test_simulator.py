@@ -1,10 +1,7 @@
-import graphlib
-import random
-
 import pytest
 
-from lightning_pp.pipeline.schedules import SCHEDULES, Pass, PassKind, build_schedule, prerequisite, stage_ranks
-from lightning_pp.pipeline.simulator import Costs, ScheduleError, plan_prefetch, simulate_schedule
+from lightning_pp.pipeline.schedules import Pass, PassKind, build_schedule
+from lightning_pp.pipeline.simulator import Costs, ScheduleError, simulate_schedule
 
 
 def parse(*orders):
@@ -61,41 +58,3 @@ def test_a_broken_schedule_is_explained(orders, message):
     with pytest.raises(ScheduleError) as caught:
         simulate_schedule(parse(*orders), (0, 1))
     assert message in str(caught.value)
-
-
-def test_plan_prefetch_lists_messages_that_are_already_there():
-    schedule = build_schedule("gpipe", (0, 1), 4)
-    assert plan_prefetch(schedule, (0, 1)) == ({}, {})  # every message arrives just in time
-    schedule = parse("F00 F01 F02 B00 B01 B02", "F10 B10 F11 B11 F12 B12")
-    assert plan_prefetch(schedule, (0, 1))[1] == {1: parse("F11")[0], 2: parse("F12")[0]}
-
-
-@pytest.mark.parametrize("name", SCHEDULES)
-def test_plan_prefetch_adds_no_cycle_and_no_wait(name):
-    rng = random.Random(name)
-    cases = [(stage_ranks(name, ranks, 2), count) for ranks, count in [(1, 3), (2, 8), (3, 2), (5, 13), (16, 64)]]
-    for _ in range(15):
-        ranks = rng.randint(2, 8)
-        rest = [*range(1, ranks), *rng.choices(range(ranks), k=rng.randint(0, ranks))]
-        cases.append(((0, *rng.sample(rest, len(rest))), rng.randint(1, 16)))
-    listed_in_all = 0
-    for route, microbatches in cases:
-        schedule = build_schedule(name, route, microbatches)
-        rows = zip(schedule, simulate_schedule(schedule, route).spans, strict=True)
-        times = {action: span for pair in rows for action, span in zip(*pair, strict=True)}
-        graph = graphlib.TopologicalSorter()
-        for rank, (order, plan) in enumerate(zip(schedule, plan_prefetch(schedule, route), strict=True)):
-            senders = {action: prerequisite(action, len(route)) for action in order}
-            receivers = [action for action in order if senders[action] and route[senders[action].stage] != rank]
-            for index, action in enumerate(order):
-                if receivers and receivers[0] == action:
-                    receivers.pop(0)
-                early = plan.get(index, ())
-                assert set(early) <= set(receivers[:2])
-                assert all(times[senders[later]].end <= times[action].start for later in early)
-                graph.add(action, *order[max(index - 1, 0) : index], senders[action], *map(senders.get, early))
-            listed = [action for actions in plan.values() for action in actions]
-            assert len(listed) == len(set(listed))
-            listed_in_all += len(listed)
-        graph.prepare()  # raises on a cycle
-    assert listed_in_all
