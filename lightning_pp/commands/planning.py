@@ -22,7 +22,7 @@ from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement, guess_usage
 from lightning_pp.pipeline.planner import choose
-from lightning_pp.pipeline.schedules import build_schedule
+from lightning_pp.pipeline.schedules import build_schedule, most_suspended
 from lightning_pp.pipeline.simulator import Costs, simulate_schedule
 from lightning_pp.replay.profiler import StepProfile
 from lightning_pp.sharding.config import check_optimizer
@@ -31,6 +31,7 @@ from lightning_pp.utils.dtypes import HALF
 
 # The share of a device that a recommendation fills, if it can. The rest is for activations.
 _COMFORTABLE = 0.8
+_WORKSPACE = 32 * 2**20  # What torch gives cuBLAS for each thread on an H100.
 
 
 @dataclass(frozen=True, repr=False)
@@ -194,6 +195,15 @@ class _Planner:
             "Activations are not included, nor are the temporary tensors of the backward pass and the update.",
         ]
         if dims.pipeline_size > 1:
+            counts = {microbatches, max(microbatches - 1, 1)}  # The very first micro-batch runs alone.
+            schedules = (build_schedule(estimate.schedule, estimate.placement.ranks, count) for count in counts)
+            threads = max(most_suspended(order) for schedule in schedules for order in schedule)
+            lines.append(
+                paragraph(
+                    f"A rank also runs steps on up to {threads} thread(s), whose cuBLAS workspaces take "
+                    f"{size(threads * _WORKSPACE)} on an H100."
+                )
+            )
             text = (
                 f"Schedule {estimate.schedule} with {microbatches} micro-batch(es): ranks are idle {idle_share:.1%} of "
                 "the time, simulated without communication. A batch needs a row for each of its micro-batches."

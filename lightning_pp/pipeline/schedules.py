@@ -246,3 +246,13 @@ def _greedy(
                 upcoming[rank][following] = prerequisite(following, stages)
         now += 1
     return max(free), tuple(map(tuple, orders))
+
+
+def most_suspended(order: Sequence[Pass]) -> int:
+    """The most steps that a rank has begun and not ended, each on a thread. One ends before its first backward pass."""
+    begun: set[int] = set()
+    most = 0
+    for kind, _, microbatch in order:
+        (begun.add if kind is F else begun.discard)(microbatch)
+        most = max(most, len(begun))
+    return most
