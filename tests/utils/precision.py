@@ -25,9 +25,11 @@ TINY_BUCKETS = 1500 / 2**20
 needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc for the bytes in use")
 
 
-def precision_flags(precision):
+def precision_flags(precision, accelerator="cpu"):
     """On CPU the Trainer turns "16-mixed" into "bf16-mixed", so that one is given as a plugin."""
-    return {"plugins": [MixedPrecision("16-mixed", "cpu")]} if precision == "16-mixed" else {"precision": precision}
+    if (precision, accelerator) == ("16-mixed", "cpu"):
+        return {"plugins": [MixedPrecision("16-mixed", "cpu")]}
+    return {"precision": precision}
 
 
 class Plain:
@@ -51,13 +53,14 @@ class Plain:
     def _forward(self):
         torch.set_default_dtype(torch.float32 if self.mixed else self.dtype)
         try:
-            with torch.autocast("cpu", self.dtype) if self.mixed else contextlib.nullcontext():
+            with torch.autocast(self.exact.device.type, self.dtype) if self.mixed else contextlib.nullcontext():
                 yield
         finally:
             torch.set_default_dtype(torch.float32)
 
     def _add_gradients(self, part, index, factor):
         def convert(value):
+            value = value.to(self.exact.device)
             return value.to(self.dtype) if value.is_floating_point() and not self.mixed else value
 
         part = {k: convert(v) for k, v in part.items()} if isinstance(part, dict) else [convert(v) for v in part]
@@ -101,7 +104,7 @@ class Plain:
         return self
 
     def weights(self):
-        return {name: value.detach().clone() for name, value in self.exact.named_parameters()}
+        return {name: value.detach().to("cpu", copy=True) for name, value in self.exact.named_parameters()}
 
 
 def engine_of(trainer):
@@ -110,7 +113,7 @@ def engine_of(trainer):
 
 def exact_weights(trainer):
     """All parameters, with the master's value where there is one. Each must be its master, rounded."""
-    rounded, model = weights(trainer), trainer.lightning_module
+    rounded, model = {name: value.cpu() for name, value in weights(trainer).items()}, trainer.lightning_module
     dist.all_gather_object(parts := [None] * dist.get_world_size(), engine_of(trainer).full_masters())
     masters = {name: master for part in parts for name, master in part.items()}
     for name, master in masters.items():
@@ -125,7 +128,7 @@ def seeded(make):
 
 def train(make, batches, options, precision="32-true", **flags):
     options = {"num_microbatches": 2, "bucket_cap_mb": TINY_BUCKETS, "schedule": "1f1b", **options}
-    return fit(seeded(make), batches, options, **precision_flags(precision), **flags)
+    return fit(seeded(make), batches, options, **precision_flags(precision, flags.get("accelerator", "cpu")), **flags)
 
 
 def check(make, batches, options, precision="32-true", *, accumulate=1, clip=None, recast=None, **flags):
@@ -134,7 +137,7 @@ def check(make, batches, options, precision="32-true", *, accumulate=1, clip=Non
     actual = exact_weights(trainer)
 
     def by_plain_pytorch():
-        plain = Plain(seeded(make), precision, recast)
+        plain = Plain(seeded(make).to(trainer.strategy.root_device), precision, recast)
         initial = plain.weights()
         plain.fit(batches, options.get("num_microbatches", 2), trainer.strategy.data_parallel_size, accumulate, clip)
         return initial, plain.weights(), {"scales": plain.scales, "norms": plain.norms, "updates": plain.updates}
