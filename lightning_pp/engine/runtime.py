@@ -70,7 +70,7 @@ class RankRuntime:
             self.session, self.linear_grads = ReplaySession(local, self._fetch), LinearGrads(model_blocks, direct=False)
         # Recomputing a single layer saves nothing.
         blocks = [block for _, block in model_blocks.blocks if recompute and any(True for _ in block.children())]
-        self._recomputed = [Recomputed(block, call_attribute(block)) for block in blocks]
+        self._recomputed = [Recomputed(block, call_attribute(block), mesh.device) for block in blocks]
         self.wrap()
         self._serve()
 
@@ -126,11 +126,10 @@ class RankRuntime:
 
     @contextlib.contextmanager
     def batch(self, context: Callable[[], contextlib.AbstractContextManager[object]]) -> Iterator[None]:
-        """Around the programs of one batch, whose steps get the torch settings of the precision plugin's `context`."""
+        """Around the programs of one batch, each of whose steps runs inside the precision plugin's `context`."""
         if self.session is not None:
             self._patch()
-            with context():
-                self.session.begin_batch(Environment(self._mesh.device))
+            self.session.begin_batch(Environment(self._mesh.device, context))
         self._stepping = True
         try:
             yield

@@ -15,7 +15,7 @@ from lightning_pp.errors import UnsupportedError
 from lightning_pp.replay.refs import RemoteTensor, is_here
 from lightning_pp.replay.wrappers import Wrapper
 from lightning_pp.utils import trees
-from lightning_pp.utils.rng import host_state, set_host_state
+from lightning_pp.utils.rng import host_state, set_host_state, set_torch_states, torch_states
 from lightning_pp.utils.torch_compat import DisableTorchFunction, own_buffers, version_of
 from lightning_pp.utils.trees import tensors_in
 
@@ -30,13 +30,14 @@ Place = tuple[nn.Module, str]
 class Recomputed(Wrapper):
     """Keeps only a block's arguments for the backward pass.
 
-    The second call sees what the first did: the arguments, the block's buffers and plain attributes, the host
+    The second call sees what the first did: the arguments, the block's buffers and plain attributes, the random
     generators and the default dtype. Its changes to them are dropped, so a cache is not filled twice, and running
     statistics count a batch once.
     """
 
-    def __init__(self, module: nn.Module, attribute: str = "forward") -> None:
+    def __init__(self, module: nn.Module, attribute: str, device: torch.device) -> None:
         super().__init__(module, attribute)
+        self._device = device
         # By training mode, the large buffers that a call left as they were. Copying those would cost what is saved.
         self._constant: dict[bool, set[Place]] = {}
 
@@ -46,7 +47,7 @@ class Recomputed(Wrapper):
         first, training = [(args, kwargs)], self._module.training
         with DisableTorchFunction():
             before = _snapshot(first[0])
-            state = _State(self._module, self._constant.get(training, set()))
+            state = _State(self._module, self._constant.get(training, set()), self._device)
 
         def run(*_: Tensor) -> Any:
             if first:
@@ -56,9 +57,8 @@ class Recomputed(Wrapper):
                 positional, named = _snapshot(before)
                 return self.inner(*positional, **named)
 
-        # The tensors tell `checkpoint` whose generator to save, and are checked for in-place changes.
-        tensors = tensors_in((args, kwargs))
-        output = checkpoint(run, *tensors, use_reentrant=False)
+        # The tensors are checked for in-place changes. `checkpoint` would save only their devices' generators.
+        output = checkpoint(run, *tensors_in((args, kwargs)), use_reentrant=False, preserve_rng_state=False)
         if training not in self._constant:
             with DisableTorchFunction():
                 self._constant[training] = state.large_and_unchanged()
@@ -68,7 +68,8 @@ class Recomputed(Wrapper):
 class _State:
     """What a block's call depends on besides its arguments and parameters."""
 
-    def __init__(self, block: nn.Module, constant: set[Place]) -> None:
+    def __init__(self, block: nn.Module, constant: set[Place], device: torch.device) -> None:
+        self._device, self._torch_generators = device, torch_states(device)
         self._generators, self._dtype = host_state(), torch.get_default_dtype()
         self._attributes = {
             module: {name: value for name, value in vars(module).items() if isinstance(value, _SCALARS)}
@@ -100,6 +101,9 @@ class _State:
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
         generators, dtype = host_state(), torch.get_default_dtype()
+        with DisableTorchFunction():
+            torch_generators = torch_states(self._device)
+            set_torch_states(self._torch_generators, self._device)
         now = [(fields, dict(fields)) for module in self._attributes for fields in (vars(module), own_buffers(module))]
         try:
             set_host_state(self._generators)
@@ -121,6 +125,8 @@ class _State:
             yield
         finally:
             set_host_state(generators)
+            with DisableTorchFunction():
+                set_torch_states(torch_generators, self._device)
             torch.set_default_dtype(dtype)
             for fields, values in now:
                 fields.update(values)

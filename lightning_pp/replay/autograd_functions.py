@@ -35,7 +35,7 @@ def function_patches(session: ReplaySession) -> Iterator[tuple[Any, str, Any]]:
 
     def hook(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         plain = functools.partial(_apply_natively, cls)
-        step = session.current
+        step = session.on_this_thread()
         if step is not None and cls is CheckpointInputSaver:  # Every rank needs a node of its own.
             with DisableTorchFunction():
                 return plain(torch.empty(0, requires_grad=True), *args[1:], **kwargs)
@@ -47,7 +47,7 @@ def function_patches(session: ReplaySession) -> Iterator[tuple[Any, str, Any]]:
 
     def check_caller(context: Any) -> None:
         """The native `apply` makes a context however it was reached."""
-        step = None if torch.compiler.is_compiling() else session.current
+        step = None if torch.compiler.is_compiling() else session.on_this_thread()
         if step is None or sys._getframe(1).f_globals is globals():
             return
         cls = function_of(context)

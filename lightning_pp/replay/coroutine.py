@@ -14,7 +14,25 @@ import torch
 
 from lightning_pp.distributed.rank_status import STEP_THREAD
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.utils.torch_compat import EAGER_STANCE, export_profiler_state, is_profiling, swap_stance
+from lightning_pp.replay.thread_locals import ThreadLocals
+from lightning_pp.utils.patching import MISSING
+from lightning_pp.utils.torch_compat import (
+    EAGER_STANCE,
+    dispatch_modes,
+    export_profiler_state,
+    function_mode_at,
+    function_mode_count,
+    is_profiling,
+    pop_dispatch_mode,
+    pop_function_mode,
+    push_dispatch_mode,
+    push_function_mode,
+    saved_tensors_hooks,
+    swap_stance,
+)
+from lightning_pp.utils.torch_flags import Flags, read_flags, rebase_flags, write_flags
+
+Context = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class Cancelled(BaseException):
@@ -22,10 +40,10 @@ class Cancelled(BaseException):
 
 
 class Environment:
-    """The torch settings of the thread that creates it, to be carried over to a worker."""
+    """What belongs to the thread that creates it, to be carried over to a worker. Each job runs inside a `context`."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.default_dtype = torch.get_default_dtype()
+    def __init__(self, device: torch.device, context: Context = contextlib.nullcontext) -> None:
+        self._context = context
         self._grad = torch.is_grad_enabled()
         self._inference = torch.is_inference_mode_enabled()
         self._autocast = [
@@ -34,15 +52,34 @@ class Environment:
             if torch.is_autocast_enabled(kind)
         ]
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._variables = contextvars.copy_context()
+        self._function_modes = _function_modes()  # The default device is one.
+        self._dispatch_modes = dispatch_modes()
+        self._saving: Any = saved_tensors_hooks()
+        self._locals = ThreadLocals()
 
     def run(self, function: Callable[[], None]) -> None:
+        given = self._locals.adopt()
         torch.set_grad_enabled(self._grad)
         if self._stream is not None:
             torch.cuda.set_device(self._stream.device)
             torch.cuda.set_stream(self._stream)
-        with self._modes() if self._inference or self._autocast else contextlib.nullcontext():
-            self._variables.copy().run(function)
+        _set_function_modes(self._function_modes)
+        unusual = self._inference or self._autocast or self._dispatch_modes or self._saving
+        try:
+            with self._modes() if unusual else contextlib.nullcontext(), self._context():
+                function()
+        finally:
+            self._function_modes = _function_modes()
+            _set_function_modes([])
+        self._locals.hand_back(given)
+
+    def take_back(self, before: contextvars.Context, after: contextvars.Context) -> None:
+        """On the creating thread, once a job has ended: keep the context variables and default device that it set."""
+        for variable, value in after.items():
+            if before.get(variable, MISSING) is not value:
+                variable.set(value)
+        if self._function_modes != _function_modes():
+            _set_function_modes(self._function_modes)
 
     @contextlib.contextmanager
     def _modes(self) -> Iterator[None]:
@@ -51,7 +88,23 @@ class Environment:
                 stack.enter_context(torch.inference_mode())
             for kind, dtype, cache in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype=dtype, cache_enabled=cache))
+            if self._saving:
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self._saving))
+            for mode in self._dispatch_modes:
+                push_dispatch_mode(mode)
+                stack.callback(pop_dispatch_mode)
             yield
+
+
+def _function_modes() -> list[object]:
+    return [function_mode_at(index) for index in range(function_mode_count())]
+
+
+def _set_function_modes(modes: list[object]) -> None:
+    while function_mode_count():
+        pop_function_mode()
+    for mode in modes:
+        push_function_mode(mode)
 
 
 class Worker:
@@ -64,6 +117,7 @@ class Worker:
         self._profiled = False
         self._error: BaseException | None = None
         self._cancelled = False
+        self._flags: tuple[Flags, Flags] | None = None  # If a suspended job has changed some: its own, and the others'.
         self._turn, self._done = threading.Lock(), threading.Lock()
         self._turn.acquire()
         self._done.acquire()
@@ -90,11 +144,10 @@ class Worker:
             adopt()
 
     def assign(self, job: Callable[[Worker], None], environment: Environment) -> None:
-        self._job, self._dtype, self.busy = (
-            partial(environment.run, partial(job, self)),
-            environment.default_dtype,
-            True,
-        )
+        before, variables = contextvars.copy_context(), contextvars.copy_context()
+        self._job, self.busy = partial(variables.run, environment.run, partial(job, self)), True
+        self._take_back = partial(environment.take_back, before, variables)
+        self._flags = None
 
     def resume(self) -> None:
         """Let the job run until it suspends or ends, and raise what it raised.
@@ -103,19 +156,27 @@ class Worker:
         """
         if (profiled := is_profiling()) or self._profiled:
             self._profiled, self._adopt_profiler = profiled, _export_profiler()
-        if (dtype := torch.get_default_dtype()) is not self._dtype:
-            torch.set_default_dtype(self._dtype)
+        outside = read_flags()
+        if self._flags is not None:
+            write_flags(rebase_flags(*self._flags, outside))
         self._stance = swap_stance(EAGER_STANCE)
         try:
             self._turn.release()
             self._done.acquire()
         finally:
             swap_stance(self._stance)
-            if dtype is not self._dtype:
-                torch.set_default_dtype(dtype)
+            self._flags = (own, outside) if self.busy and (own := read_flags()) != outside else None
+            if self._flags is not None:
+                write_flags(outside)
         if self._error is not None:
             error, self._error = self._error, None
             raise error
+        if not self.busy:
+            self._take_back()
+
+    @property
+    def thread_id(self) -> int | None:
+        return self._thread.ident
 
     def call_compiled(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Called by the job, for an opaque block. Elsewhere nothing is compiled, so that every call is seen."""
@@ -179,5 +240,7 @@ class Pool:
         return worker
 
     def close(self) -> None:
+        flags = read_flags()  # A step that is unwound restores those that it found, out of turn.
         while self._workers:
             self._workers.pop().close()
+        write_flags(flags)

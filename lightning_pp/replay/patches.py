@@ -6,7 +6,6 @@ Each does nothing unless a step is running.
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -14,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_pp.distributed.rank_status import STEP_THREAD
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.replay.attributes import plain_setattr
 from lightning_pp.replay.autograd_functions import function_patches
@@ -32,7 +30,7 @@ def patch_torch(session: ReplaySession, pipeline_ranks: Collection[int]) -> Patc
     """Change torch's classes, and aliases of their methods, for as long as the session is open."""
 
     def set_attribute(module: nn.Module, name: str, value: Any) -> None:
-        step = None if torch.compiler.is_compiling() else session.current
+        step = None if torch.compiler.is_compiling() else session.on_this_thread()
         if step is None or (index := session.local.module_indices.get(id(module))) is None:
             return plain_setattr(module, name, value)
         if isinstance(getattr(type(module), name, None), property):  # Its setter does the writing.
@@ -41,7 +39,7 @@ def patch_torch(session: ReplaySession, pipeline_ranks: Collection[int]) -> Patc
 
     def scripted(plain: Callable[..., Any]) -> Callable[..., Any]:
         def call(script: Any, *args: Any, **kwargs: Any) -> Any:
-            if (step := session.current) is None or step.paused:
+            if (step := session.on_this_thread()) is None or step.paused:
                 return plain(script, *args, **kwargs)
             return step.enter(call_operation, script.name, functools.partial(plain, script), args, kwargs)
 
@@ -49,7 +47,7 @@ def patch_torch(session: ReplaySession, pipeline_ranks: Collection[int]) -> Patc
 
     def guarded(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def collective(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            in_step = session.current is not None and threading.current_thread().name == STEP_THREAD
+            in_step = session.on_this_thread() is not None
             if in_step and len(set(dist.get_process_group_ranks(group)).intersection(pipeline_ranks)) > 1:
                 raise UnsupportedError(
                     f"The step calls a collective ({name}) on a process group that includes other stages of its own "

@@ -10,6 +10,7 @@ the rank computes and records, until a call needs weights that it lacks: there t
 
 from __future__ import annotations
 
+import ctypes
 import enum
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from lightning_pp.replay.profiler import StepProfile, StepProfiler
 from lightning_pp.replay.refs import Cursor
 from lightning_pp.replay.results import UNAVAILABLE, VALUE, Results
 from lightning_pp.replay.signature import Call
+from lightning_pp.replay.stand_ins import ADDRESSES, FOREIGN_ADDRESS, remote_address
 from lightning_pp.replay.tape import ABANDONED, PENDING, RETURN, Entry, Key, Name, Pending, Segment, Tape
 from lightning_pp.replay.watcher import Watcher
 from lightning_pp.tensors.placeholder import is_placeholder
@@ -99,9 +101,10 @@ class StepRecorder:
         self._named: object = None
         self._frozen: dict[int, tuple[Tensor, bool]] = {}
         self._replayed_hooks: object = None
+        self._has_address = False
 
     def run(self, step: Callable[[], Any], worker: Worker) -> Any:
-        self._worker = worker
+        self._worker, self._outer_hooks = worker, saved_tensors_hooks()
         try:
             with self._mode:
                 output = step()
@@ -114,6 +117,8 @@ class StepRecorder:
                 self.profiler.boundary()
         except Exception as error:
             if self.watcher is None or not self.watcher.tolerant or isinstance(error, PeerError):
+                if self._has_address and isinstance(error, (TypeError, ctypes.ArgumentError)):  # From native code.
+                    raise UnsupportedError(f"{FOREIGN_ADDRESS} ({error})") from error
                 raise
             self.watcher.fail(None if self.tape.abandoned else error)
             if self.tape.last_rank is None:
@@ -277,11 +282,15 @@ class StepRecorder:
         return result
 
     def replay(self, entry: Entry, call: Call) -> Any:
-        self._replayed_hooks = saved_tensors_hooks() or self._replayed_hooks
+        if (hooks := saved_tensors_hooks()) is not None and hooks != self._outer_hooks:
+            self._replayed_hooks = hooks
         if self.profiler:
             self.profiler.call(call)
         if entry.effects is not None:
             self.results.apply(entry.effects, call)
+        if call.name in ADDRESSES:
+            self._has_address = True
+            return remote_address(entry.payload)
         return self.results.decode(entry.kind, entry.payload, call)
 
     def keep_for_rank_zero(self, tensors: Iterable[Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,6 +53,11 @@ class ReplaySession:
         self._fetch, self._mode, self._pool = fetch, _Mode(self), Pool()
         self._serial = self._first_serial = 0
         self._recorders: dict[int, StepRecorder] = {}
+        self._thread: int | None = None
+
+    def on_this_thread(self) -> StepRecorder | None:
+        """`current`, for a hook that the user's other threads come to as well."""
+        return self.current if threading.get_ident() == self._thread else None
 
     def begin_batch(self, environment: Environment) -> None:
         """The ranks have finished the batch before, so nobody can ask for its tensors any more."""
@@ -97,7 +103,7 @@ class ReplaySession:
         return recorder.activations.kept.get(number) if rank == self.local.rank else self._fetch(rank, serial, number)
 
     def _resume(self, recorder: StepRecorder, worker: Worker) -> None:
-        self.current = recorder
+        self.current, self._thread = recorder, worker.thread_id
         RemoteTensor.resolve_with(self.resolve)
         try:
             worker.resume()

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from lightning_pp.replay.refs import EVERYWHERE, RefTable, RemoteTensor, TensorRef
+from lightning_pp.replay.stand_ins import RemoteAddress
 from lightning_pp.replay.tape import Key, Name
 from lightning_pp.utils.torch_compat import is_functional_collective
 
 FUNCTIONAL_COLLECTIVE = "distributed.functional_collective"
 _ATOMS = frozenset({type(None), bool, int, bytes})
+_MOVES = frozenset({"to", "cuda"})
 _names: dict[Any, str] = {}
 _opaque: set[type] = set()  # The types that `_describe_other` has found nothing in.
 
@@ -25,7 +27,8 @@ def name_of(function: Any) -> str:
     if name is None:
         name = getattr(function, "__name__", type(function).__name__)
         if name in ("__get__", "__set__"):
-            name = getattr(function.__self__, "__name__", "property") + "=" * (name == "__set__")
+            field = getattr(function.__self__, "fget", function.__self__)
+            name = getattr(field, "__name__", "property") + "=" * (name == "__set__")
         elif str(getattr(function, "__module__", "")).startswith("torch.distributed"):
             name = f"distributed.{name}"
         elif is_functional_collective(function):
@@ -77,8 +80,12 @@ class Call:
 
         Layer after layer gets the same masks and positions. One object for them all is sent and read once.
         """
+        if name in _MOVES and len(args) > 1 and type(args[1]) is int:  # Each rank's device has another index.
+            args = (args[0], "cuda", *args[2:])
         positional, named = self.describe(args), None
         if kwargs:
+            if type(kwargs.get("device")) is int:
+                kwargs = {**kwargs, "device": "cuda"}
             described = tuple(kwargs), self.describe(tuple(kwargs.values()))
             named = earlier = earlier if described == earlier else described
         self.name, self.key = name, (name, positional, named)
@@ -130,6 +137,8 @@ class Call:
             return self.describe(tuple(value))
         if isinstance(value, torch.device):
             return value.type
+        if isinstance(value, RemoteAddress):
+            return value.value
         if isinstance(value, (torch.dtype, enum.Enum, complex, range, np.generic, type(...), torch.memory_format)):
             return str(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor, UntypedStorage, nn
+from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
 from lightning_pp.errors import UnsupportedError
@@ -30,7 +31,7 @@ try:
     from torch.autograd.function import _SingleLevelFunction
     from torch.autograd.graph import _engine_run_backward
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
     _C: Any = torch._C
 
@@ -43,6 +44,9 @@ try:
     function_mode_at: Callable[[int], object] = _C._get_function_stack_at
     pop_function_mode: Callable[[], object] = _C._pop_torch_function_stack
     push_function_mode: Callable[[object], None] = _C._push_on_torch_function_stack
+    dispatch_modes: Callable[[], list[Any]] = _get_current_dispatch_mode_stack
+    push_dispatch_mode: Callable[[Any], None] = _push_mode
+    pop_dispatch_mode: Callable[[], object] = _pop_mode
     make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
 
     # Tensors and storages.
@@ -91,6 +95,67 @@ class EagerDispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+class _ParametrizeCache:
+    """The state of `parametrize.cached`. It is compared by identity, since it holds tensors."""
+
+    def __init__(self) -> None:
+        self.depth, self.values = parametrize._cache_enabled, parametrize._cache
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ParametrizeCache) and self.depth == other.depth and self.values is other.values
+
+    @staticmethod
+    def put(state: Any) -> None:
+        parametrize._cache_enabled, parametrize._cache = (state.depth, state.values) if state else (0, {})
+
+
+def _unless_mixed(get: Callable[[], Any]) -> Any:
+    """The older getters of the float32 precision raise once the newer setters have been used."""
+    try:
+        return get()
+    except RuntimeError:
+        return None
+
+
+def _process_flags() -> Iterator[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    def spreading(set_flag: Callable[..., Any]) -> Callable[[Any], Any]:
+        return lambda value: set_flag(*value) if type(value) is tuple else set_flag(value)
+
+    yield torch.get_default_dtype, torch.set_default_dtype
+    yield (lambda: parametrize._cache_enabled and _ParametrizeCache()), _ParametrizeCache.put
+    yield (
+        (lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())),
+        spreading(_C.set_anomaly_enabled),
+    )
+    yield (
+        lambda: (_C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()),
+        lambda value: _C._set_deterministic_algorithms(value[0], warn_only=value[1]),
+    )
+    for kernel in ("flash", "fa3", "mem_efficient", "math", "cudnn", "overrideable"):
+        if hasattr(_C, f"_get_{kernel}_sdp_enabled"):
+            yield getattr(_C, f"_get_{kernel}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{kernel}")
+    for name in (
+        *("sdp_priority_order", "math_sdp_allow_fp16_bf16_reduction", "deterministic_fill_uninitialized_memory"),
+        *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled", "mkldnn_deterministic"),
+        *("cublas_allow_fp16_reduced_precision_reduction", "cublas_allow_bf16_reduced_precision_reduction"),
+        *("cublas_allow_fp16_accumulation", "nnpack_enabled"),
+    ):
+        if hasattr(_C, f"_get_{name}"):
+            yield getattr(_C, f"_get_{name}"), spreading(getattr(_C, f"_set_{name}"))
+    for name in ("float32_matmul_precision", "cudnn_allow_tf32"):
+        yield functools.partial(_unless_mixed, getattr(_C, f"_get_{name}")), getattr(_C, f"_set_{name}")
+    operations = [(backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")]
+    for place in [("generic", "all"), *operations]:
+        yield (
+            functools.partial(_C._get_fp32_precision_getter, *place),
+            functools.partial(_C._set_fp32_precision_setter, *place),
+        )
+
+
+PROCESS_FLAGS = list(_process_flags())
+"""The getter and the setter of each setting that torch keeps for the whole process. None is for an unknown value."""
 
 
 def swap_tensor_impl(first: Tensor, second: Tensor) -> None:

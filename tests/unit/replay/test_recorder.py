@@ -1,6 +1,7 @@
 """Record and replay between two ranks in this process, against plain PyTorch."""
 
 import copy
+import ctypes
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch import nn
 from lightning_pp import PipelineError, UnsupportedError
 from lightning_pp.engine.self_test import run_two_ranks
 from lightning_pp.replay.profiler import StepProfile
+from lightning_pp.replay.refs import RefTable
+from lightning_pp.replay.signature import Call
 from lightning_pp.replay.tape import RETURN, ResultKind
 from lightning_pp.tensors.placeholder import is_placeholder
 
@@ -73,6 +76,12 @@ def only_rank_zero_looks(model, x):
     return {"loss": model.late(hidden).sum(), "hidden": hidden.detach()}
 
 
+def compare_addresses(model, x):
+    hidden = model.early(x)
+    assert hidden.data_ptr() == hidden[0].data_ptr() == hidden[1].data_ptr() - 12
+    return model.late(hidden).sum() + hidden.data_ptr() % 4
+
+
 def train(step, profile=OPAQUE):
     torch.manual_seed(0)
     plain, batches = Model(), list(torch.randn(3, 2, 3))
@@ -91,6 +100,7 @@ def train(step, profile=OPAQUE):
         change_a_buffer,
         keep_an_attribute,
         only_rank_zero_looks,
+        compare_addresses,
     ],
 )
 def test_both_ranks_get_the_outputs_and_gradients_of_plain_pytorch(step, profile):
@@ -135,9 +145,33 @@ def differentiate(model, x):
     return torch.autograd.grad(chain(model, x.requires_grad_()), x)[0].sum()
 
 
+def raw_kernel(model, x):
+    ctypes.memset((mask := torch.ones(3)).data_ptr(), 0, 4)
+    return chain(model, x * mask)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("to", lambda index: ((torch.ones(1), index), {})),
+        ("cuda", lambda index: ((torch.ones(1), index), {})),
+        ("zeros", lambda index: ((2,), {"device": index})),
+    ],
+)
+def test_a_key_does_not_depend_on_the_index_of_a_device(name, arguments):
+    calls = [Call(RefTable(), {}, 0, 0) for _ in range(2)]
+    for index, call in enumerate(calls):
+        call.sign(name, *arguments(index), None)
+    assert calls[0].key == calls[1].key
+
+
 @pytest.mark.parametrize(
     ("step", "error", "message"),
-    [(by_rank, PipelineError, "ran different code"), (differentiate, UnsupportedError, "pipeline_parallel_size=1")],
+    [
+        (by_rank, PipelineError, "ran different code"),
+        (differentiate, UnsupportedError, "pipeline_parallel_size=1"),
+        (raw_kernel, UnsupportedError, "raw pointers"),
+    ],
 )
 def test_what_cannot_be_replayed_is_an_error(step, error, message):
     with pytest.raises(error, match=message):

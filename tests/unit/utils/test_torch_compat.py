@@ -13,12 +13,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from lightning_pp.replay.refs import RefTable, is_held
 from lightning_pp.utils import torch_compat as compat
+from lightning_pp.utils.torch_flags import read_flags, write_flags
 from tests.utils.harness import launch
 
 pytestmark = pytest.mark.torch_versions
@@ -33,6 +35,36 @@ def test_every_name_has_a_test():
     tests = ast.walk(ast.parse(inspect.getsource(sys.modules[__name__])))
     used = {node.attr for node in tests if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "compat"}
     assert {name for name in names if not name.startswith("_")} - used == set()
+
+
+def test_dispatch_modes_can_be_listed_and_moved():
+    with compat.EagerDispatchMode() as mode:
+        assert compat.dispatch_modes() == [mode]
+        compat.pop_dispatch_mode()
+        assert compat.dispatch_modes() == []
+        compat.push_dispatch_mode(mode)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "context",
+    [
+        lambda: sdpa_kernel([SDPBackend.MATH], set_priority=True),
+        lambda: torch.backends.cudnn.flags(enabled=False, benchmark=True, deterministic=True, allow_tf32=False),
+        lambda: torch.backends.mkldnn.flags(enabled=False),
+        nn.utils.parametrize.cached,
+        torch.autograd.detect_anomaly,
+    ],
+)
+def test_the_flags_of_the_process_can_be_put_aside(context):
+    outside = read_flags()
+    with context():
+        inside = read_flags()
+        write_flags(outside)
+        assert [get() for get, _ in compat.PROCESS_FLAGS] == outside != inside
+        write_flags(inside)
+        assert read_flags() == inside
+    write_flags(outside)
 
 
 def test_functional_collectives_are_told_from_other_operators():
