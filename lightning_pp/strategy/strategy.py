@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_pp.checkpoint.manager import CheckpointManager
+from lightning_pp.deferred_init.default_device import DefaultDevice
 from lightning_pp.distributed.collectives import any_rank
 from lightning_pp.distributed.context import DistributedContext
 from lightning_pp.distributed.mesh import Mesh, backend_timeout
@@ -116,6 +117,7 @@ class PipelineShardingStrategy(DDPStrategy):
         )
         self._checkpoints = CheckpointManager(self._options.state_dict_type)
         self._current: Session | None = None
+        self._default_device: DefaultDevice | None = None
         self._scale: LossScaler | None = None
         self._timelines: dict[int | None, Path] = {}
 
@@ -226,11 +228,15 @@ class PipelineShardingStrategy(DDPStrategy):
     @contextlib.contextmanager
     @override
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        # Weights go to the device once it is known which of them this rank keeps.
-        with (
-            torch.device("meta") if empty_init else contextlib.nullcontext(),
-            self.precision_plugin.tensor_init_context(),
-        ):
+        place: contextlib.AbstractContextManager[Any] = self.root_device
+        if empty_init:
+            place = torch.device("meta")
+        elif self.root_device.type == "cpu":
+            place = contextlib.nullcontext()
+        elif self.world_size > 1 and self._options.pipeline_parallel_size != 1:
+            # Weights go to the device once it is known which of them this rank keeps.
+            place = self._default_device = self._default_device or DefaultDevice()
+        with place, self.precision_plugin.tensor_init_context():
             yield
 
     @override
@@ -244,6 +250,9 @@ class PipelineShardingStrategy(DDPStrategy):
         state, fitting = self._state, trainer.state.fn == "fit"
         if fitting and self._layer_sync:
             self.model = self._layer_sync.apply(self.model)
+        default_device, self._default_device = self._default_device, None
+        if default_device is not None:
+            default_device.move(state.partitioned.module, self.root_device)
         state.start(trainer, self.precision_plugin.convert_module)
         if fitting:
             self.setup_optimizers(trainer)
