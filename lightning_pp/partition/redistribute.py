@@ -85,6 +85,9 @@ def migrate(model_blocks: ModelBlocks, old: Placement, new: Placement, mesh: Mes
                     extra[weight.name] = transfer.receive(
                         tensor.shape, found[weight.name], world[source], mesh, mesh.pipeline
                     )
+    for module in model_blocks.model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
 
 
 def _dense(tensor: Tensor) -> Sequence[int]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from lightning_pp.distributed.collectives import any_rank
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.collectives import Collectives
@@ -72,6 +73,14 @@ class ReducedGrads:
             edit(value)
         return value
 
+    def shard(self, bucket: Bucket) -> Tensor:
+        """Like `value`, for this rank's whole shard of a bucket."""
+        shard = self.reducer.shards[bucket].to(widened(bucket.grad_dtype))
+        for param in bucket.local:
+            for edit in self._deferred.get(param, ()):
+                edit(param.within_shard(shard))
+        return shard
+
     def non_finite(self) -> list[str]:
         """The parameters of which this rank's part is not finite."""
         shards = [shard for shard in self.reducer.shards.values() if shard.numel()]
@@ -107,18 +116,18 @@ class ReducedGrads:
 
     def table(self, params: list[BucketParam | None]) -> list[Tensor | None]:
         """For each parameter of the model, its global norms in `ORDERS`, or None if it has no gradient. Collective."""
-        rows = {param: row for row, param in enumerate(params) if param is not None}
-        local = torch.zeros(len(ORDERS) + 1, len(params), dtype=torch.float64, device=self.device)
+        # Indexing a device's tensor by a list would make the host wait, and so would reading which are used from it.
+        zero = torch.zeros((), dtype=torch.float64, device=self.device)
+        found: list[dict[BucketParam | None, Tensor]] = [{} for _ in ORDERS]
         for used in self._used():
-            if used := [param for param in used if param in rows]:
-                index = [rows[param] for param in used]
-                for column, order in enumerate(ORDERS):
-                    local[column, index] = torch.stack(self._norms(used, order)).double()
-                local[-1, index] = 1
-        ranks = self._collectives.stack_shards(local)
+            for column, order in zip(found, ORDERS, strict=True):
+                column.update(zip(used, self._norms(used, order), strict=True))
+        local = torch.stack([zero, *(column.get(param, zero) for column in found for param in params)])[1:]
+        ranks = self._collectives.stack_shards(local.view(len(ORDERS), len(params)))
         columns = [torch.linalg.vector_norm(ranks[:, column], order, dim=0) for column, order in enumerate(ORDERS)]
         norms = torch.stack(columns, dim=1).to(self._norm_dtype())
-        return [row if used else None for row, used in zip(norms, ranks[:, -1].sum(0).tolist(), strict=True)]
+        flags = any_rank([param in self.reducer.used for param in params], self._mesh.pipeline_host)
+        return [row if flag else None for row, flag in zip(norms, flags, strict=True)]
 
     def _norm_dtype(self) -> torch.dtype:
         dtypes = {bucket.grad_dtype for bucket in self.reducer.buckets}

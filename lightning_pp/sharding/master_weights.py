@@ -24,19 +24,18 @@ class MasterWeights:
     def __init__(self, device: torch.device, *, offload: bool) -> None:
         self.flat: dict[Bucket, Tensor] = {}
         self.masters: dict[BucketParam, nn.Parameter] = {}
+        self._copies: dict[Bucket, Tensor] = {}  # This rank's shard of each bucket whose masters are no such views.
         self._device = device
         self._offload = offload
 
     def add(self, bucket: Bucket, given: dict[str, Tensor]) -> None:
         self._flatten(bucket)
+        if self.has_copies(bucket):
+            self._copies[bucket] = self._like_masters(bucket).copy_(self._shard(bucket))
         for param in bucket.local:
-            value = weight = self._weight(param)
-            if self.has_copies(bucket):
-                device = torch.device("cpu") if self._offload else self._device
-                pinned = self._offload and self._device.type == "cuda"
-                value = torch.empty_like(weight, dtype=widened(bucket.dtype), device=device, pin_memory=pinned)
-                source = given.get(param.name)
-                value.copy_(weight if source is None or source.shape != param.shape else param.part_of(source.detach()))
+            value, source = self._home(param), given.get(param.name)
+            if self.has_copies(bucket) and source is not None and source.shape == param.shape:
+                value.copy_(param.part_of(source.detach()))
             self.masters[param] = nn.Parameter(value)
             # Some optimizers read marks that the user has put on a parameter.
             vars(self.masters[param]).update(vars(param.tensor))
@@ -60,18 +59,23 @@ class MasterWeights:
             self._flatten(bucket)
             if not self.has_copies(bucket):
                 for param in bucket.local:
-                    self.masters[param].data = self._weight(param)
+                    self.masters[param].data = self._home(param)
         self._reconcile(bucket)
+
+    def beside_masters(self, bucket: Bucket, shard: Tensor) -> Tensor:
+        """A shard of the bucket's gradient, with the masters' dtype and device."""
+        return self._like_masters(bucket).copy_(shard) if self._offload else shard
 
     def publish(self, bucket: Bucket) -> None:
         """Round the updated masters into this rank's shard of the working weights."""
         for param in bucket.local:
-            master, weight = self.masters[param], self._weight(param)
-            if self.has_copies(bucket):
-                weight.copy_(master)
-            elif master.data_ptr() != weight.data_ptr():
+            master, home = self.masters[param], self._home(param)
+            if master.data_ptr() != home.data_ptr():
                 # The optimizer has rebound `.data` instead of updating in place.
-                master.data = weight.copy_(master)
+                master.data = home.copy_(master)
+        if self.has_copies(bucket):
+            # The host next writes these masters in `take_edits`, after a blocking copy on the same stream.
+            self._shard(bucket).copy_(self._copies[bucket], non_blocking=True)
 
     @phase(Phase.ALL_GATHER_WEIGHTS)
     def full_masters(self, buckets: list[Bucket], collectives: Collectives) -> dict[str, Tensor]:
@@ -81,8 +85,7 @@ class MasterWeights:
                 continue
             self._reconcile(bucket)
             full = torch.empty(bucket.size, dtype=torch.float32, device=self._device)
-            for param in bucket.local:
-                param.within_shard(full[bucket.start : bucket.stop]).copy_(self.masters[param])
+            full[bucket.start : bucket.stop].copy_(self._copies[bucket])
             for work in collectives.gather(bucket, full):
                 work.wait()
             for param in bucket.params:
@@ -91,15 +94,25 @@ class MasterWeights:
 
     def close(self) -> None:
         self.masters.clear()
+        self._copies.clear()
         while self.flat:
             bucket, flat = self.flat.popitem()
             for param in bucket.params:
                 if param.tensor.untyped_storage().data_ptr() == flat.untyped_storage().data_ptr():
                     param.tensor.data = param.tensor.detach().clone()
 
-    def _weight(self, param: BucketParam) -> Tensor:
+    def _shard(self, bucket: Bucket) -> Tensor:
+        return self.flat[bucket][bucket.start : bucket.stop]
+
+    def _home(self, param: BucketParam) -> Tensor:
+        """Where the parameter's master belongs."""
         bucket = param.bucket
-        return param.within_shard(self.flat[bucket][bucket.start : bucket.stop])
+        return param.within_shard(self._copies[bucket] if self.has_copies(bucket) else self._shard(bucket))
+
+    def _like_masters(self, bucket: Bucket, dtype: torch.dtype | None = None) -> Tensor:
+        device = torch.device("cpu") if self._offload else self._device
+        dtype, pinned = dtype or widened(bucket.dtype), device != self._device
+        return torch.empty(bucket.stop - bucket.start, dtype=dtype, device=device, pin_memory=pinned)
 
     def _is_in_place(self, param: BucketParam) -> bool:
         tensor, flat = param.tensor, self.flat[param.bucket]
@@ -120,12 +133,17 @@ class MasterWeights:
     def _reconcile(self, bucket: Bucket) -> None:
         if not self.has_copies(bucket):
             return
-        for param in bucket.local:
-            master, weight = self.masters[param].detach(), param.part_of(param.tensor.detach())
-            if bucket.dtype not in HALF:
-                master.copy_(weight)
-                continue
-            weight, rounded = weight.to(master.device), master.to(bucket.dtype)
-            # On an accelerator the comparison would synchronise, and costs more than it saves.
-            if master.device.type != "cpu" or not torch.equal(rounded, weight):
-                torch.where(rounded == weight, master, weight, out=master)
+        masters, weights = self._copies[bucket], self._shard(bucket)
+        if rebound := [param for param in bucket.local if not self._is_in_place(param)]:
+            weights = weights.clone()
+            for param in (param for param in rebound if param.tensor.shape == param.shape):
+                param.within_shard(weights).copy_(param.part_of(param.tensor.detach()))
+        if bucket.dtype not in HALF:
+            masters.copy_(weights)
+            return
+        if weights.device != masters.device:
+            weights = self._like_masters(bucket, bucket.dtype).copy_(weights)
+        rounded = masters.to(bucket.dtype)
+        # On an accelerator the comparison would synchronise, and costs more than it saves.
+        if masters.device.type != "cpu" or not torch.equal(rounded, weights):
+            torch.where(rounded == weights, masters, weights, out=masters)

@@ -73,12 +73,14 @@ class Updater:
 
     def _step(self, params: list[BucketParam], args: Args, kwargs: Kwargs) -> None:
         state = self._optimizer.state
-        given = {}
+        given, shards = {}, {}
         try:
             for param in params:
                 if param in self._gradients.reducer.used:
                     master = self._weights.masters[param]
-                    given[master] = master.grad = self._gradients.value(param).to(master.device, master.dtype)
+                    if (bucket := param.bucket) not in shards:
+                        shards[bucket] = self._weights.beside_masters(bucket, self._gradients.shard(bucket))
+                    given[master] = master.grad = param.within_shard(shards[bucket]).to(master.dtype)
             self._optimizer.step(*args, **kwargs)
         finally:
             for master in given:

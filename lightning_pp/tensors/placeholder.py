@@ -78,6 +78,11 @@ class Placeholder(StoragelessTensor):
         # The initialisers that read what they have drawn skip meta tensors, and have no other hook.
         return sys._getframe(1).f_globals.get("__name__") == nn.init.__name__
 
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override]
+        # A recurrent layer packs CUDA weights for cuDNN by their addresses, and has no other hook either.
+        return sys._getframe(1).f_globals.get("__name__") != nn.RNNBase.__module__ and self.device.type == "cuda"
+
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"Placeholder({self.label!r}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
