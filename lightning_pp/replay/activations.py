@@ -13,7 +13,7 @@ from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.replay.refs import EVERYWHERE, NOWHERE, RefTable, RemoteTensor, TensorRef, is_held, swap_activation
 from lightning_pp.replay.signature import Call
 from lightning_pp.replay.tape import Segment
-from lightning_pp.utils.torch_compat import base_of, is_alias, run_backward
+from lightning_pp.utils.torch_compat import base_of, is_alias, run_backward, unsafe_view
 
 _WORTH_FREEING = 1 << 16
 
@@ -109,10 +109,13 @@ class ActivationStore:
 
     def _attach(self, tensor: Tensor, source: int, number: int) -> Tensor:
         self._leaves.setdefault(self.stage, {})[source, number] = tensor.requires_grad_()
-        with torch.enable_grad():
-            value = tensor.clone()  # A leaf could not be changed in place.
-        if tensor.nbytes > _WORTH_FREEING:  # Only its gradient is needed now.
-            tensor.untyped_storage().resize_(0)
+        with torch.enable_grad():  # A leaf could not be changed in place.
+            if tensor.nbytes <= _WORTH_FREEING:
+                return tensor.clone()
+            value = unsafe_view(tensor, tensor.shape)
+        # Only the leaf's gradient is needed now. It gives up its memory, and keeps its layout.
+        tensor.data = torch.empty_like(tensor)
+        tensor.untyped_storage().resize_(0)
         return value
 
     def _put(self, number: int, value: Tensor) -> None:

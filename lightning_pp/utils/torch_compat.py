@@ -52,6 +52,7 @@ try:
     # Tensors and storages.
     is_alias: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
     tensor_use_count: Callable[[Tensor], int] = _C.TensorBase._use_count
+    unsafe_view = torch.ops.aten._unsafe_view.default  # To autograd, the result is no view.
     foreach_zero = torch._foreach_zero_
     foreach_norm = torch._foreach_norm
     _swap_tensor_impl = _C._swap_tensor_impl

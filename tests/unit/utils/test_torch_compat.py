@@ -330,3 +330,12 @@ def test_another_thread_can_join_the_profiler():
         found = on_a_thread(compat.is_profiling, compat.export_profiler_state(), compat.is_profiling, torch.ones(1).sin)
     assert (found[0], found[2]) == (False, True) and "aten::sin" in [event.name for event in profiler.events()]
     assert on_a_thread(compat.export_profiler_state(), compat.is_profiling)[1] is False
+
+
+def test_an_unsafe_view_of_a_leaf_shares_its_memory_and_may_be_changed():
+    leaf = torch.ones(2, 3).t().requires_grad_()
+    view = compat.unsafe_view(leaf, leaf.shape)
+    assert (view.data_ptr(), view.stride()) == (leaf.data_ptr(), leaf.stride())
+    leaf.data = torch.empty_like(leaf)
+    view.mul_(3).sum().backward()
+    assert view.unique().tolist() == leaf.grad.unique().tolist() == [3]
