@@ -175,8 +175,7 @@ class Snapshot:
                 for change in _differences(location, copy):
                     put(container, change.key, change.old)
             else:
-                container.clear()
-                (container.update if isinstance(container, set) else container.extend)(copy)
+                _refill(container, copy)
         for (_, get, set_state), saved in zip(self._states, self._saved, strict=True):
             if not _equal(get(), saved):
                 set_state(saved)
@@ -187,6 +186,27 @@ class Snapshot:
                     lost = old.name
                 self._values[index] = old._replace(version=version_of(old.tensor))
         return lost
+
+    def set_aside(self) -> list[tuple[Change, Callable[[], object]]]:
+        """Take back all changes but those inside tensors. Returns each with a function that makes it again."""
+        found: list[tuple[Change, Callable[[], object]]] = []
+        for change in (change for change in self.changes() if not change.of_tensor):
+            container = change.location.container
+            if change.key is not MISSING:
+                found.append((change, functools.partial(put, container, change.key, change.new)))
+                put(container, change.key, change.old)
+            elif id(container) in self._copies:
+                found.append((change, functools.partial(_refill, container, list(container))))
+                _refill(container, self._copies[id(container)][1])
+        for (location, get, set_state), saved in zip(self._states, self._saved, strict=True):
+            if not _equal(state := get(), saved):
+                found.append((Change(location), functools.partial(set_state, state)))
+                set_state(saved)
+        return found
+
+    def mappings(self) -> list[tuple[Location, dict[Any, Any]]]:
+        """The dicts and the objects' attributes, each with its items. Those are a new dict after each change."""
+        return [(at, copy) for at, copy in self._copies.values() if isinstance(copy, dict) and not at.silent]
 
     def _save_values(self) -> None:
         self._saved = [get() for _, get, _ in self._states]
@@ -313,6 +333,11 @@ def put(container: Any, key: Any, value: Any) -> None:
             del container[key]
     else:
         container[key] = value
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    container.clear()
+    (container.update if isinstance(container, set) else container.extend)(items)
 
 
 def _is_metric(value: Any) -> bool:

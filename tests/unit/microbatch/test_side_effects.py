@@ -1,6 +1,7 @@
 """Finding and undoing a step's side effects."""
 
-from collections import OrderedDict
+import random
+from collections import OrderedDict, deque
 
 import pytest
 from torch import nn
@@ -35,3 +36,21 @@ def test_a_mapping_that_computes_its_items_is_left_as_it_is(base):
 )
 def test_installed_packages_are_not_the_users_code_wherever_they_are(file, users):
     assert is_users_file(file) == users
+
+
+def test_changes_can_be_set_aside_and_made_again():
+    model = nn.Linear(1, 1)
+    model.count, model.kept, model.recent, model.draws = 1, [0], deque([1, 2], maxlen=2), random.Random(0)
+
+    def state():
+        return model.count, getattr(model, "new", None), list(model.kept), list(model.recent), model.draws.getstate()
+
+    before, snapshot = state(), Snapshot([("self", model)])
+    model.count, model.new = 2, "value"
+    model.kept.append(model.draws.random())
+    model.recent.append(3)
+    after, aside = state(), snapshot.set_aside()
+    assert state() == before
+    for _, redo in aside:
+        redo()
+    assert state() == after != before
