@@ -359,7 +359,7 @@ class Trial:
 
 def telling_rows(batch: Any, rows: int) -> list[int]:
     """The rows, with the one that has most padding first, and the one that has least next."""
-    scores = torch.zeros(rows)
+    scores = torch.zeros(rows, device="cpu")
     for tensor in tensors(batch):
         if tensor.ndim and len(tensor) == rows and tensor.numel() and tensor.layout is torch.strided:
             lines = tensor.detach().reshape(rows, -1)

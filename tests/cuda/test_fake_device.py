@@ -3,6 +3,7 @@
 import copy
 import io
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -215,9 +216,9 @@ def test_a_missing_wait_is_noticed(program):
 
 
 def both_send_first():
-    rank, timeout = dist.get_rank(), timedelta(seconds=2 if nccl.worst_device else 60)
-    groups = [dist.new_group(timeout=timeout) for _ in range(2)]
-    sending = dist.isend(ones(), 1 - rank, groups[rank])
+    rank, groups = dist.get_rank(), [dist.new_group() for _ in range(2)]
+    with mock.patch.object(nccl, "patience", timedelta(seconds=1)):
+        sending = dist.isend(ones(), 1 - rank, groups[rank])
     dist.recv(ones(), 1 - rank, groups[1 - rank])
     sending.wait()
 
@@ -225,4 +226,4 @@ def both_send_first():
 def test_two_ranks_that_both_send_first_hang_only_on_the_worst_device():
     launch_cuda(2, both_send_first)
     failures = launch_cuda(2, both_send_first, worst=True, may_fail=True)
-    assert all(failures) and any("Timed out" in failure.message for failure in failures)
+    assert all(failures) and any("Deadlock" in failure.message for failure in failures)

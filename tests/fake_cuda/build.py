@@ -49,7 +49,7 @@ def _compile(compiler: str, torch: Path, target: Path) -> None:
     if shutil.which(compiler) is None:
         raise Unavailable(f"it needs a C++20 compiler, and `{compiler}` was not found")
     unfinished = target.with_suffix(".tmp")
-    command = [compiler, "-std=c++20", "-shared", "-fPIC", str(_SOURCES / "device.cpp"), "-o", str(unfinished)]
+    command = [compiler, "-std=c++20", "-O1", "-shared", "-fPIC", str(_SOURCES / "device.cpp"), "-o", str(unfinished)]
     command += ["-isystem", f"{torch}/include", f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu"]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:

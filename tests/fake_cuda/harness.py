@@ -9,13 +9,15 @@ import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing import forkserver
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
 
 import lightning_pp
-from tests.fake_cuda import nccl
+from tests.fake_cuda import nccl, runtime
 from tests.fake_cuda.build import Unavailable, library_path
 from tests.utils.harness import Machine, launch
 
@@ -50,7 +52,12 @@ def launch_cuda(
         return launch(world, _call, function, worst, *args, machine=_FAKE, **kwargs)
     if torch.cuda.device_count() < (gpus or world):
         pytest.skip(f"needs {gpus or world} GPUs")
-    return launch(world, function, *args, machine=_REAL, **kwargs)
+    return launch(world, _call_on_gpu, function, *args, machine=_REAL, **kwargs)
+
+
+def _call_on_gpu(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    torch.backends.cudnn.allow_tf32 = False  # Results are compared at float32's resolution.
+    return function(*args, **kwargs)
 
 
 def _call(function: Callable[..., Any], worst: bool, /, *args: Any, **kwargs: Any) -> Any:
@@ -70,22 +77,23 @@ def take_races() -> list[str]:
 
 @contextlib.contextmanager
 def host_syncs() -> Iterator[list[str]]:
-    """Lists each time that the host waits for the device, by the innermost line outside torch. Works on a GPU too."""
+    """On leaving, lists each time that the host has waited for the device, by the innermost line outside torch."""
     found: list[str] = []
+    noted: SimpleQueue[str] = SimpleQueue()  # The package would take a list that grows in a step for a side effect.
     skipped = (str(Path(torch.__file__).parent), warnings.__file__, str(Path(__file__).parent))
 
-    def note(message: Warning | str, *_: Any) -> None:
+    def note(message: Warning | str, *_: Any, **__: Any) -> None:
         if "called a synchronizing CUDA operation" in str(message):
-            frame = next(
-                frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(skipped)
-            )
-            found.append(f"{os.path.relpath(frame.filename, Path(lightning_pp.__file__).parents[1])}:{frame.lineno}")
+            frame = next(frame for frame in traceback.extract_stack()[::-1] if not frame.filename.startswith(skipped))
+            noted.put(f"{os.path.relpath(frame.filename, Path(lightning_pp.__file__).parents[1])}:{frame.lineno}")
 
-    with warnings.catch_warnings():
+    # A GPU's come as warnings. The fake device's come directly, so that no filter can hide them.
+    with warnings.catch_warnings(), mock.patch.object(runtime, "warn", note):
         warnings.simplefilter("always")
-        warnings.showwarning = note  # type: ignore[assignment]
+        warnings.showwarning = note
         torch.cuda.set_sync_debug_mode("warn")
         try:
             yield found
         finally:
             torch.cuda.set_sync_debug_mode("default")
+            found += [noted.get() for _ in range(noted.qsize())]

@@ -45,6 +45,7 @@ class Operation(NamedTuple):
 
 
 worst_device = False  # Every operation blocks the host until all of its ranks have issued it.
+patience = timedelta(seconds=40)  # After so long, the worst device calls that a deadlock.
 groups: list[ProcessGroupNCCL] = []  # All that this process has made.
 log: list[Operation] = []  # Since the start of the launch.
 timed_waits: list[tuple[Operation, timedelta]] = []  # NCCL aborts the group when such a wait expires.
@@ -226,7 +227,11 @@ class ProcessGroupNCCL(dist.ProcessGroup):
             self.pending.append(work := Work(operation, transfer, deliver, [*sources, *targets]))
             work.outputs = list(outputs)
         if worst_device:
-            self.finish(work)
+            try:
+                self.finish(work, patience)
+            except RuntimeError as error:
+                error.args = (f"Deadlock in {operation}: {error}",) if "Timed out" in str(error) else error.args
+                raise
         return work
 
     def _exchange(

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import types
-import warnings
 from collections.abc import Iterator
 from typing import Any
+from warnings import warn
 
 import torch
 from torch.types import Device
@@ -74,7 +74,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 def _warn_of_sync(cause: bytes) -> bool:
-    warnings.warn(f"called a synchronizing CUDA operation: {cause.decode()}", stacklevel=2)
+    warn(f"called a synchronizing CUDA operation: {cause.decode()}", stacklevel=2)
     return True
 
 

@@ -1,10 +1,52 @@
 """Training on CUDA under the strategy, and by plain PyTorch on the same device. For use inside `launch_cuda`."""
 
 import lightning.pytorch as pl
+import torch
 import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
 from torch.utils._pytree import tree_map
 
+from tests.utils.models import Residual, Stack, Trained
 from tests.utils.training import assert_same, from_rank_zero, loader, make_trainer, reference, weights
+
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v"]
+
+
+class Deep(Stack):
+    """Enough blocks for two stages on each of four ranks."""
+
+    def __init__(self, layer=Residual):
+        super().__init__(depth=8, layer=layer)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
+
+
+class Tied(Trained):
+    """A language model whose head is its embedding."""
+
+    def __init__(self, depth=4):
+        super().__init__()
+        self.embed = nn.Embedding(11, 8)
+        self.layers = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(depth)))
+        self.head = nn.Linear(8, 11, bias=False)
+        self.head.weight = self.embed.weight
+
+    def training_step(self, batch, batch_idx):
+        scores = self.head(self.layers(self.embed(batch[0])))
+        return F.cross_entropy(scores.flatten(0, 1).float(), batch[1].flatten())
+
+
+def tokens(count=4, rows=4):
+    generator = torch.Generator().manual_seed(1)
+    sizes = [rows] * count if isinstance(rows, int) else rows
+    return [tuple(torch.randint(11, (size, 3), generator=generator) for _ in range(2)) for size in sizes]
+
+
+def describe(setting):
+    """A test's name for some options: their values, with a switch named if it is on."""
+    return "-".join(name if value is True else str(value) for name, value in setting.items() if value is not False)
 
 
 def build(make):

@@ -1,0 +1,159 @@
+"""Nothing deadlocks where each NCCL operation blocks its rank until all of its ranks have issued it.
+
+That is the worst that CUDA may do: one hardware queue, and a synchronisation after every call.
+"""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+from tests.fake_cuda import nccl
+from tests.fake_cuda.harness import launch_cuda
+from tests.utils.cuda_training import (
+    SCHEDULES,
+    Deep,
+    Tied,
+    build,
+    check_cuda_parity,
+    cuda_parity,
+    describe,
+    fit_on_cuda,
+    plain_weights,
+    to,
+    tokens,
+)
+from tests.utils.models import Residual, regression
+from tests.utils.training import assert_same, loader, weights
+
+pytestmark = [pytest.mark.fake_cuda, pytest.mark.usefixtures("shared_workers")]
+
+
+def on_the_worst_device(*args, **kwargs):
+    return launch_cuda(*args, worst=True, limit=60, **kwargs)
+
+
+class Synchronizing(Residual):
+    """Waits for the whole device in its forward pass and in its backward pass."""
+
+    def forward(self, x):
+        torch.cuda.synchronize()
+        if (y := super().forward(x)).requires_grad:
+            y.register_hook(lambda grad: torch.cuda.synchronize())
+        return y
+
+
+class Impatient(Deep):
+    def __init__(self):
+        super().__init__(layer=Synchronizing)
+
+    def predict_step(self, batch, batch_idx):
+        return self(batch[0])
+
+
+class TwoPass(Impatient):
+    def training_step(self, batch, batch_idx):
+        first = self(batch[0])
+        return F.mse_loss(first + self(batch[0] + first.repeat(1, 4).tanh()), batch[1])
+
+
+def pipeline(make, schedule, sync_recv):
+    """The second batch has fewer rows than the others have micro-batches."""
+    options = {"pipeline_parallel_size": dist.get_world_size(), "num_microbatches": 6}
+    check_cuda_parity(make, regression(rows=[12, 5]), {**options, "schedule": schedule, "sync_recv": sync_recv})
+    assert sum(operation.name == "send" for operation in nccl.log) > 10, "the tensors did not go over NCCL"
+
+
+@pytest.mark.parametrize(("ranks", "sync_recv"), [(2, True), (3, True), (3, False), (4, False)])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_every_schedule(ranks, schedule, sync_recv):
+    on_the_worst_device(ranks, pipeline, Impatient, schedule, sync_recv)
+
+
+@pytest.mark.parametrize(("schedule", "sync_recv"), [("interleaved", "auto"), ("zero_bubble_v", True)])
+def test_a_step_may_synchronize_a_device_that_otherwise_runs_ahead(schedule, sync_recv):
+    launch_cuda(3, pipeline, Impatient, schedule, sync_recv, limit=60)
+
+
+@pytest.mark.parametrize(("ranks", "schedule", "sync_recv"), [(2, "1f1b", True), (3, "zero_bubble_v", False)])
+def test_a_model_that_runs_twice_in_a_step(ranks, schedule, sync_recv):
+    on_the_worst_device(ranks, pipeline, TwoPass, schedule, sync_recv)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "stage", "sync_recv"),
+    [
+        ("gpipe", 2, False),
+        ("1f1b", 1, False),
+        ("1f1b", 2, True),
+        ("interleaved", 1, True),
+        ("interleaved", 2, False),
+        ("zero_bubble", 0, True),
+        ("zero_bubble_v", 1, False),
+        ("zero_bubble_v", 2, True),
+    ],
+)
+def test_two_pipelines_with_tied_weights_and_unequal_batches(schedule, stage, sync_recv):
+    options = {"pipeline_parallel_size": 2, "num_microbatches": 4, "bucket_cap_mb": 0.0005}
+    options |= {"schedule": schedule, "sharding_stage": stage, "sync_recv": sync_recv}
+    on_the_worst_device(4, cuda_parity, Tied, tokens(rows=[4, 4, 4, 4, 2, 4]), options)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"pipeline_parallel_size": 4},
+        {"pipeline_parallel_size": 2, "sharding_stage": 2, "sharding_layout": "parameter"},
+        {"pipeline_parallel_size": 2, "num_microbatches": 1, "overlap_accumulation": True, "offload_optimizer": True},
+        {"pipeline_parallel_size": 1, "sharding_stage": 2, "sharding_group_size": 2},
+    ],
+    ids=describe,
+)
+def test_accumulation(setting):
+    batches = tokens(4 * 4 // setting["pipeline_parallel_size"])
+    on_the_worst_device(4, cuda_parity, Tied, batches, {"bucket_cap_mb": 0.0005, **setting}, accumulate_grad_batches=2)
+
+
+class Talking(Deep):
+    """The replicas communicate inside the step, in both directions."""
+
+    def __init__(self):
+        super().__init__()
+        for layer in self.layers[::3]:
+            layer.norm = nn.BatchNorm1d(8)
+
+    def training_step(self, batch, batch_idx):
+        self.log("loss", loss := super().training_step(batch, batch_idx), sync_dist=True)
+        return loss
+
+
+def collectives_in_the_step(schedule):
+    batches = regression(6)
+    options = {"pipeline_parallel_size": 2, "num_microbatches": 2, "schedule": schedule, "bucket_cap_mb": 0.002}
+    trainer = fit_on_cuda(build(Talking), batches, options, sync_batchnorm=True)
+    joined = [  # Each half holds one micro-batch of both replicas.
+        tuple(torch.cat([a[:4], b[:4], a[4:], b[4:]]) for a, b in zip(*batches[start : start + 2], strict=True))
+        for start in (0, 2, 4)
+    ]
+    assert_same(to("cpu", weights(trainer)), plain_weights(Talking, joined, 2), build(Talking).state_dict())
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble_v"])
+def test_collectives_in_the_step(schedule):
+    on_the_worst_device(4, collectives_in_the_step, schedule)
+
+
+def save_and_predict(size, kind):
+    batches, plain = regression(4), Impatient()
+    options = {"pipeline_parallel_size": size, "schedule": "zero_bubble_v", "state_dict_type": kind}
+    trainer = check_cuda_parity(Impatient, batches, options)
+    plain.load_state_dict(weights(trainer))
+    trainer.save_checkpoint("last.ckpt")
+    predictions = trainer.predict(Impatient(), loader(batches), ckpt_path="last.ckpt")
+    torch.testing.assert_close(to("cpu", predictions), [plain(inputs) for inputs, _ in batches])
+
+
+@pytest.mark.parametrize(("size", "kind"), [(4, "full"), (2, "sharded")])
+def test_checkpoints_and_prediction(size, kind):
+    on_the_worst_device(4, save_and_predict, size, kind)
