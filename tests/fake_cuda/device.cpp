@@ -7,6 +7,7 @@
 #include <torch/library.h>
 
 #include <chrono>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "memory.h"
 
@@ -382,6 +383,17 @@ void fake_cuda_teach_gloo() {
 }
 
 }  // namespace fake_cuda
+
+namespace c10d {
+
+// DistributedDataParallel insists on timing its passes.
+struct IdleTimer : Timer {
+  explicit IdleTimer(c10::Device) {}
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
+C10_REGISTER_TYPED_CLASS(TimerRegistry, c10::kCUDA, IdleTimer);
+
+}  // namespace c10d
 
 namespace at {
 

@@ -108,7 +108,7 @@ class Work(dist.Work):
 
 
 @dataclass
-class Options:
+class GroupOptions:
     is_high_priority_stream: bool = False
     group_name: str = ""
     global_ranks_in_group: list[int] = field(default_factory=list)
@@ -119,20 +119,20 @@ class Options:
 class ProcessGroupNCCL(dist.ProcessGroup):
     """torch takes this for both the group and its backend. `timeout` is what NCCL's watchdog would be given."""
 
-    Options = Options
+    Options = GroupOptions
     supports_splitting = True
     supports_coalescing = False
 
-    def __init__(self, store: dist.Store, rank: int, size: int, options: Options) -> None:
-        super().__init__(rank, size)
-        self.options, self.timeout = options, options._timeout
+    def __init__(self, store: dist.Store, rank: int, size: int, options: GroupOptions) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        self.options, self.timeout, self._store = options, options._timeout, store
         self.ranks = list(options.global_ranks_in_group or range(size))
         self.stream = torch.cuda.Stream()
         self.pending: list[Work] = []
         self._device: torch.device | None = None
         if options.split_from is not None:
             options.split_from.perform_nocolor_split()
-        self._gloo = dist.ProcessGroupGloo(store, rank, size, self.timeout)
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, self.timeout)
         groups.append(self)
 
     def __repr__(self) -> str:
@@ -165,6 +165,20 @@ class ProcessGroupNCCL(dist.ProcessGroup):
     def perform_nocolor_split(self, device: torch.device | None = None) -> None:
         """A split is a collective of the parent, for the new group's members and for all others."""
         self._exchange("split", [], [], lambda *_: None).wait()
+
+    def split_group(
+        self, ranks: list[int], *, timeout: timedelta, group_name: str, **_: Any
+    ) -> ProcessGroupNCCL | None:
+        if self.rank() not in ranks:
+            self.perform_nocolor_split()
+            return None
+        options = GroupOptions(False, group_name, [self.ranks[rank] for rank in ranks], self, timeout)
+        return ProcessGroupNCCL(
+            dist.PrefixStore(group_name, self._store), ranks.index(self.rank()), len(ranks), options
+        )
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
 
     def shutdown(self) -> None:
         if self in groups:

@@ -15,6 +15,7 @@ from torch.types import Device
 from tests.fake_cuda import nccl
 
 _DEVICES = 8
+_CUDA_TYPE = 1  # c10::DeviceType::CUDA
 
 
 def _index(device: Device = None) -> int:
@@ -42,7 +43,7 @@ class Event(torch.Event):
 
 
 def _stream(stream_id: int, device: Device) -> Stream:
-    return Stream(stream_id=stream_id, device_index=_index(device), device_type=int(torch._C._autograd.DeviceType.CUDA))
+    return Stream(stream_id=stream_id, device_index=_index(device), device_type=_CUDA_TYPE)
 
 
 def _current_stream(device: Device = None) -> Stream:
