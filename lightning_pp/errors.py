@@ -13,6 +13,10 @@ class CheckpointError(PipelineError):
     """A checkpoint cannot be written, or is damaged, too new, or another model's."""
 
 
+class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
+    """Scripts catch the `FileNotFoundError` that Lightning raises, in order to start afresh."""
+
+
 class PeerError(PipelineError):
     """A wait for another rank ended without its answer. The cause, if there is one, is on that rank."""
 

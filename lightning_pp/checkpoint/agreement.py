@@ -10,7 +10,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from lightning_pp.distributed.collectives import all_gather_values
-from lightning_pp.errors import CheckpointError
+from lightning_pp.errors import CheckpointError, CheckpointNotFoundError
 
 T = TypeVar("T")
 Record = TypeVar("Record", bound=tuple[object, ...])
@@ -23,11 +23,12 @@ def share(group: ProcessGroup, action: str, work: Callable[[], T]) -> list[T]:
     try:
         report: tuple[str | None, Any] = (None, require_plain(work(), "a value"))
     except Exception as error:
-        cause, report = error, (describe(error), None)
+        cause, report = error, (describe(error), isinstance(error, CheckpointNotFoundError))
     reports = all_gather_values(report, group)
-    for rank, (problem, _) in enumerate(reports):
+    for rank, (problem, is_missing) in enumerate(reports):
         if problem is not None:
-            raise CheckpointError(f"Cannot {action} (on rank {rank}): {problem}") from cause
+            kind = CheckpointNotFoundError if is_missing else CheckpointError
+            raise kind(f"Cannot {action} (on rank {rank}): {problem}") from cause
     return [result for _, result in reports]
 
 

@@ -73,6 +73,13 @@ def read_whole(url: str, load: Callable[[str], object]) -> dict[str, Any]:
     checkpoint = read_file(url, load)
     if "checksums" in checkpoint.get(KEY, {}):
         raise CheckpointError("it is one file of a sharded checkpoint. Give the folder's path.")
+    if checkpoint and all(
+        isinstance(value, torch.Tensor) for key, value in checkpoint.items() if "_extra_state" not in str(key)
+    ):
+        raise CheckpointError(
+            "it is a bare state dict, not a Lightning checkpoint. Leave out `ckpt_path`, and load it beforehand with "
+            "`model.load_state_dict(torch.load(path))`."
+        )
     return checkpoint
 
 

@@ -22,7 +22,7 @@ from lightning_pp.checkpoint.save_planner import SavePlanner
 from lightning_pp.checkpoint.sharded_tensor import ShardedTensorSpec, gather
 from lightning_pp.checkpoint.writer import CheckpointPlugin, Destination, PathLike, Request, Writer
 from lightning_pp.distributed.mesh import Mesh
-from lightning_pp.errors import CheckpointError
+from lightning_pp.errors import CheckpointError, CheckpointNotFoundError
 from lightning_pp.sharding.optimizer import ShardedOptimizer
 from lightning_pp.sharding.param_shard import ParamShard, ParamState, StateReader
 from lightning_pp.tensors.placeholder import drop, is_placeholder
@@ -161,7 +161,10 @@ class CheckpointManager:
                 if fs_path.is_sharded() or (stock and fs_path.exists() and not fs_path.is_file() and fs_path.listing()):
                     return formats.read_folder(fs_path, load_file)
                 url = path if fs_path is given else fs_path.url
-            return formats.read_whole(url, load_file)
+            try:
+                return formats.read_whole(url, load_file)
+            except FileNotFoundError as error:
+                raise CheckpointNotFoundError(describe(error)) from error
 
         action = f"load the checkpoint {path}"
         checkpoint = agree(group, action, read)

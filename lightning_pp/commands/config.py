@@ -62,7 +62,8 @@ def _keyed(section: Any, where: str, known: Collection[str], *, others: bool = F
     result: dict[str, Any] = {}
     for key, value in (section or {}).items():
         head, _, rest = str(key).partition(".")
-        name, value = _spelling(head), {rest: value} if rest else value
+        # To LightningCLI, `callbacks+` appends to a list.
+        name, value = _spelling(head.removesuffix("+")), {rest: value} if rest else value
         if name not in known:
             close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.8 if others else 0.6)
             if close or not others:

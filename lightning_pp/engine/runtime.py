@@ -13,8 +13,9 @@ from torch import Tensor
 from lightning_pp.distributed.context import DistributedContext
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.distributed.p2p import Transport
+from lightning_pp.engine.flop_counts import summed_flops
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.partition import redistribute
+from lightning_pp.partition import rank_zero_writes, redistribute
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
 from lightning_pp.pipeline.broadcast import broadcast
@@ -160,6 +161,7 @@ class RankRuntime:
         with self._context.watched(self._mesh):
             self._serve()
             try:
+                rank_zero_writes.deliver(self._model_blocks.model, self._mesh)
                 yield
             finally:
                 if idle:
@@ -196,7 +198,7 @@ class RankRuntime:
                 if ours is not their and not (ours.shape == their.shape and torch.equal(ours, their)):
                     ours.data = their
             stream = rng.own_torch_stream(self._mesh.pipeline_rank, self._outside_calls, device)
-            with self.batch(contextlib.nullcontext), stream:
+            with summed_flops(self.transport), self.batch(contextlib.nullcontext), stream:
                 self.forward_on_ring(
                     BatchState([run := self.session.new_run(partial(forward, *args, **kwargs), StepProfile())])
                 )

@@ -20,7 +20,7 @@ from lightning_pp.replay.calls import call_operation
 from lightning_pp.replay.session import ReplaySession
 from lightning_pp.utils.patching import Patch, Patches
 
-_COLLECTIVES = (
+COLLECTIVES = (
     *("allreduce", "allgather", "_allgather_base", "all_gather", "broadcast", "reduce", "_reduce_scatter"),
     *("alltoall", "all_to_all", "gather", "scatter", "barrier", "send", "recv"),
 )
@@ -63,6 +63,6 @@ def patch_torch(session: ReplaySession, pipeline_ranks: Collection[int]) -> Patc
         patches.set(Patch.AUTOGRAD_FUNCTIONS, owner, name, value)
     for kind in (torch.ScriptFunction, torch.ScriptMethod):
         patches.set(Patch.TORCHSCRIPT_CALLS, kind, "__call__", scripted(kind.__call__))
-    for name in [name for name in vars(dist.ProcessGroup) if name.startswith(_COLLECTIVES)]:
+    for name in [name for name in vars(dist.ProcessGroup) if name.startswith(COLLECTIVES)]:
         patches.set(Patch.STEP_COLLECTIVES, dist.ProcessGroup, name, guarded(name, getattr(dist.ProcessGroup, name)))
     return patches

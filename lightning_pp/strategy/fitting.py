@@ -29,7 +29,7 @@ class Fitting:
     def __init__(
         self, trainer: Trainer, host: StepHost, precision: PrecisionSteps, to_device: Callable[[Any], Any]
     ) -> None:
-        self.precision = precision
+        self.precision, self._logs = precision, host.logs
         self._trainer, self._engine, self._model, self._to_device = trainer, host.engine, host.engine.model, to_device
         self._ahead: deque[tuple[Any, Batch]] = deque()  # Batches that have run before Lightning came to them.
         self._arrived: Batch | None = None
@@ -93,6 +93,7 @@ class Fitting:
         if not cutting.train(work, count, settings) and not self.overlap.train(work, settings):
             self._ahead.clear()
             self.overlap.train(work[:1], settings._replace(last=not lightning_compat.accumulating(trainer)))
+        work[0].logs.extend(self._logs.take_from_backward(work[0].parts))
         if not cutting.undecided:
             self._report(work[0])
         return work[0]

@@ -45,8 +45,11 @@ class StepHost:
     def train(
         self, microbatches: Sequence[Microbatch], settings: BatchSettings, *, metric_states: bool = False
     ) -> list[Any]:
+        self.logs.from_backward.clear()
         with self.logs.collecting(states=metric_states):
-            return self.engine.train_batch(microbatches, settings)
+            outputs = self.engine.train_batch(microbatches, settings)
+        self._used_logger |= bool(self.logs.from_backward) and len(microbatches) > 1
+        return outputs
 
     def logged_step(self, calls: list[LogCall], arguments: tuple[Any, ...], batch: Any) -> Any:
         return self.logs.into(calls, self._model.module.training_step, batch, *arguments)  # type: ignore[arg-type]
@@ -137,7 +140,14 @@ class StepHost:
         with self.logs.collecting(states=False), self.watching_trainer(mute=True):
             context = self._trainer.precision_plugin.train_step_context
             output, backward = self.engine.rehearse(Microbatch(step, watcher=watcher), context)
-        return output, lambda factor: backward(factor * scale)
+
+        def quiet_backward(factor: float) -> None:
+            with self.logs.collecting(states=False):
+                backward(factor * scale)
+            self._used_logger |= bool(self.logs.from_backward)
+            self.logs.from_backward.clear()
+
+        return output, quiet_backward
 
 
 class _TrainerView:

@@ -6,6 +6,7 @@ The Trainer may come from `lightning.pytorch` or `pytorch_lightning`.
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -97,6 +98,43 @@ def hooks_between_batches(trainer: Any) -> list[str]:
     owners = [trainer.lightning_module, trainer.datamodule, *trainer.callbacks]
     hooks = [(owner, name) for owner in owners for name in _BETWEEN_BATCHES if hasattr(owner, name)]
     return [f"{type(owner).__name__}.{name}" for owner, name in hooks if not is_lightnings(getattr(owner, name))]
+
+
+def users_hooks(trainer: Any) -> list[tuple[str, str]]:
+    """The hooks of the "module" and of the "callbacks" that are not Lightning's own."""
+    owners = [("module", trainer.lightning_module), *(("callbacks", callback) for callback in trainer.callbacks)]
+    package = package_of(trainer.lightning_module)
+    bases = {"module": package.LightningModule, "callbacks": package.Callback}
+    return [
+        (kind, name)
+        for kind, owner in owners
+        for name in dir(bases[kind])
+        if name.startswith("on_") or name in ("configure_gradient_clipping", "lr_scheduler_step")
+        if callable(getattr(bases[kind], name)) and not is_lightnings(getattr(owner, name))
+    ]
+
+
+def surround_hooks(trainer: Any, around: Callable[[str, str], Any], logged: Callable[[Any], Any]) -> Patches:
+    """Run each hook in the context `around(owner, name)`, named as by `users_hooks`, and log `logged(value)`."""
+    calls = _module(trainer.lightning_module, "trainer.call")
+    results = _module(trainer.lightning_module, "trainer.connectors.logger_connector.result")._ResultCollection
+    plain_log = results.log
+
+    def surrounded(plain: Callable[..., Any], owner: str) -> Callable[..., Any]:
+        def call(caller: Any, hook_name: str, *args: Any, **kwargs: Any) -> Any:
+            with around(owner, hook_name) if caller is trainer else contextlib.nullcontext():
+                return plain(caller, hook_name, *args, **kwargs)
+
+        return call
+
+    @functools.wraps(plain_log)
+    def log(collection: Any, fx: str, name: str, value: Any, **options: Any) -> None:
+        plain_log(collection, fx, name, logged(value), **options)
+
+    patches = Patches().set(Patch.HOOK_CALLS, results, "log", log)
+    for name, owner in (("_call_lightning_module_hook", "module"), ("_call_callback_hooks", "callbacks")):
+        patches.set(Patch.HOOK_CALLS, calls, name, surrounded(getattr(calls, name), owner))
+    return patches
 
 
 def is_lightnings(code: Any) -> bool:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import inspect
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -54,7 +56,11 @@ class _StepLog(threading.local):
 
 
 class LogCollector:
-    """Keeps the `self.log` calls of each micro-batch, in place of making them."""
+    """Keeps the `self.log` calls of each micro-batch, in place of making them.
+
+    Attributes:
+        from_backward: The calls that hooks have made in this rank's backward passes, with their times.
+    """
 
     def __init__(self, engine: Engine) -> None:
         model, self._session, self._watcher = engine.model.module, engine.runtime.session, engine.current_watcher
@@ -63,6 +69,8 @@ class LogCollector:
         self._positional = list(inspect.signature(type(model).log).parameters)[3:]  # type: ignore[attr-defined]
         self._local = _StepLog()
         self._at_once = False
+        self._transport = engine.runtime.transport
+        self.from_backward: list[tuple[float, LogCall]] = []
 
     def into(self, calls: list[LogCall], step: Callable[..., Any], *args: Any) -> Any:
         self._local.begin(calls)
@@ -90,6 +98,24 @@ class LogCollector:
             call = calls.pop(0)
             type(call.module).log(call.module, call.name, call.value, **call.options)
 
+    def take_from_backward(self, parts: int) -> list[LogCall]:
+        """Those of all ranks, in their order. Of a batch in several `parts`, one for each name. Collective."""
+        timed, self.from_backward = self.from_backward, []
+        own = [(at, self._plain(call)) for at, call in timed if _is_number(call.value)]
+        for rank, theirs in enumerate(self._transport.all_gather(own) if self._transport.size > 1 else ()):
+            for at, (index, name, value, options) in theirs if rank != self._transport.rank else ():
+                timed.append((at, LogCall(self.modules[index], name, value, options)))
+        calls = [call for _, call in sorted(timed, key=itemgetter(0))]
+        if parts == 1:
+            return calls
+        groups = [[call for call in calls if call.name == name] for name in dict.fromkeys(c.name for c in calls)]
+        return [_merge(group, [1.0] * len(group), [1] * len(group)) for group in groups]
+
+    def _plain(self, call: LogCall) -> tuple[int, str, float, dict[str, Any]]:
+        options = {key: getattr(value, "__name__", value) for key, value in call.options.items()}
+        plain = {key: value for key, value in options.items() if isinstance(value, (int, str))}
+        return self.modules.index(call.module), call.name, float(call.value), plain
+
     def collecting(self, *, states: bool) -> Patches:
         patches = Patches()
         for module in () if self._at_once else self.modules:
@@ -99,20 +125,28 @@ class LogCollector:
         return patches
 
     def _log(self, module: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
+        options = {**dict(zip(self._positional, args, strict=False)), **options}
+        if self._local.calls is None:
+            value = value.detach().clone() if isinstance(value, Tensor) else value
+            self.from_backward.append((time.time(), LogCall(module, name, value, options)))
+            return
         if self._session is not None and (step := self._session.current) is not None:
             step.enter(call_log, name, value, step.paused)
         if isinstance(value, Tensor):  # The step may go on to change it in place.
             value = value.clone() if (watcher := self._watcher()) is None else watcher.copy(value)
-        call = LogCall(module, name, value, {**dict(zip(self._positional, args, strict=False)), **options})
+        call = LogCall(module, name, value, options)
         call.read_batch_value()
         call.batch_state = self._local.states.get(id(value))
-        assert self._local.calls is not None
         self._local.calls.append(call)
 
     def _compute(self, metric: Metric, compute: Callable[[], Any]) -> Any:
         if state := lightning_compat.batch_state(metric):
             self._local.states[id(metric)] = state
         return compute()
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) or (isinstance(value, Tensor) and value.numel() == 1)
 
 
 def _keyed(calls: list[LogCall]) -> Iterator[tuple[tuple[str, int], LogCall]]:
@@ -161,7 +195,7 @@ def _merge(calls: Sequence[LogCall], weights: Sequence[float], sizes: Sequence[i
             weights = counts  # type: ignore[assignment]
     if isinstance(last.value, Metric):
         return LogCall(last.module, last.name, last.value, options, _batch_value(last.value, calls, sizes))
-    if not all(isinstance(v, (int, float)) or (isinstance(v, Tensor) and v.numel() == 1) for v in values):
+    if not all(map(_is_number, values)):
         return last  # Lightning says what is wrong with it.
     reduction = options.get("reduce_fx", "mean")
     name = (reduction if isinstance(reduction, str) else getattr(reduction, "__name__", "")).lower()

@@ -130,6 +130,7 @@ class _Window(Attempt):
     def obstacles(self, written: set[str]) -> list[str]:
         found = [reason for watcher in self.watchers if (reason := watcher.failure or watcher.collective)]
         found += [f"the step reads `trainer.{name}`" for name in sorted(self.host.asked & _PROGRESS)]
+        found += ["a backward hook logs"] * bool(self.host.logs.from_backward)
         found += ["the step draws from Python's or NumPy's generator"] * self._drew
         found += [f"the step changes {name}" for watcher in self.watchers for name in sorted(watcher.written - written)]
         for change in self.snapshot.changes():

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_pp.checkpoint.manager import CheckpointManager
+from lightning_pp.checkpoint.torch_save import open_files_late
 from lightning_pp.deferred_init.context import DeferredInit
 from lightning_pp.distributed.collectives import all_reduce_max, any_rank
 from lightning_pp.distributed.context import DistributedContext
@@ -23,17 +26,22 @@ from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.engine.parallel_dims import ParallelDims, needs_model, resolve_dims
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.microbatch.cutter import tensors
+from lightning_pp.partition import held_copies, rank_zero_writes
 from lightning_pp.replay.calls import call_operation
 from lightning_pp.sharding.config import check_optimizer
 from lightning_pp.sharding.loss_scaler import LossScaler
 from lightning_pp.sharding.optimizer import ShardedOptimizer
 from lightning_pp.strategy import lightning_compat, validation
 from lightning_pp.strategy.fitting import Fitting
+from lightning_pp.strategy.hooks import Hooks, held_tensors
 from lightning_pp.strategy.host import StepHost
 from lightning_pp.strategy.logs import LogCall, LogCollector
 from lightning_pp.strategy.precision import PrecisionSteps
+from lightning_pp.strategy.prediction_writers import write_rows_once
 from lightning_pp.strategy.replica_collectives import sync_metrics_over
 from lightning_pp.utils.profiling import logger
+
+_COMPARED_BATCHES = 3
 
 
 class Session:
@@ -58,11 +66,18 @@ class Session:
             not lightning_compat.overrides(model, "configure_model") or PartitionedModel.of(model) is not None
         )
         self._undo = contextlib.ExitStack()
+        self.hooks: Hooks | None = None
         self._epoch: int | None = None
+        self._trainer: Trainer | None = None  # The module's own may be a later one.
+        self._compared = Counter[str]()  # Batches of each loader that were compared with the first rank's.
 
     @property
     def trainer(self) -> Trainer:
         return self._model.trainer
+
+    @property
+    def interrupted(self) -> bool:
+        return self._trainer is not None and self._trainer.interrupted
 
     @property
     def world_host(self) -> dist.ProcessGroup:
@@ -99,7 +114,11 @@ class Session:
     @cached_property
     def partitioned(self) -> PartitionedModel:
         distributed, self._built = self._connected(), True
+        validation.check_plain_parameters(self._model)
         partitioned, deferred, self._deferred = PartitionedModel.of(self._model), self._deferred, None
+        if partitioned is not None:
+            dims = partitioned.dims
+            rank_zero_writes.finish(self._model, distributed.mesh(dims.pipeline_size, dims.shard_count))
         if partitioned is None or not partitioned.suits(self.dims, self._options, distributed):
             return PartitionedModel(self._model, self.dims, self._options, distributed, deferred)
         if deferred is not None:
@@ -116,6 +135,7 @@ class Session:
         self._built = True
 
     def start(self, trainer: Trainer, convert: Callable[[nn.Module], Any]) -> None:
+        self._trainer = trainer
         self.engine = Engine(self.partitioned, self.partitioned.settle(convert, keep_masters=trainer.state.fn == "fit"))
         self._logs = LogCollector(self.engine)
         replicas = self.mesh.replicas if self.mesh.pipeline_size > 1 else None
@@ -125,6 +145,23 @@ class Session:
             for module in self._model.modules():
                 if isinstance(module, nn.SyncBatchNorm) and module.process_group is None:
                     module.process_group = replicas
+            open_files_late(self._model)
+            self.hooks = Hooks(trainer, self.engine)
+            self._undo.enter_context(self.hooks.install())
+            self._undo.enter_context(write_rows_once(trainer, self.engine))
+
+    @contextlib.contextmanager
+    def full_weights(self, device: torch.device) -> Iterator[None]:
+        """The model's own, and the copies of them that it or the callbacks hold."""
+        runtime, mesh = self.partitioned.runtime, self.partitioned.mesh
+        if runtime is None or runtime.session is None or runtime.has_full_weights:
+            yield
+            return
+        with (
+            rank_zero_writes.across_gathering(self._model, mesh, runtime.full_weights(device)),
+            held_copies.gathered(held_tensors(self._model, self._trainer), mesh, device),
+        ):
+            yield
 
     def start_fitting(self, trainer: Trainer, scale: LossScaler | None, to_device: Callable[[Any], Any]) -> None:
         partitioned, optimizer = self.partitioned, trainer.optimizers[0]
@@ -140,10 +177,18 @@ class Session:
         self.fitting = Fitting(trainer, StepHost(trainer, self.engine, self._logs), precision, to_device)
         self._undo.enter_context(lightning_compat.finetuning_by_identity(self._model))
 
+    def reconnect(self) -> bool:
+        """Before any run: use the connections of the run that has divided the model. Returns whether there are any."""
+        earlier = PartitionedModel.of(self._model)
+        if self.distributed is None and earlier is not None:
+            self.distributed, self.partitioned, self.mesh = earlier.distributed, earlier, earlier.mesh
+        return self.distributed is not None
+
     def optimizer_for_saving(self) -> ShardedOptimizer | None:
         """Master weights are saved through the sharded optimizer, so a save before the first step starts it early."""
         partitioned = self.partitioned
-        waiting = partitioned.optimizer is None and self.trainer.optimizers
+        rank_zero_writes.deliver(self._model, partitioned.mesh)
+        waiting = partitioned.optimizer is None and self._trainer is not None and self.trainer.optimizers
         if waiting and any_rank([bool(partitioned.masters)], self.world_host)[0]:
             partitioned.start_optimizer(self.trainer.optimizers[0])
         return partitioned.optimizer
@@ -179,7 +224,12 @@ class Session:
         # A limit may end the loop before the loader, and only its end has to agree.
         done = fetcher.done and fetcher.length is None
         loop = f"loader {loader} of {trainer.state.stage and trainer.state.stage.value}"
-        return self.engine.share_batch(move(batch), DataPosition(loop, fetcher.fetched - len(fetcher.batches), done))
+        own, position = move(batch), DataPosition(loop, fetcher.fetched - len(fetcher.batches), done)
+        shared = self.engine.share_batch(own, position)
+        if self.mesh.pipeline_rank == 1 and self._compared[loop] < _COMPARED_BATCHES:
+            differs = validation.warn_of_dropped_data(fetcher.combined_loader.flattened, own, shared, self.mesh)
+            self._compared[loop] += _COMPARED_BATCHES if differs else 1
+        return shared
 
     def requeue_if_signalled(self) -> None:
         """SLURM's signal saves a checkpoint, which all ranks must do together, between two optimizer steps."""
@@ -221,4 +271,7 @@ class Session:
         finally:
             if "partitioned" in vars(self) and self.partitioned.runtime is not None:
                 self.partitioned.runtime.rest()
+                rank_zero_writes.watch(self._model, self.partitioned.mesh)
             distributed.unwatch()
+            if not distributed.usable:  # Its groups are closed.
+                lightning_compat.set_device_mesh(self._model, None)

@@ -155,8 +155,7 @@ class PipelineShardingStrategy(DDPStrategy):
         Args:
             device: Where the other ranks' weights are put. None: this rank's device.
         """
-        runtime = self._state.partitioned.runtime
-        return runtime.full_weights(torch.device(device or self.root_device)) if runtime else contextlib.nullcontext()
+        return self._state.full_weights(torch.device(device or self.root_device))
 
     def record_timeline(self, path: str | os.PathLike[str], step: int | None = None) -> None:
         """Time one optimizer step, and write a picture to `path`.svg and a Perfetto trace to `path`.json.
@@ -179,6 +178,12 @@ class PipelineShardingStrategy(DDPStrategy):
         if self._current is None:
             self._current = Session(self._options, self.lightning_module, self.num_processes, self.world_size)
         return self._current
+
+    @override
+    def connect(self, model: Any) -> None:
+        if model is not self.lightning_module:
+            self._current = None
+        super().connect(model)
 
     @property
     def _mesh(self) -> Mesh:
@@ -304,7 +309,10 @@ class PipelineShardingStrategy(DDPStrategy):
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._state.fitting.training_step(args)
+        output = self._state.fitting.training_step(args)
+        if self._state.hooks is not None:
+            self._state.hooks.after_training_step()
+        return output
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
@@ -366,7 +374,9 @@ class PipelineShardingStrategy(DDPStrategy):
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
         state = self._state
-        if (error := sys.exc_info()[1]) is not None and state.trainer.interrupted and self.world_size > 1:
+        if not state.reconnect():  # The model is whole, and Lightning's own methods will do.
+            return super().lightning_module_state_dict()
+        if (error := sys.exc_info()[1]) is not None and state.interrupted and self.world_size > 1:
             rank_zero_warn("No checkpoint is saved after an exception, because saving needs all ranks.")
             self.on_exception(error)
             self.teardown()  # Lightning does not get that far.
@@ -382,6 +392,9 @@ class PipelineShardingStrategy(DDPStrategy):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if not self._state.reconnect():
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
         extra = {"loss_scale": self._scale.state_dict()} if self._scale else {}
         self._checkpoints.save(checkpoint, filepath, self._mesh, self._checkpoint_plugin, storage_options, extra)
 

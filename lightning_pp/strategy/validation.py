@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_pp.distributed.collectives import all_agree, all_gather_values
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.engine.config import Options
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.strategy import lightning_compat
+from lightning_pp.tensors.fingerprint import fingerprint
 from lightning_pp.utils.profiling import Phase, phase
+from lightning_pp.utils.trees import leaves
 
 _STEPS: dict[str, tuple[str, ...]] = {
     "fit": ("training_step", "validation_step"),
@@ -134,6 +141,38 @@ def check_sampler(loader: Any, replicas: int, world_size: int) -> None:
             "data, so the rest would be left out. Leave the sampler to Lightning, or give it "
             "`num_replicas=trainer.strategy.data_parallel_size, rank=trainer.strategy.data_parallel_rank`."
         )
+
+
+def check_plain_parameters(model: nn.Module) -> None:
+    dtensors = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    for name in (name for name, parameter in model.named_parameters() if isinstance(parameter, dtensors)):
+        raise UnsupportedError(
+            f"`{name}` is a DTensor, as `fully_shard` and `parallelize_module` make them, but this strategy divides "
+            "the weights itself. Remove those calls, and save memory with `pipeline_parallel_size` and "
+            "`sharding_stage`; or keep them, and use Lightning's `ModelParallelStrategy`."
+        )
+
+
+def warn_of_dropped_data(loaders: Sequence[Any], own: Any, shared: Any, mesh: Mesh) -> bool:
+    """If an iterable dataset has given this rank another batch than the first rank's. Returns whether it has."""
+    if all(isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset) for loader in loaders):
+        return False
+    ours, theirs = ([_comparable(leaf) for leaf in leaves(batch, (Tensor, np.ndarray, str))] for batch in (own, shared))
+    if ours != theirs:
+        warnings.warn(
+            f"An iterable dataset gives ranks {mesh.pipeline_ranks[0]} and {mesh.rank} different batches, but they are "
+            "stages of one pipeline, which takes the first one's: the other ranks' data is dropped. If the dataset "
+            "divides itself by the global rank, use `trainer.strategy.data_parallel_rank` and `data_parallel_size` "
+            "instead. If it only shuffles or augments differently on each rank, nothing is lost.",
+            stacklevel=1,
+        )
+    return ours != theirs
+
+
+def _comparable(leaf: Any) -> object:
+    if isinstance(leaf, Tensor):
+        return fingerprint(leaf) if type(leaf) is Tensor and leaf.layout == torch.strided else None
+    return leaf if isinstance(leaf, str) else str(leaf)
 
 
 def check_parameters(model: nn.Module, optimizer: Optimizer) -> None:

@@ -6,11 +6,12 @@ error, by four rules:
     write into a placeholder      nothing happens: the owner makes the same write for real
     compute from a placeholder    the result is a placeholder with the same label
     write that into a real tensor the tensor, and all that share its memory, become placeholders (contagion)
-    read a value                  PipelineError
+    read a value                  in a hook, it is fetched (see `history`); elsewhere, PipelineError
 
 So whatever is real on a rank is also up to date there, and an average of the weights is divided as the weights are.
 """
 
+import contextlib
 import copy
 import sys
 import threading
@@ -19,12 +20,13 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.tensors import swap
+from lightning_pp.tensors import history, swap
 from lightning_pp.tensors.meta_ops import EXPOSES_MEMORY, READS_VALUES, TensorMeta, infer, meta_of, written_by
 from lightning_pp.tensors.storageless import Args, Func, Kwargs, StoragelessTensor, Types
 from lightning_pp.tensors.swap import alias, overlap, unobserved
@@ -36,10 +38,11 @@ from lightning_pp.utils.torch_compat import (
     schema_of,
     storage_id,
 )
-from lightning_pp.utils.trees import tensors_in
+from lightning_pp.utils.trees import map_leaves, tensors_in
 
 _REMEDY = "it lives on another rank; enter `with trainer.strategy.full_weights():` on all ranks"
-_READS = READS_VALUES | EXPOSES_MEMORY | {"backward"}
+_FETCHES = READS_VALUES | {"numpy", "__array__"}
+_READS = EXPOSES_MEMORY | {"backward"}
 # These take only a dtype and a device from the tensor that they are called on.
 _FACTORIES = frozenset(["new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros"])
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -76,7 +79,12 @@ class Placeholder(StoragelessTensor):
     @property
     def is_meta(self) -> bool:  # type: ignore[override]
         # The initialisers that read what they have drawn skip meta tensors, and have no other hook.
-        return sys._getframe(1).f_globals.get("__name__") == nn.init.__name__
+        if (caller := sys._getframe(1)).f_globals.get("__name__") != nn.init.__name__:
+            return False
+        code = caller.f_code
+        arguments = {name: caller.f_locals[name] for name in code.co_varnames[: code.co_argcount]}
+        _draw(caller.f_globals[code.co_name], (), arguments, self)
+        return True
 
     @property
     def is_cuda(self) -> bool:  # type: ignore[override]
@@ -88,11 +96,14 @@ class Placeholder(StoragelessTensor):
 
     def __format__(self, format_spec: str) -> str:
         if format_spec:
-            raise _unreadable(self.label, "Formatting")
+            return format(value_of(self, "Formatting"), format_spec)
         return repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise _unreadable(self.label, "Saving")
+        value = value_of(self, "Saving")
+        return (nn.Parameter(value, self.requires_grad) if isinstance(self, nn.Parameter) else value).__reduce_ex__(
+            protocol
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Placeholder":
         with unobserved():
@@ -107,6 +118,9 @@ class Placeholder(StoragelessTensor):
             return NotImplemented
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
+        if name in _FETCHES:
+            args = map_leaves(args, Placeholder, lambda tensor: value_of(tensor, f"`{name}`"))
+            return _read_only(func(*args, **kwargs))
         if name in _READS or func is torch.autograd.grad:
             raise _unreadable(cls.first_in(args, kwargs).label, f"`{name}`")
         with DisableTorchFunctionSubclass():
@@ -143,6 +157,13 @@ def is_placeholder(tensor: object) -> bool:
     return isinstance(tensor, Placeholder)
 
 
+def value_of(tensor: Any, action: str) -> Tensor:
+    """A copy of a placeholder's value, which `action` needs."""
+    if (value := history.read(tensor)) is None:
+        raise _unreadable(tensor.label, action)
+    return value
+
+
 def drop(
     tensor: Tensor, name: str, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None
 ) -> None:
@@ -154,6 +175,7 @@ def drop(
         if isinstance(tensor, Placeholder) and (layout.dtype, torch.device(device)) == (tensor.dtype, tensor.device):
             tensor._pp_label = name
         else:
+            history.forget(tensor)
             _vacate(tensor, layout, torch.device(device), name)
 
 
@@ -162,6 +184,7 @@ def fill(tensor: Tensor, value: Tensor) -> None:
     if isinstance(value, Placeholder):
         raise _unreadable(value.label, "Filling a weight")
     with unobserved():
+        history.forget(tensor)
         swap.unmask(tensor, alias(value))
 
 
@@ -200,10 +223,14 @@ def _run(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     if "c10d" in func.namespace:
         raise _unreadable(source.label, "A collective")
     inferred = infer(func, args, kwargs)
+    inputs, written = tensors_in((args, kwargs)), written_by(func, args, kwargs)
     if inferred is None:
-        raise _unreadable(source.label, f"`{func.overloadpacket.__name__}`")
-    inputs = tensors_in((args, kwargs))
-    for target, layout in zip(written_by(func, args, kwargs), inferred.written, strict=True):
+        action = f"`{func.overloadpacket.__name__}`"
+        if any(map(is_placeholder, written)):
+            raise _unreadable(source.label, action)
+        args, kwargs = map_leaves((args, kwargs), Placeholder, lambda tensor: value_of(tensor, action))
+        return func(*args, **kwargs)
+    for target, layout in zip(written, inferred.written, strict=True):
         if isinstance(target, Placeholder) and not target._pp_neighbours and layout == meta_of(target):
             continue
         if _calls.writes is None:
@@ -217,11 +244,39 @@ def _run(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
             made._pp_neighbours = source._pp_neighbours
         return made
 
-    if not func.is_view:
-        return inferred.rebuild(inputs, wrap)
     # autograd shares a version counter between a view and its base, so both must be of the same kind.
-    with torch.inference_mode(source.is_inference()):
-        return inferred.rebuild(inputs, wrap)
+    with torch.inference_mode(source.is_inference()) if func.is_view else contextlib.nullcontext():
+        result = inferred.rebuild(inputs, wrap)
+    filled = None
+    if torch.Tag.nondeterministic_seeded in func.tags:
+        _draw(func, args, kwargs, filled := args[0] if len(inputs) == 1 and written else None)
+    if filled is None:
+        history.note(func, args, kwargs, result, written)
+    return result
+
+
+def _draw(function: Func, args: Args, kwargs: Kwargs, target: Tensor | None) -> None:
+    """Move the generator on as the owner's call does, or the next layer would draw the same numbers as this one."""
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        if not is_placeholder(tensor):
+            return tensor.clone()
+        return torch.ones_like(
+            torch.empty_strided(tensor.shape, tensor.stride(), device="meta"), dtype=tensor.dtype, device=tensor.device
+        )
+
+    with unobserved():
+        args, kwargs = map_leaves((args, kwargs), Tensor, stand_in)
+        drawn = function(*args, **kwargs)
+        if target is not None:
+            history.note(torch.ops.aten.copy_.default, (target, drawn), {}, target, [target])
+
+
+def _read_only(value: Any) -> Any:
+    """An array of fetched values is a copy, so a write into it would be lost."""
+    if isinstance(value, np.ndarray):
+        value.flags.writeable = False
+    return value
 
 
 @cache
@@ -295,6 +350,7 @@ def _set_data(target: Placeholder, value: Tensor) -> None:
         raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
     with unobserved():
         device = target.device if value.device.type == "meta" else value.device
+        history.note_assignment(target, value)
         _SET_DATA(target, _make(meta_of(value), device, target.label))
 
 

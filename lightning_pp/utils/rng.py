@@ -1,4 +1,4 @@
-"""Random numbers. Python's and NumPy's must agree on the ranks of a pipeline, and torch's must differ."""
+"""Random numbers. In a pipeline's steps, Python's and NumPy's must agree between the ranks, and torch's must differ."""
 
 from __future__ import annotations
 
@@ -50,6 +50,10 @@ class PrivateDraws:
 def _generators(device: torch.device) -> list[torch.Generator]:
     on_device = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
     return [torch.default_generator, *on_device]
+
+
+def torch_seeds(device: torch.device) -> list[int]:
+    return [generator.initial_seed() for generator in _generators(device)]
 
 
 def torch_states(device: torch.device) -> list[bytes]:

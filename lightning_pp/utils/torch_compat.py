@@ -80,6 +80,7 @@ own_modules: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_m
 
 # Names that are patched, or looked for in `vars`.
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
+FILE_WRITER = "_open_zipfile_writer_file"  # In `torch.serialization`: the context in which `save` has a file open.
 MAKE_SUBCLASS = "_make_subclass"
 IS_PARAMETER = "_is_param"  # What `isinstance(tensor, nn.Parameter)` asks of other classes.
 DATA_TYPE_CHECK = "_has_compatible_shallow_copy_type"  # The one operator that `tensor.data = value` calls.

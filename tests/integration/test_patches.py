@@ -1,5 +1,6 @@
 """Importing the package patches nothing, a fit leaves no patch behind, and the manual lists them all."""
 
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -54,6 +55,7 @@ def changes_by_a_fit():
     before, _ = scope["functions"]()
     during = []
     fit(callbacks=[LambdaCallback(on_train_epoch_end=lambda *_: during.extend(scope["changes"](before)))])
+    gc.collect()  # One patch lasts as long as the divided model.
     return during, scope["changes"](before)
 
 

@@ -233,3 +233,21 @@ def test_a_metrics_value_from_the_states_of_its_batches():
     assert compat.batch_value(metric) is values[0] and compat.batch_state(metric) is None
     assert compat.compute_from(metric, states) == torchmetrics.functional.f1_score(predictions, targets, "binary")
     assert compat.compute_from(metric, states[:1]) == values[0]
+
+
+def test_the_users_hooks_are_found_and_surrounded(model, package):
+    seen = []
+
+    @contextlib.contextmanager
+    def around(*hook):
+        seen.append(hook)
+        yield
+
+    model.on_train_epoch_end = lambda: model.log("value", 1.0)
+    trainer = make_trainer(model, callbacks=[package.callbacks.LambdaCallback(on_train_end=lambda *_: None)])
+    trainer.strategy.connect(model)
+    hooks = compat.users_hooks(trainer)
+    assert hooks == [("module", "on_train_epoch_end"), ("callbacks", "on_train_end")]
+    with compat.surround_hooks(trainer, around, lambda value: value + 1):
+        trainer.fit(model, DataLoader(torch.ones(2, 1)))
+    assert set(hooks) < set(seen) and trainer.callback_metrics["value"] == 2

@@ -339,3 +339,10 @@ def test_an_unsafe_view_of_a_leaf_shares_its_memory_and_may_be_changed():
     leaf.data = torch.empty_like(leaf)
     view.mul_(3).sum().backward()
     assert view.unique().tolist() == leaf.grad.unique().tolist() == [3]
+
+
+def test_save_opens_its_file_with_this_class(tmp_path, monkeypatch):
+    plain, opened = getattr(torch.serialization, compat.FILE_WRITER), []
+    monkeypatch.setattr(torch.serialization, compat.FILE_WRITER, lambda name: opened.append(name) or plain(name))
+    torch.save(1, path := str(tmp_path / "file.pt"))
+    assert opened == [path]

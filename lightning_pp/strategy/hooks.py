@@ -1,0 +1,87 @@
+"""What surrounds the user's hooks under a pipeline: they can read any weight, and all ranks draw the same numbers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from lightning_pp.distributed.collectives import all_gather_values
+from lightning_pp.engine.engine import Engine
+from lightning_pp.engine.weight_reader import WeightReader
+from lightning_pp.pipeline.broadcast import broadcast
+from lightning_pp.strategy import lightning_compat
+from lightning_pp.tensors.held import HeldTensors
+from lightning_pp.tensors.placeholder import is_placeholder, value_of
+from lightning_pp.utils import rng
+from lightning_pp.utils.patching import Patches
+
+# Not all ranks call these together, or the weights are not in their places then.
+_UNSHARED = ("exception", "_checkpoint", "_batch_transfer", "on_fit_end", "on_before_backward")
+
+
+def held_tensors(model: Any, trainer: Any) -> HeldTensors:
+    """Those of the module, and of the Trainer's callbacks."""
+
+    def roots() -> dict[str, object]:
+        found, seen = {"self": model}, Counter[str]()
+        for callback in trainer.callbacks if trainer is not None else ():
+            name = type(callback).__name__
+            found[f"{name}[{seen[name]}]" if seen[name] else name] = callback
+            seen[name] += 1
+        return found
+
+    package = lightning_compat.package_of(model)
+    return HeldTensors(roots, (package.Trainer, package.loggers.Logger, package.LightningDataModule, DeviceMesh))
+
+
+class Hooks:
+    """For one run. Making it is collective."""
+
+    def __init__(self, trainer: Any, engine: Engine) -> None:
+        self._trainer, self._mesh, self._transport = trainer, engine.mesh, engine.runtime.transport
+        self._reader = WeightReader(engine.model, self._transport, held_tensors(engine.model.module, trainer))
+        own = [hook for hook in lightning_compat.users_hooks(trainer) if not hook[1].endswith(_UNSHARED)]
+        self._hooks = {hook for hooks in all_gather_values(own, self._mesh.world_host) for hook in hooks}
+
+    def install(self) -> Patches:
+        return lightning_compat.surround_hooks(self._trainer, self._around, self._logged)
+
+    @contextlib.contextmanager
+    def _around(self, owner: str, hook: str) -> Iterator[None]:
+        if (owner, hook) not in self._hooks or self._reader.is_open:
+            yield
+            return
+        self._follow(broadcast(self._transport, None, self._generators(), self._mesh.device)[1])
+        with self._reader.during(hook):
+            yield
+
+    def _logged(self, value: Any) -> Any:
+        return value_of(value, "`self.log`") if isinstance(value, Tensor) and is_placeholder(value) else value
+
+    # In steps only rank 0 draws from the user's generators. Ranks that have its seeds catch up with it before a hook,
+    # as DDP's ranks, which all draw, stay in step.
+
+    def after_training_step(self) -> None:
+        """Replicas cannot meet before a hook: rank 0's progress bar may be waiting for them in an earlier one."""
+        mesh = self._mesh
+        if self._hooks and mesh.pipeline_rank == 0 and mesh.replica_count > 1:
+            parts = self._generators()
+            data = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
+            dist.broadcast(data, group=mesh.replicas_host, group_src=0)
+            self._follow([part.numpy().tobytes() for part in data.split([len(part) for part in parts])])
+
+    def _generators(self) -> list[bytes]:
+        """Their seeds, and then their states."""
+        seeds = b"".join(seed.to_bytes(8, "little") for seed in rng.torch_seeds(self._mesh.device))
+        return [seeds, *rng.torch_states(self._mesh.device)]
+
+    def _follow(self, theirs: list[bytes]) -> None:
+        if (own := self._generators()) != theirs and own[0] == theirs[0]:
+            rng.set_torch_states(theirs[1:], self._mesh.device)

@@ -1,0 +1,176 @@
+"""Hooks that read weights, and averages of them, which live on other ranks."""
+
+import copy
+import time
+from functools import partial
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_pp import UnsupportedError
+from tests.utils.harness import launch
+from tests.utils.models import Stack, regression
+from tests.utils.stock import assert_like_stock, rows
+from tests.utils.training import fit
+
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
+
+def stacked_norms(model):
+    return torch.stack([parameter.detach().norm() for parameter in model.parameters()]).norm()
+
+
+def summed_items(model):
+    return sum(parameter.data.norm(2).item() ** 2 for parameter in model.parameters()) ** 0.5
+
+
+def summed_in_place(model):
+    total = torch.zeros(())
+    for parameter in model.parameters():
+        total += parameter.detach().square().sum()
+    return total.sqrt()
+
+
+def filled_by_index(model):
+    peaks = torch.zeros(len(list(model.parameters())))
+    for index, parameter in enumerate(model.parameters()):
+        peaks[index] = parameter.detach().abs().max()
+    return peaks.mean()
+
+
+def as_one_vector(model):
+    return nn.utils.parameters_to_vector(model.parameters()).double().std().float()
+
+
+def by_torchs_total_norm(model):
+    return nn.utils.get_total_norm(list(model.parameters()), foreach=True)
+
+
+def through_numpy(model):
+    return float(sum(value.numpy().sum() for value in model.state_dict().values()))
+
+
+def selected_by_value(model):
+    return model.head.weight[model.head.weight > 0].sum() + model.first.weight[model.first.weight > 0].sum()
+
+
+def formatted(model):
+    return float(f"{model.head.weight.norm():.3f}") + float(f"{model.first.weight.norm():.3f}")
+
+
+def after_a_write(model):
+    time.sleep(0.05 * dist.get_rank())
+    for parameter in model.parameters():
+        parameter.data.mul_(0.9)
+    return stacked_norms(model)
+
+
+STATISTICS = [
+    *(stacked_norms, summed_items, summed_in_place, filled_by_index, as_one_vector, by_torchs_total_norm),
+    *(through_numpy, selected_by_value, formatted),
+]
+
+
+class Logging(Stack):
+    def __init__(self, hook, statistics):
+        super().__init__()
+        setattr(self, hook, lambda *_: self.log_dict({each.__name__: each(self) for each in statistics}))
+
+    def on_train_end(self):
+        self.notes.append(dict(self.trainer.callback_metrics))
+
+
+@pytest.mark.parametrize(
+    ("hook", "statistics"),
+    [
+        ("on_train_batch_end", STATISTICS),
+        ("on_before_optimizer_step", [stacked_norms, summed_items]),
+        ("on_train_epoch_end", [after_a_write]),
+    ],
+)
+def test_statistics_of_the_weights_are_logged(hook, statistics):
+    (logged,) = assert_like_stock(partial(Logging, hook, statistics), rows, max_epochs=1)
+    assert len(logged) == len(statistics)
+
+
+class Keeping(Stack):
+    """Reads in one hook what it has computed in another, and changes the weights in a third."""
+
+    def on_train_start(self):
+        self.initial, self.norms = [parameter.detach().clone() for parameter in self.parameters()], []
+
+    def on_train_batch_start(self, *_):
+        self.head.weight.data.clamp_(-0.3, 0.3)
+
+    def on_train_batch_end(self, *_):
+        self.norms.append(stacked_norms(self))
+
+    def on_train_end(self):
+        moved = sum((now.detach() - old).norm() for now, old in zip(self.parameters(), self.initial, strict=True))
+        self.notes += [torch.stack(self.norms), torch.tensor(moved.item())]
+
+
+def test_what_a_hook_keeps_is_read_in_a_later_one():
+    assert_like_stock(Keeping, rows, max_epochs=1)
+
+
+class Average(pl.Callback):
+    def on_fit_start(self, trainer, module):
+        self.network = copy.deepcopy(nn.Sequential(module.first, *module.layers, module.head)).requires_grad_(False)
+        self.shadow = {name: parameter.detach().clone() for name, parameter in module.named_parameters()}
+
+    @torch.no_grad()
+    def on_train_batch_end(self, trainer, module, *_):
+        for average, (name, parameter) in zip(self.network.parameters(), module.named_parameters(), strict=True):
+            average.lerp_(parameter, 0.3)
+            self.shadow[name] = 0.5 * self.shadow[name] + 0.5 * parameter
+        module.notes.append(torch.tensor(sum(value.sum() for value in self.shadow.values()).item()))
+
+    def on_train_epoch_end(self, trainer, module):
+        x = torch.linspace(-1, 1, 16).view(2, 8)
+        module.notes.append(torch.tensor(self.network(x).tolist()))
+        with getattr(trainer.strategy, "full_weights", torch.no_grad)():
+            module.notes += [self.network(x), {name: value.clone() for name, value in self.shadow.items()}]
+        if trainer.is_global_zero:
+            torch.save(self.network.state_dict(), "average.pt")
+        trainer.save_checkpoint("all.ckpt")
+        module.notes += [dict(torch.load("average.pt")), torch.load("all.ckpt")["callbacks"]["Average"]]
+
+    def state_dict(self):
+        return dict(self.network.state_dict())
+
+
+def average():
+    return [Average()]
+
+
+def test_a_callbacks_average_is_evaluated_and_saved():
+    assert_like_stock(Stack, rows, callbacks=average, max_epochs=2)
+
+
+def read_on_one_rank(reader):
+    model, seen = Stack(), []
+    model.on_train_epoch_end = lambda: seen.append(stacked_norms(model).item()) if dist.get_rank() == reader else None
+    with fit(model, regression(), {"pipeline_parallel_size": 2}).strategy.full_weights():
+        assert seen == pytest.approx([stacked_norms(model).item()] * (dist.get_rank() == reader))
+
+
+@pytest.mark.parametrize(("ranks", "reader"), [(2, 0), (4, 3)])
+def test_one_rank_alone_reads(ranks, reader):
+    launch(ranks, read_on_one_rank, reader)
+
+
+def read_and_then_write():
+    model = Stack()
+    model.on_train_batch_end = lambda *_: [
+        p.data.div_(p.norm().item()) for p in (model.first.weight, model.head.weight)
+    ]
+    with pytest.raises(UnsupportedError, match=r"`on_train_batch_end` reads `self\.\w+\.weight`.*full_weights"):
+        fit(model, regression(), {"pipeline_parallel_size": 2})
+
+
+def test_a_write_after_a_read_is_refused():
+    launch(2, read_and_then_write)
