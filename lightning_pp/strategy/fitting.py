@@ -89,7 +89,8 @@ class Fitting:
                 "The batch was computed from trainable weights before the step, so its gradient would be lost. "
                 "Move that computation into `training_step`."
             )
-        engine.broadcast_buffers()
+        if index % accumulation == 0:  # DDP sends none while it accumulates.
+            engine.broadcast_buffers()
         if not cutting.train(work, count, settings) and not self.overlap.train(work, settings):
             self._ahead.clear()
             self.overlap.train(work[:1], settings._replace(last=not lightning_compat.accumulating(trainer)))
