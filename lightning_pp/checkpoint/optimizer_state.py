@@ -15,7 +15,9 @@ from lightning_pp.checkpoint.lazy_tensor import LazyTensor
 from lightning_pp.checkpoint.sharded_tensor import PartReport, locate_parts
 from lightning_pp.errors import CheckpointError
 from lightning_pp.sharding.param_shard import SCALAR_STATE, ParamShard, ParamState
+from lightning_pp.sharding.groups import nested
 from lightning_pp.utils import trees
+from lightning_pp.utils.torch_compat import has_state_dict_hooks
 
 _ELEMENTWISE = {"exp_avg", "exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "sum"}
 _SCHEDULER_SETTINGS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
@@ -104,7 +106,8 @@ def restore_settings(saved: dict[str, Any], optimizer: Optimizer) -> None:
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         group.update(copy.deepcopy({key: value for key, value in saved_group.items() if key != "params"}))
     # As in `load_state_dict`, this lets the optimizer enforce its own settings, such as AdamW's decoupled decay.
-    optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
+    for each in filter(has_state_dict_hooks, nested(optimizer)):
+        each.__setstate__({"state": each.state, "param_groups": each.param_groups})
 
 
 class SavedStates:

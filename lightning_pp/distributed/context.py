@@ -71,18 +71,20 @@ class DistributedContext:
             mesh = self._meshes[key] = Mesh(pipeline_size, self.device, shard_count=shard_count, timeout=self.timeout)
             if pipeline_size not in self._transports:
                 self._transports[pipeline_size] = connect(mesh)
-                self._meetings[pipeline_size] = mesh.new_group(mesh.pipelines, host=True)
+            for members in [mesh.pipelines] + [[list(range(mesh.world_size))]] * (shard_count > 1):
+                if len(members[0]) not in self._meetings:  # They are known by their size.
+                    self._meetings[len(members[0])] = mesh.new_group(members, host=True)
         return self._meshes[key]
 
     def transport(self, mesh: Mesh) -> Transport:
         return self._transports[mesh.pipeline_size]
 
-    def checked_barrier(self, mesh: Mesh, what: str, remedy: str) -> None:
+    def checked_barrier(self, mesh: Mesh, what: str, remedy: str, *, whole_world: bool = False) -> None:
         """Wait for the ranks of this pipeline to come to the same call, which users may make on one alone.
 
         A rank that is busy, for instance saving the model, is waited for until the time-out.
         """
-        needs = f"Rank {mesh.rank} came to {what}, which needs all ranks of its pipeline"
+        needs = f"Rank {mesh.rank} came to {what}, which needs all ranks{'' if whole_world else ' of its pipeline'}"
         started, idle = time.monotonic(), 0
 
         def overdue() -> None:
@@ -96,7 +98,8 @@ class DistributedContext:
         try:
             if not self.usable:
                 raise RuntimeError("the ranks are no longer connected")
-            same = all_agree_patiently(what, self._meetings[mesh.pipeline_size], _ROLL_CALL, overdue)
+            group = self._meetings[mesh.world_size if whole_world else mesh.pipeline_size]
+            same = all_agree_patiently(what, group, _ROLL_CALL, overdue)
         except RuntimeError as error:
             raise PipelineError(
                 f"{needs}, and the others did not come within {time.monotonic() - started:.0f} s. {remedy} ({error})"

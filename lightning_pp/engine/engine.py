@@ -128,6 +128,7 @@ class Engine:
         if needs_plan or self.runtime.has_full_weights:
             self.runtime.prepare_training()
         early = settings.last and self.phase is not GradientPhase.REDUCING and self._replicas_run_alike(most)
+        model.tied_weights.begin_batch()
         try:
             with self._own_stream(), self.runtime.batch(settings.context):
                 if self._session is not None and (needs_plan or model.optimizer is None):
@@ -137,6 +138,7 @@ class Engine:
                 if (first := len(outputs)) < most:
                     outputs += self._run_plan(microbatches[first:], first, most - first, sink, settings.context)
             optimizer = model.start_optimizer(settings.optimizer)
+            model.tied_weights.end_batch()
             if settings.last:
                 model.tied_weights.return_gradients(optimizer.add)  # type: ignore[arg-type]
             optimizer.end_batch()
@@ -270,7 +272,10 @@ class Engine:
             profile, output = self._profile(microbatch, GradientSink(model), world)
         gradients = model.take_gradients()
         # All replicas must choose alike, so the count is the options' and not this batch's.
-        model.move(self._make_plan(profile, max(model.dims.microbatches(self._options), 2), None), gradients, sums)
+        count = max(model.dims.microbatches(self._options), 2)
+        if not model.may_move(placement := self._make_plan(profile, count, None)):
+            placement = self._make_plan(profile, count, model.placement)
+        model.move(placement, gradients, sums)
         sink, optimizer = self._begin_batch(settings, reduce_early), model.start_optimizer(settings.optimizer)
         if self._lockstep.binding:
             optimizer.take_sums(sums)
@@ -348,6 +353,11 @@ class Engine:
                 self._run_way_back(BatchState([run], [factor]), Lockstep(None))
 
         return run.output, backward
+
+    def take_up(self, optimizer: Optimizer) -> None:
+        """Follow the user's changes to the optimizer. With new parameters, the step is profiled again."""
+        if self.model.take_up(optimizer, has_gradients=self.phase is not GradientPhase.EMPTY):
+            self._eval_profiles, self.plan = {}, None
 
     def watch_blocks(self, blocks: frozenset[int]) -> None:
         """Trace these blocks in training steps, for their watchers' sake. The step is profiled again."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -24,13 +24,17 @@ class GradientSink(Sink):
         self._model, self._receiver, self._last = model, receiver, last
         self._indices = {chunk: index for index, chunk in enumerate(model.chunks())}
 
+    @contextlib.contextmanager
     def backward_pass(
         self, chunks: Sequence[int] = (), final: bool = False, expected: Sequence[Tensor] | None = None
-    ) -> contextlib.AbstractContextManager[None]:
-        if self._receiver is None:
-            return contextlib.nullcontext()
-        indices = [self._indices[chunk] for chunk in chunks]
-        return self._receiver.backward_pass(indices, last=final and self._last, expected=expected)
+    ) -> Iterator[None]:
+        with self._model.tied_weights.backward_pass():
+            if self._receiver is None:
+                yield
+                return
+            indices = [self._indices[chunk] for chunk in chunks]
+            with self._receiver.backward_pass(indices, last=final and self._last, expected=expected):
+                yield
 
     @torch.no_grad()
     def take_product(self, product: Product) -> bool:
@@ -41,5 +45,5 @@ class GradientSink(Sink):
         self._receiver.add_product(product.weight, product.output_grad.t(), product.inputs)
         return True
 
-    def after_backward(self) -> None:
-        self._model.tied_weights.collect()
+    def after_backward(self, microbatch: int) -> None:
+        self._model.tied_weights.collect(microbatch)

@@ -17,17 +17,23 @@ from lightning_pp.engine.config import Options
 from lightning_pp.engine.parallel_dims import ParallelDims
 from lightning_pp.engine.runtime import RankRuntime
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.partition import redistribute
-from lightning_pp.partition.placement import Placement, place
+from lightning_pp.partition import belongings, redistribute
+from lightning_pp.partition.placement import Placement, extend, place
 from lightning_pp.partition.tied_weights import TiedWeights
 from lightning_pp.pipeline.timeline import Timeline
+from lightning_pp.sharding.groups import listed, state_tables
 from lightning_pp.sharding.optimizer import ShardedOptimizer
 from lightning_pp.sharding.param_shard import StateReader
+from lightning_pp.sharding.refusals import check_parameters
 from lightning_pp.tensors.placeholder import drop, is_placeholder, protect, unprotect
 from lightning_pp.utils.dtypes import HALF
 from lightning_pp.utils.profiling import logger
 
 _ATTRIBUTE = "_lightning_pp_split"
+_ON_ALL_RANKS = (
+    "Make it in a hook, on every rank, and test for rank 0 afterwards. One rank alone can read a gradient's norms in "
+    "`on_before_optimizer_step`."
+)
 
 
 class PartitionedModel:
@@ -57,11 +63,15 @@ class PartitionedModel:
         self.masters: dict[str, Tensor] = {}
         self.saved_state: StateReader | None = None
         self.runtime: RankRuntime | None = None
+        self._users_optimizer: Optimizer | None = None
         redistribute.check_same_model(model, mesh.world_host)
         self.model_blocks = dims.model_blocks(model, options)
         self.placement = place(self.model_blocks, dims.candidates[0].ranks, options.split_points or ())
         if (previous := PartitionedModel.of(model)) is not None:
             previous._dissolve()
+        self._views = belongings.WeightViews(self.model_blocks, mesh)
+        if any(weight.everywhere for weight in self.model_blocks.weights):
+            self.placement = place(self.model_blocks, dims.candidates[0].ranks, options.split_points or ())
         if deferred is not None:
             deferred.materialize(redistribute.held_by(self.model_blocks, self.placement, mesh.pipeline_rank))
             for weight in self.model_blocks.weights:
@@ -163,6 +173,7 @@ class PartitionedModel:
             name = names[id(parameter)]
             gradients[name] = gradients[name] + gradient if name in gradients else gradient.to_dense()
 
+        self.tied_weights.end_batch()
         for parameter in self.parameters().values():
             if parameter.grad is not None:
                 keep(parameter, parameter.grad)
@@ -170,22 +181,81 @@ class PartitionedModel:
         self.tied_weights.return_gradients(keep)
         return gradients
 
+    def may_move(self, placement: Placement) -> bool:
+        """The weights stay if the user has copies of them, which could not follow. Collective."""
+        return not belongings.would_strand_copies(
+            self.model_blocks, self.placement, placement, self.mesh, self._states()
+        )
+
+    def _states(self) -> belongings.States:
+        return [table.state for table in state_tables(self._users_optimizer)] if self._users_optimizer else []
+
     def move(self, placement: Placement, *gradients: dict[str, Tensor]) -> None:
         """Take up another placement, with the gradients so far. Only before there is an optimizer."""
         redistribute.migrate(self.model_blocks, self.placement, placement, self.mesh, *gradients, self.masters)
+        belongings.move_states(self.model_blocks, self.placement, placement, self.mesh, self._states())
         self._adopt(placement)
+        self.tied_weights.begin_batch()
         logger.debug("Placement: chunks on ranks %s, blocks in chunks %s.", placement.ranks, placement.chunk_of)
 
+    def take_up(self, optimizer: Optimizer, *, has_gradients: bool = False) -> bool:
+        """Train with this optimizer from now on. Returns whether it has new parameters. Collective."""
+        self._views.check_trainable()
+        if self._users_optimizer not in (None, optimizer):
+            self.saved_state = None
+        self._users_optimizer, sharded = optimizer, self.optimizer
+        unknown = listed(optimizer).keys() - {id(weight.tensor) for weight in self.model_blocks.weights}
+        if unknown:
+            self._add_parameters(optimizer)
+        if sharded is None or sharded.optimizer is optimizer:
+            return bool(unknown)
+        if sharded.suits(optimizer):
+            sharded.use(optimizer)
+        elif has_gradients:
+            raise UnsupportedError(
+                f"The new {type(optimizer).__name__} needs whole tensors, but the gradients so far are in slices. "
+                "Replace the optimizer between two updates, or use `sharding_layout='parameter'`."
+            )
+        else:
+            self.stop_optimizer(widen=False, keep_state=True)
+            self.start_optimizer(optimizer)
+        return bool(unknown)
+
+    def _add_parameters(self, optimizer: Optimizer) -> None:
+        check_parameters(self.module, optimizer)
+        redistribute.check_same_model(self.module, self.mesh.world_host)
+        self.return_tied_gradients()
+        new = self.model_blocks.add_new_parameters()
+        placement = extend(self.placement, new)
+        for name in redistribute.distribute_last(self.model_blocks, placement, self.mesh, len(new)):
+            raise UnsupportedError(
+                f"The new parameter `{name}` has values on no rank. Make it inside `trainer.strategy.full_weights()`."
+            )
+        self._adopt(placement)
+        if self.optimizer is not None:
+            self.optimizer.own(self.owned(), self.tied_weights.lent)
+
+    def return_tied_gradients(self) -> None:
+        """Between two batches: give the owners what they would get with the window's last. Collective."""
+        if self.optimizer is not None:
+            self.tied_weights.return_gradients(self.optimizer.add)  # type: ignore[arg-type]
+
+    def _meet(self, what: str, *, across_replicas: bool) -> None:
+        if across_replicas or self.mesh.pipeline_size > 1:
+            self.distributed.checked_barrier(self.mesh, what, _ON_ALL_RANKS, whole_world=across_replicas)
+
     def start_optimizer(self, optimizer: Optimizer) -> ShardedOptimizer:
+        """With the one that was last taken up, if any."""
         if self.optimizer is None:
             self.optimizer = ShardedOptimizer(
-                optimizer,
+                self._users_optimizer or optimizer,
                 chunks=self.owned(),
                 late=self.tied_weights.lent,
                 masters=self.masters,
                 mesh=self.mesh,
                 config=self.options,
                 model=self.module,
+                meet=self._meet,
             )
             self.masters = {}
         if self.saved_state is not None:
@@ -193,11 +263,11 @@ class PartitionedModel:
             self.optimizer.load_state(reader)
         return self.optimizer
 
-    def stop_optimizer(self, *, widen: bool) -> None:
+    def stop_optimizer(self, *, widen: bool, keep_state: bool = False) -> None:
         """Keep the master weights for the next optimizer: aside or, with `widen`, as the parameters' own values."""
         if self.optimizer is not None:
             self.masters = self.optimizer.full_masters() if self.distributed.usable else {}
-            self.optimizer.close()
+            self.optimizer.close(keep_state=keep_state)
             self.optimizer = None
         self.saved_state = None
         for name, parameter in self.parameters().items() if widen else ():
@@ -212,4 +282,4 @@ class PartitionedModel:
         for index, weight in enumerate(self.model_blocks.weights):
             unprotect(weight.tensor)
             if self.placement.owner(index) != self.mesh.pipeline_rank and weight.is_parameter:
-                drop(weight.tensor, weight.name)
+                redistribute.drop_weight(weight.tensor, weight.name)

@@ -248,7 +248,9 @@ class Snapshot:
         self._seen[id(value)] = value
         if isinstance(value, nn.Module):
             self._enter_module(value, name, owned)
-        elif isinstance(value, (dict, Fields)):
+        elif isinstance(value, Fields) or (
+            isinstance(value, dict) and not type(value).__module__.startswith(_FOREIGN[0])
+        ):
             self._enter_mapping(Location(value, name, owned, depth))
         elif isinstance(value, (list, tuple, deque, set)):
             if not isinstance(value, tuple):

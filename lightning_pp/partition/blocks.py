@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ class Weight:
     blocks: list[int]
     home: int
     is_parameter: bool
+    everywhere: bool = False  # The model keeps a view of it, which any rank may read.
 
 
 class ModelBlocks:
@@ -70,6 +71,22 @@ class ModelBlocks:
         for weight in self.weights:
             if not weight.is_parameter:
                 weight.tensor = self.model.get_buffer(weight.name)
+
+    def add_new_parameters(self) -> list[Weight]:
+        """Append the parameters that the model has gained. Those that it has lost keep their indices."""
+        known, current = {id(weight.tensor) for weight in self.weights}, set(map(id, self.model.parameters()))
+        for index, weight in enumerate(self.weights):
+            if weight.is_parameter and id(weight.tensor) not in current:
+                weight.name = f"removed parameter {index}"
+        new = [weight for weight in self._find_weights() if weight.is_parameter and id(weight.tensor) not in known]
+        for weight in new:
+            weight.home = max(weight.home, 0)
+        self.weights += new
+        return new
+
+    def hold_everywhere(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            self.weights[index].everywhere = True
 
     def _walk(self) -> None:
         self.blocks: list[Part] = []
@@ -131,7 +148,7 @@ class ModelBlocks:
                     weight.home = weight.blocks[0]
         for _, module in self.shells:
             for parameter in module.parameters(recurse=False):
-                if (weight := weights[id(parameter)]).home < 0:
+                if (weight := weights.get(id(parameter))) and weight.home < 0:
                     weight.home = max(min(self._homes[id(module)], len(self.blocks) - 1), 0)
         return list(weights.values())
 

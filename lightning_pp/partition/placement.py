@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import nn
 
 from lightning_pp.partition.balance import balance
-from lightning_pp.partition.blocks import ModelBlocks, find_twins
+from lightning_pp.partition.blocks import ModelBlocks, Weight, find_twins
 
 # What accumulating and updating one trainable parameter costs for a micro-batch, in forward operations.
 _PARAMETER_COST = 30
@@ -99,9 +99,18 @@ def place(
         users = [chunk_of[block] for block in (*weight.blocks, *readers.get(index, ()))] or [chunk_of[weight.home]]
         # Of the blocks that share a weight, the first stage's runs backward last, so the others' gradients are ready.
         owner_of.append(min(users[: len(weight.blocks)] or users))
-        holders.append(frozenset(ranks[chunk] for chunk in users))
+        holders.append(frozenset(ranks if weight.everywhere else (ranks[chunk] for chunk in users)))
     chunk_costs = tuple(sum(unit_costs[start:end]) for start, end in spans)
     return Placement(tuple(ranks), (*units, *twins), chunk_of, tuple(owner_of), tuple(holders), chunk_costs)
+
+
+def extend(placement: Placement, weights: Sequence[Weight]) -> Placement:
+    """Add weights that are new. One outside the blocks goes to all ranks, since it is not known which will use it."""
+    users = [
+        [placement.chunk_of[block] for block in weight.blocks] or range(len(placement.ranks)) for weight in weights
+    ]
+    holders = (frozenset(placement.ranks[chunk] for chunk in chunks) for chunks in users)
+    return replace(placement, owner_of=(*placement.owner_of, *map(min, users)), holders=(*placement.holders, *holders))
 
 
 def guess_usage(model_blocks: ModelBlocks) -> Usage:

@@ -17,7 +17,20 @@ from lightning_pp.partition import transfer
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
 from lightning_pp.tensors.placeholder import drop, fill, is_placeholder
+from lightning_pp.tensors.views import views_following
 from lightning_pp.utils.profiling import Phase, phase
+
+
+def fill_weight(tensor: Tensor, value: Tensor) -> None:
+    with views_following(tensor):
+        fill(tensor, value)
+
+
+def drop_weight(
+    tensor: Tensor, name: str, device: torch.device | None = None, dtype: torch.dtype | None = None
+) -> None:
+    with views_following(tensor):
+        drop(tensor, name, device=device, dtype=dtype)
 
 
 def held_by(model_blocks: ModelBlocks, placement: Placement, rank: int) -> list[Tensor]:
@@ -40,6 +53,17 @@ def distribute(model_blocks: ModelBlocks, placement: Placement, mesh: Mesh) -> l
     everyone = frozenset(range(mesh.pipeline_size))
     items = [(w.name, w.tensor, holders) for w, holders in zip(model_blocks.weights, placement.holders, strict=True)]
     items += [(name, buffer, everyone) for name, buffer in _common_buffers(model_blocks)]
+    return _spread(items, mesh, torch.device("cpu"))
+
+
+@phase(Phase.REDISTRIBUTE)
+def distribute_last(model_blocks: ModelBlocks, placement: Placement, mesh: Mesh, count: int) -> list[str]:
+    """The same for the last `count` weights, which are new to a model that is on its device."""
+    items = [(w.name, w.tensor, holders) for w, holders in zip(model_blocks.weights, placement.holders, strict=True)]
+    return _spread(items[len(items) - count :], mesh, mesh.device)
+
+
+def _spread(items: list[tuple[str, Tensor, frozenset[int]]], mesh: Mesh, device: torch.device) -> list[str]:
     empty = []
     origins = transfer.sources([tensor for _, tensor, _ in items], mesh.world_host)
     for (name, tensor, holders), origin in zip(items, origins, strict=True):
@@ -48,13 +72,13 @@ def distribute(model_blocks: ModelBlocks, placement: Placement, mesh: Mesh) -> l
             empty.append(name)
         source, dtype = origin or (None, tensor.dtype)
         if here and (is_placeholder(tensor) or tensor.is_meta or tensor.dtype != dtype):
-            fill(tensor, torch.zeros_like(torch.empty(tensor.shape, device="meta"), dtype=dtype, device="cpu"))
+            fill_weight(tensor, torch.zeros(tensor.shape, dtype=dtype, device=device))
         if source == mesh.rank:
             transfer.send(tensor, sorted(holders - {source}), mesh)
         elif source is not None and here and mesh.replica == 0:
             transfer.receive_into(tensor, source, mesh)
         if not here:
-            drop(tensor, name, dtype=dtype)
+            drop_weight(tensor, name, dtype=dtype)
         elif source is not None:
             transfer.broadcast([tensor], mesh)
     return empty
@@ -73,10 +97,12 @@ def migrate(model_blocks: ModelBlocks, old: Placement, new: Placement, mesh: Mes
         if rank == source:
             transfer.send(tensor, [world[other] for other in gaining], mesh, mesh.pipeline)
         elif rank in gaining:
-            fill(tensor, torch.empty_strided(tensor.shape, _dense(tensor), dtype=tensor.dtype, device=mesh.device))
+            fill_weight(
+                tensor, torch.empty_strided(tensor.shape, _dense(tensor), dtype=tensor.dtype, device=mesh.device)
+            )
             transfer.receive_into(tensor, world[source], mesh, mesh.pipeline)
         if rank in old.holders[index] - new.holders[index]:
-            drop(tensor, weight.name)
+            drop_weight(tensor, weight.name)
         for extra, found in zip(extras, dtypes[source], strict=True):
             if source != target and weight.name in found:
                 if rank == source:
@@ -112,11 +138,13 @@ def gathered(model: nn.Module, mesh: Mesh, device: torch.device) -> Iterator[Non
                 transfer.send(tensor, itertools.compress(mesh.pipeline_ranks, lacking), mesh, mesh.pipeline)
             elif lacking[mesh.pipeline_rank]:
                 borrowed.append((name, tensor, tensor.device))
-                fill(tensor, transfer.receive(tensor.shape, tensor.dtype, source, mesh, mesh.pipeline).to(device))
+                fill_weight(
+                    tensor, transfer.receive(tensor.shape, tensor.dtype, source, mesh, mesh.pipeline).to(device)
+                )
         yield
     finally:
         for name, tensor, reported in borrowed:
-            drop(tensor, name, device=reported)
+            drop_weight(tensor, name, device=reported)
 
 
 def check_same_model(model: nn.Module, group: dist.ProcessGroup) -> None:

@@ -6,19 +6,28 @@ bit-equal, and the optimizer, the clipping norm and checkpoints see the paramete
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import zlib
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_pp.distributed.collectives import all_gather_values, any_rank
 from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition import transfer
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
+from lightning_pp.partition.tied_hooks import HeldGradients
 from lightning_pp.utils.dtypes import widened
+from lightning_pp.utils.grad_hooks import is_hooked
 from lightning_pp.utils.profiling import Phase, phase
+from lightning_pp.utils.torch_compat import version_of
+
+_AUDIT_INTERVAL = 256  # Batches. Before that, those are audited whose number is a power of two.
 
 
 class _Tie(NamedTuple):
@@ -34,23 +43,97 @@ class TiedWeights:
     ) -> None:
         self._mesh, self._grad_dtype = mesh, grad_dtype
         self._sums: dict[str, Tensor] = {}
-        self._ties = []
+        self._everyones = []  # Those of the whole pipeline.
         for index, weight in enumerate(model_blocks.weights):
             holders, owner = placement.holders[index], placement.owner(index)
-            if weight.is_parameter and len(holders) > 1 and mesh.pipeline_rank in holders:
+            if weight.is_parameter and len(holders) > 1:
                 borrowers = [mesh.pipeline_ranks[rank] for rank in sorted(holders - {owner})]
-                self._ties.append(_Tie(weight.name, weight.tensor, mesh.pipeline_ranks[owner], borrowers))
+                self._everyones.append(_Tie(weight.name, weight.tensor, mesh.pipeline_ranks[owner], borrowers))
+        self._ties = [tie for tie in self._everyones if mesh.rank in (tie.owner, *tie.borrowers)]
+        self._hooked: list[_Tie] = []
+        self._held: dict[str, HeldGradients] = {}
+        self._batches = 0
+        self._note_versions()
         self._borrowed = [tie for tie in self._ties if tie.owner != mesh.rank]
         self.lent = {tie.name for tie in self._ties if tie.owner == mesh.rank}
 
     def _dtype(self, parameter: Tensor) -> torch.dtype:
         return self._grad_dtype or widened(parameter.dtype)
 
-    def collect(self) -> None:
+    def _note_versions(self) -> None:
+        self._versions = {tie.name: version_of(tie.parameter) for tie in self._ties}
+
+    def _is_audited(self) -> bool:
+        return self._batches & (self._batches - 1) == 0 or self._batches % _AUDIT_INTERVAL == 0
+
+    def begin_batch(self) -> None:
+        """Learn which ties have hooks, and give all copies what a hook has written to one. Collective."""
+        mesh, flags = self._mesh, []
+        self._batches += 1
+        for tie in self._everyones:
+            written = tie.name in self._versions and version_of(tie.parameter) != self._versions[tie.name]
+            flags.append(tie.owner == mesh.rank and tie.parameter.requires_grad and is_hooked(tie.parameter))
+            flags += [written and rank == mesh.rank for rank in (tie.owner, *tie.borrowers)]
+        agreed, self._hooked = iter(any_rank(flags, mesh.pipeline_host)), []
+        for tie in self._everyones:
+            holders = [tie.owner, *tie.borrowers]
+            self._hooked += [tie] * next(agreed)
+            writers = [rank for rank in holders if next(agreed)] or [tie.owner] * self._is_audited()
+            if writers and mesh.rank == writers[0]:
+                transfer.send(tie.parameter, [rank for rank in holders if rank != mesh.rank], mesh, mesh.pipeline)
+            elif writers and mesh.rank in holders:
+                transfer.receive_into(tie.parameter, writers[0], mesh, mesh.pipeline)
+        self._held = {tie.name: HeldGradients(tie.parameter) for tie in self._hooked if tie.name in self._versions}
+
+    @contextlib.contextmanager
+    def backward_pass(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for held in self._held.values():
+                stack.enter_context(held.holding())
+            yield
+
+    def end_batch(self) -> None:
+        """Call the hooks, while autograd's gradients are still being taken. Collective."""
+        if self._hooked:
+            self._release_held()
+        if self._everyones and self._is_audited():
+            self._audit()
+        self._note_versions()
+
+    def _release_held(self) -> None:
+        mesh = self._mesh
+        found = all_gather_values({name: sorted(held.sums) for name, held in self._held.items()}, mesh.pipeline_host)
+        for name, parameter, owner, borrowers in (tie for tie in self._hooked if tie.name in self._held):
+            held = self._held[name]
+            for borrower in borrowers:
+                for microbatch in found[mesh.pipeline_ranks.index(borrower)][name]:
+                    if mesh.rank == borrower:
+                        transfer.send(held.sums.pop(microbatch), [owner], mesh, mesh.pipeline)
+                    elif mesh.rank == owner:
+                        gradient = transfer.receive(parameter.shape, parameter.dtype, borrower, mesh, mesh.pipeline)
+                        held.add(microbatch, gradient.to(parameter.device))
+            held.release()
+
+    def _audit(self) -> None:
+        """A write through `.data`, or inside a block, leaves no other trace."""
+        own = {tie.name: _checksum(tie.parameter) for tie in self._ties}
+        ranks = all_gather_values(own, self._mesh.pipeline_host)
+        for tie in self._everyones:
+            if len({found[tie.name] for found in ranks if tie.name in found}) > 1:
+                raise UnsupportedError(
+                    f"A block changes `{tie.name}` in place, but several pipeline ranks hold that weight, and the "
+                    "others do not get the change. Make it in a hook such as `on_train_batch_start`."
+                )
+
+    def collect(self, microbatch: int) -> None:
         """After a backward pass: add up the gradients of the copies."""
+        for held in self._held.values():
+            held.file_under(microbatch)
         for name, parameter, _, _ in self._borrowed:
             if (gradient := parameter.grad) is not None:
                 parameter.grad = None
+                if name in self._held:  # Zeros, in the place of what is held.
+                    continue
                 if name in self._sums:
                     self._sums[name] += gradient
                 else:
@@ -87,3 +170,8 @@ class TiedWeights:
                 transfer.send(parameter, borrowers, mesh, mesh.pipeline)
             else:
                 transfer.receive_into(parameter, owner, mesh, mesh.pipeline)
+        self._note_versions()
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().contiguous().view(-1).view(torch.uint8).cpu().numpy().data)

@@ -79,7 +79,7 @@ class Sink:
         """Compute and accumulate a linear layer's gradients. Returns False if autograd has to."""
         return False
 
-    def after_backward(self) -> None:
+    def after_backward(self, microbatch: int) -> None:
         pass
 
 
@@ -161,7 +161,7 @@ class Executor:
         if run.last_rank is not None:
             with linear_grads.handing_to(take) if linear_grads and linear_grads.enabled else contextlib.nullcontext():
                 run.backward(action.stage, batch.factors[action.microbatch])
-            sink.after_backward()
+            sink.after_backward(batch.first + action.microbatch)
 
     def _backward_weight(self, action: Action, batch: BatchState) -> None:
         products = batch.deferred.pop((action.stage, action.microbatch))[::-1]

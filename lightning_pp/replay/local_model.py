@@ -30,6 +30,7 @@ class LocalModel:
 
     def place(self, placement: Placement) -> None:
         self.placement = placement
+        self.weight_indices.update({id(weight.tensor): index for index, weight in enumerate(self.model_blocks.weights)})
 
     def is_shared(self, weight: int) -> bool:
         return len(self.placement.holders[weight]) > 1

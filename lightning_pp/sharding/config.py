@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import optim
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import UnsupportedError
+from lightning_pp.sharding.closure import needs_second_pass
 from lightning_pp.utils import parsing
 from lightning_pp.utils.parsing import option
 
@@ -30,7 +31,6 @@ _ELEMENTWISE = (
 )
 # Matched by name, so that none of these libraries has to be imported.
 _DISTRIBUTED = {"ZeroRedundancyOptimizer", "PostLocalSGDOptimizer", "OSS", "DistributedFusedAdam"}
-_WHOLE_MODEL_PACKAGES = {"dadaptation", "prodigyopt", "schedulefree"}
 
 
 def _sharding_stage(key: str, value: object) -> int:
@@ -68,8 +68,12 @@ class ShardingConfig:
 def is_elementwise(optimizer: Optimizer) -> bool:
     """Whether updating slices of a parameter is known to equal updating the whole."""
     # torch wraps `step` on every subclass and schedulers wrap it on the instance, so compare what is underneath.
-    step = inspect.unwrap(optimizer.step)
+    step = inspect.unwrap(optimizer.step, stop=_is_not_torchs)
     return any(isinstance(optimizer, known) and step is inspect.unwrap(known.step) for known in _ELEMENTWISE)
+
+
+def _is_not_torchs(function: Any) -> bool:
+    return not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
 
 
 def check_optimizer(optimizer: Optimizer, config: ShardingConfig) -> None:
@@ -78,10 +82,7 @@ def check_optimizer(optimizer: Optimizer, config: ShardingConfig) -> None:
     classes = type(optimizer).__mro__
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if isinstance(optimizer, optim.LBFGS) or (closure is not None and closure.default is closure.empty):
-        raise UnsupportedError(
-            f"{name} evaluates the loss again through a closure, but gradients are reduced once per step here. "
-            "Use an optimizer that needs only the gradient, such as AdamW, or strategy='ddp'."
-        )
+        raise needs_second_pass(optimizer)
     if any(cls.__name__ in _DISTRIBUTED for cls in classes):
         raise UnsupportedError(
             f"{name} is already distributed. Return the plain optimizer from configure_optimizers; "
@@ -89,11 +90,6 @@ def check_optimizer(optimizer: Optimizer, config: ShardingConfig) -> None:
         )
     if isinstance(optimizer, optim.SparseAdam):
         raise UnsupportedError("SparseAdam needs sparse gradients, but they are reduced as dense ones. Use Adam.")
-    if any(cls.__module__.partition(".")[0] in _WHOLE_MODEL_PACKAGES for cls in classes):
-        raise UnsupportedError(
-            f"{name} works on all parameters and their state together, but a rank holds only a part of them. "
-            "Use an optimizer that updates each parameter on its own, or strategy='ddp'."
-        )
     if config.sharding_layout == "flat" and not is_elementwise(optimizer):
         raise UnsupportedError(
             f"sharding_layout='flat' cuts parameters into slices, and {name} is not known to be elementwise. "

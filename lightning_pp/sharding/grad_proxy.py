@@ -2,190 +2,237 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.sharding.gradients import ORDERS, Edit, clamp, multiply
-from lightning_pp.tensors.storageless import (
-    Args,
-    Func,
-    Kwargs,
-    StoragelessTensor,
-    Types,
-    call_plainly,
-    metadata_queries,
-)
+from lightning_pp.sharding.divided import QUERIES, Divided, DividedTensor, Edit, call_on_wholes, scalar_edit
+from lightning_pp.sharding.gradients import ORDERS
+from lightning_pp.tensors.storageless import Args, Func, Kwargs, Types, call_plainly
+from lightning_pp.utils.torch_compat import DATA_TYPE_CHECK
 
 REMEDY = (
     "Read norms with `trainer.strategy.grad_norm()` in on_before_optimizer_step, "
     "and clip with `self.clip_gradients` or the Trainer's gradient_clip_val."
 )
 
-_QUERIES = metadata_queries("layout", "requires_grad", "grad_fn", "is_leaf", "is_sparse")
-_VIEWS = {"data", "detach", "contiguous", "flatten", "ravel", "view", "reshape", "requires_grad_"}
-_CASTS = {"float", "double", "to"}
+_VIEWS = {"data", "detach", "contiguous", "flatten", "ravel", "view", "reshape", "requires_grad_", "detach_"}
+_CASTS = {"float", "double", "half", "bfloat16", "to"}
+_WHEN_FINITE = {"isnan": False, "isinf": False, "isposinf": False, "isneginf": False, "isfinite": True}
 _NORM_ARGUMENTS = {
     "norm": ("p", "dim", "keepdim", "out", "dtype"),
     "linalg_vector_norm": ("ord", "dim", "keepdim"),
     "linalg_norm": ("ord", "dim", "keepdim"),
 }
 _FOREACH = {
-    "_foreach_mul_": "mul_",
-    "_foreach_div_": "div_",
-    "_foreach_zero_": "zero_",
-    "_foreach_clamp_min_": "clamp_min_",
-    "_foreach_clamp_max_": "clamp_max_",
-    "_foreach_norm": "linalg_vector_norm",
+    "_foreach_mul_": Tensor.mul_,
+    "_foreach_div_": Tensor.div_,
+    "_foreach_zero_": Tensor.zero_,
+    "_foreach_clamp_min_": Tensor.clamp_min_,
+    "_foreach_clamp_max_": Tensor.clamp_max_,
+    "_foreach_norm": torch.linalg.vector_norm,
 }
 
 
-@dataclass(eq=False)
-class GradSummary:
+class GradAccess(Protocol):
+    """The way from a summary to the shards. Each method raises if what it does is not possible at the time."""
+
+    def learn_norms(self, summary: GradSummary) -> None: ...
+
+    def gather(self, summary: GradSummary) -> Tensor: ...
+
+    def store(self, summary: GradSummary, whole: Tensor) -> None: ...
+
+    def edit(self, summary: GradSummary, edit: Edit) -> None: ...
+
+
+class GradSummary(Divided):
     """What every rank knows of one parameter's gradient. The proxy and its views share it.
 
     Attributes:
         norms: The global norms in `ORDERS`, or None when they are not known.
-        apply: Passes an edit on to the shards. None while the gradient is not yet reduced, and after `revoke`.
+        edits: How often it has been changed.
+        is_zeroed: The last change was `zero_`.
     """
 
-    name: str
-    norms: Tensor | None = None
-    apply: Callable[[Edit], None] | None = None
+    def __init__(self, name: str, access: GradAccess, norms: Tensor | None = None) -> None:
+        self.name, self.norms, self.edits, self.is_zeroed = name, norms, 0, False
+        self._access: GradAccess | None = access
 
-    def scaled(self, factor: float | Tensor) -> None:
-        if self.norms is not None:
-            self.norms = (self.norms * factor).abs()
+    def gather(self) -> Tensor:
+        return self._shards().gather(self)
 
-    def clamped(self) -> None:
-        self.norms = None
+    def store(self, whole: Tensor) -> None:
+        self._shards().store(self, whole)
+        self.changed()
+
+    def edit(self, edit: Edit) -> None:
+        self._shards().edit(self, edit)
+
+    def known_norms(self) -> Tensor:
+        if self.norms is None:
+            self._shards().learn_norms(self)
+        assert self.norms is not None
+        return self.norms
+
+    def learned(self, norms: Tensor) -> None:
+        self.norms = norms
+
+    def changed(self, factor: float | Tensor | None = None) -> None:
+        """It has been multiplied by `factor`, or changed in another way."""
+        self.norms = None if self.norms is None or factor is None else (self.norms * factor).abs()
+        self.edits, self.is_zeroed = self.edits + 1, False
+
+    def zeroed(self, device: torch.device) -> None:
+        self.changed()
+        self.norms, self.is_zeroed = torch.zeros(len(ORDERS), dtype=torch.float32, device=device), True
 
     def revoke(self) -> None:
-        """A proxy that a hook has kept must not edit a later step's gradient."""
-        self.apply = None
+        """A proxy that a hook has kept must not reach a later step's gradient."""
+        self._access = None
 
-    def refuse(self, what: str) -> NoReturn:
-        state = "is sharded over several ranks" if self.apply else "is not available in this hook"
-        raise PipelineError(f"The gradient of `{self.name}` {state}, so {what} is not possible. {REMEDY}")
+    def refuse(self, state: str) -> NoReturn:
+        raise PipelineError(f"The gradient of `{self.name}` {state}. {REMEDY}")
+
+    def _shards(self) -> GradAccess:
+        if self._access is None:
+            self.refuse("was kept beyond its step or its hook, and is gone. Keep a `.clone()` of it")
+        return self._access
 
 
-class GradProxy(StoragelessTensor):
-    """Answers whole-tensor norms, passes scalar in-place edits on, and raises on everything else."""
+class _Cast(GradSummary):
+    """A copy in another dtype. It is made only if more than its norms are needed, and its changes stay with it."""
 
-    summary: GradSummary
-    # A cast makes a copy, and edits to a copy must not reach the gradient.
-    is_copy: bool
+    def __init__(self, original: GradSummary, dtype: torch.dtype) -> None:
+        self.name, self.norms, self.edits = original.name, original.norms, 0
+        self._original, self._edits, self._dtype = original, original.edits, dtype
+
+    def gather(self) -> Tensor:
+        self.kept = self._unchanged().gather().to(self._dtype)
+        return self.kept
+
+    def known_norms(self) -> Tensor:
+        return self._unchanged().known_norms() if self.norms is None else self.norms
+
+    def _unchanged(self) -> GradSummary:
+        if self._original.edits != self._edits:
+            self.refuse("has changed since it was cast. Cast a `.clone()` of it")
+        return self._original
+
+
+class GradProxy(DividedTensor):
+    """Answers norms and tests for finiteness from its summary, and passes changes by scalars on to the shards."""
+
+    source: GradSummary
 
     @staticmethod
-    def __new__(cls, summary: GradSummary, like: Tensor, device: torch.device, is_copy: bool = False) -> GradProxy:
+    def __new__(cls, summary: GradSummary, like: Tensor, device: torch.device) -> GradProxy:
         self = cls.make(like.shape, like.dtype, device)
-        self.summary, self.is_copy = summary, is_copy
+        self.source = summary
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"<sharded gradient of {self.summary.name}>"
+        return f"<sharded gradient of {self.source.name}>"
+
+    def _pp_fitted_to(self, parameter: Tensor) -> GradProxy:
+        """For a parameter that has been filled or dropped, perhaps on another device."""
+        return GradProxy(self.source, parameter, parameter.device)
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return torch.empty(0, device=self.device).untyped_storage()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", str(func))
-        if name == "__set__" and func.__self__.__name__ == "grad":
+        if func in QUERIES or (name == "__set__" and func.__self__.__name__ == "grad"):
             return call_plainly(func, args, kwargs)
-        if name == "__set__" and _same_gradient(*args):  # As in `grad.data *= 2`.
-            return None
+        if name == "__set__" and isinstance(args[0], GradProxy) and func.__self__.__name__ == "data":
+            return args[0]._assign(args[1])
+        if name == DATA_TYPE_CHECK:
+            return True
         if name == "__get__":
             name = func.__self__.__name__
-        if func in _QUERIES:
-            return call_plainly(func, args, kwargs)
         if name in _FOREACH:
             return _foreach(_FOREACH[name], args, kwargs)
-        if not args or not isinstance(args[0], GradProxy):
-            cls.first_in(args, kwargs).summary.refuse(f"`{name}`")
-        if name in _VIEWS or name in _CASTS:
-            return args[0]._derive(func, name, args[1:], kwargs)
-        return args[0]._call(name, args[1:], kwargs)
+        answer = None
+        if args and isinstance(self := args[0], GradProxy) and self.source.kept is None:
+            answer = self._answer(func, name, args[1:], kwargs)
+        return call_on_wholes(func, args, kwargs) if answer is None else answer
 
     @classmethod
     def __torch_dispatch__(cls, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
-        cls.first_in(args, kwargs).summary.refuse(f"`{func}`")
+        cls.first_in(args, kwargs).source.refuse(f"is sharded over several ranks, so `{func}` is not possible")
 
-    def _derive(self, func: Func, name: str, args: Args, kwargs: Kwargs) -> GradProxy:
-        like = torch.empty(self.shape, dtype=self.dtype, device="meta")
-        if name == "to":
-            dtypes = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)]
-            if len(dtypes) != len(args) + len(kwargs):
-                self.summary.refuse("moving it")
-        elif any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
-            self.summary.refuse("reinterpreting it")
-        like = func(like, *args, **kwargs)
-        if not like.is_floating_point():
-            self.summary.refuse(f"a cast to {like.dtype}")
-        if like.dtype == self.dtype:
-            return GradProxy(self.summary, like, self.device, self.is_copy)
-        summary = GradSummary(self.summary.name, self.summary.norms, self.summary.apply)
-        return GradProxy(summary, like, self.device, is_copy=True)
+    def _assign(self, value: Tensor) -> None:
+        if isinstance(value, GradProxy) and value.source is self.source:  # As in `grad.data *= 2`.
+            return
+        whole = value.detach().clone(memory_format=torch.contiguous_format)
+        if isinstance(self.source, _Cast):
+            self.source.kept = whole
+        else:
+            self.source.flush()
+            self.source.store(whole)
 
-    def _call(self, name: str, args: Args, kwargs: Kwargs) -> Tensor:
-        summary = self.summary
+    def _answer(self, func: Func, name: str, args: Args, kwargs: Kwargs) -> Tensor | None:
+        """None if the call needs the whole tensor."""
+        if name == self.device.type and not args:
+            return self
+        if name in _VIEWS or name in _CASTS:
+            return self._derive(func, name, args, kwargs)
         if name in _NORM_ARGUMENTS:
             return self._norm(name, dict(zip(_NORM_ARGUMENTS[name], args, strict=False)) | kwargs)
-        if summary.apply is None or self.is_copy or not all(map(_is_scalar, (*args, *kwargs.values()))):
-            summary.refuse(f"`{name}`")
-        if name in ("mul_", "__imul__", "div_", "__idiv__", "__itruediv__") and len(args) == 1 and not kwargs:
-            # The edit may be applied later, by when the caller could have changed the tensor.
-            factor = args[0].detach().reshape(()).to(self.device, copy=True) if torch.is_tensor(args[0]) else args[0]
-            factor = factor if "mul" in name else 1 / factor
-            summary.apply(multiply(factor))
-            summary.scaled(factor)
-        elif name == "zero_":
-            summary.apply(Tensor.zero_)
-            summary.norms = torch.zeros(len(ORDERS), dtype=torch.float32, device=self.device)
-        elif name in ("clamp_", "clip_", "clamp_min_", "clamp_max_"):
-            limits = dict(zip(("max",) if name == "clamp_max_" else ("min", "max"), args, strict=False)) | kwargs
-            low, high = (None if limits.get(key) is None else float(limits[key]) for key in ("min", "max"))
-            summary.apply(clamp(low, high))
-            summary.clamped()
+        if name in _WHEN_FINITE and not kwargs and self.source.known_norms()[0].isfinite():
+            return torch.full((), _WHEN_FINITE[name], device=self.device).expand(self.shape)
+        if isinstance(self.source, _Cast) or (edit := scalar_edit(name, args, kwargs)) is None:
+            return None
+        self.source.edit(edit)
+        if name == "zero_":
+            self.source.zeroed(self.device)
+        elif ("mul" in name or "div" in name) and len(args) == 1 and not kwargs:
+            factor = torch.as_tensor(args[0]).detach().reshape(())
+            factor = factor if factor.is_cpu else factor.to(self.device)
+            self.source.changed(factor if "mul" in name else 1 / factor)
         else:
-            summary.refuse(f"`{name}`")
+            self.source.changed()
         return self
 
-    def _norm(self, name: str, options: Kwargs) -> Tensor:
+    def _derive(self, func: Func, name: str, args: Args, kwargs: Kwargs) -> GradProxy | None:
+        values = (*args, *kwargs.values())
+        dtypes = [value for value in values if isinstance(value, torch.dtype)]
+        if name == "to":  # As `Module.to` calls it, with a device and flags that change nothing.
+            others = [value for value in values if not isinstance(value, (torch.dtype, bool, type(None)))]
+            if any(
+                not isinstance(value, (str, torch.device)) or torch.device(value) != self.device for value in others
+            ):
+                return None
+            if kwargs.get("copy"):
+                return None
+            args, kwargs = dtypes or [self.dtype], {}
+        elif dtypes:
+            return None
+        like = func(torch.empty(self.shape, dtype=self.dtype, device="meta"), *args, **kwargs)
+        if not like.is_floating_point():
+            return None
+        return GradProxy(self.source if like.dtype == self.dtype else _Cast(self.source, like.dtype), like, self.device)
+
+    def _norm(self, name: str, options: Kwargs) -> Tensor | None:
         order = options.get("p", options.get("ord"))
         # Given an order, `linalg.norm` of a matrix is an operator norm.
         is_operator = name == "linalg_norm" and order not in (None, "fro") and self.ndim != 1
         order = 2.0 if order in (None, "fro") else order
         if is_operator or order not in ORDERS or options.get("keepdim") or options.get("out") is not None:
-            self.summary.refuse("a norm other than the whole tensor's 1, 2 or inf norm")
+            return None
         if options.get("dim") is not None and self.ndim > 1:
-            self.summary.refuse("a norm along a dimension")
-        if self.summary.norms is None:
-            self.summary.refuse("a norm after clamping it" if self.summary.apply else "a norm")
-        norm = self.summary.norms[ORDERS.index(order)]
+            return None
+        norm = self.source.known_norms()[ORDERS.index(order)]
         return norm.to(options.get("dtype") or norm.dtype, copy=True)
 
 
-def _foreach(name: str, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    results = []
-    for index, tensor in enumerate(args[0]):
-        rest = [value[index] if isinstance(value, (list, tuple)) else value for value in args[1:]]
-        if isinstance(tensor, GradProxy):
-            results.append(tensor._call(name, rest, kwargs))
-        elif name == "linalg_vector_norm":
-            results.append(torch.linalg.vector_norm(tensor, *rest, **kwargs))
-        else:
-            results.append(getattr(tensor, name)(*rest, **kwargs))
-    return results
-
-
-def _same_gradient(*tensors: Any) -> bool:
-    return all(isinstance(tensor, GradProxy) and tensor.summary is tensors[0].summary for tensor in tensors)
-
-
-def _is_scalar(value: object) -> bool:
-    if isinstance(value, Tensor):
-        return not isinstance(value, GradProxy) and value.numel() == 1
-    return value is None or isinstance(value, (int, float))
+def _foreach(func: Func, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    return [
+        func(tensor, *(value[index] if isinstance(value, (list, tuple)) else value for value in args[1:]), **kwargs)
+        for index, tensor in enumerate(args[0])
+    ]

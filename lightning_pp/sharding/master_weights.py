@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.collectives import Collectives
+from lightning_pp.tensors.views import find_views
 from lightning_pp.utils.dtypes import HALF, widened
 from lightning_pp.utils.profiling import Phase, phase
 from lightning_pp.utils.torch_compat import storage_use_count
@@ -23,25 +24,27 @@ class MasterWeights:
 
     def __init__(self, device: torch.device, *, offload: bool) -> None:
         self.flat: dict[Bucket, Tensor] = {}
-        self.masters: dict[BucketParam, nn.Parameter] = {}
+        self.masters: dict[BucketParam, Tensor] = {}
         self._copies: dict[Bucket, Tensor] = {}  # This rank's shard of each bucket whose masters are no such views.
         self._device = device
         self._offload = offload
 
-    def add(self, bucket: Bucket, given: dict[str, Tensor]) -> None:
-        self._flatten(bucket)
-        if self.has_copies(bucket):
-            self._copies[bucket] = self._like_masters(bucket).copy_(self._shard(bucket))
-        for param in bucket.local:
-            value, source = self._home(param), given.get(param.name)
-            if self.has_copies(bucket) and source is not None and source.shape == param.shape:
-                value.copy_(param.part_of(source.detach()))
-            self.masters[param] = nn.Parameter(value)
-            # Some optimizers read marks that the user has put on a parameter.
-            vars(self.masters[param]).update(vars(param.tensor))
-        for param in bucket.params:
-            given.pop(param.name, None)
-        self._reconcile(bucket)
+    def add(self, buckets: list[Bucket], given: dict[str, Tensor]) -> None:
+        views = find_views([param.tensor for bucket in buckets for param in bucket.params])
+        for bucket in buckets:
+            self._flatten(bucket)
+            if self.has_copies(bucket):
+                self._copies[bucket] = self._like_masters(bucket).copy_(self._shard(bucket))
+            for param in bucket.local:
+                master = self.masters[param] = self._home(param).data
+                source = given.get(param.name)
+                if self.has_copies(bucket) and source is not None and source.shape == param.shape:
+                    master.copy_(param.part_of(source.detach()))
+            for param in bucket.params:
+                given.pop(param.name, None)
+            self._reconcile(bucket)
+        for view in views:
+            view.follow()
 
     def has_copies(self, bucket: Bucket) -> bool:
         return self._offload or bucket.dtype in HALF
@@ -95,11 +98,19 @@ class MasterWeights:
     def close(self) -> None:
         self.masters.clear()
         self._copies.clear()
+        parameters = [param.tensor for bucket in self.flat for param in bucket.params]
+        views = find_views(parameters) if any(map(self._has_other_views, self.flat)) else []
         while self.flat:
             bucket, flat = self.flat.popitem()
             for param in bucket.params:
                 if param.tensor.untyped_storage().data_ptr() == flat.untyped_storage().data_ptr():
                     param.tensor.data = param.tensor.detach().clone()
+        for view in views:
+            view.follow()
+
+    def _has_other_views(self, bucket: Bucket) -> bool:
+        """`has_views`, once the masters are gone."""
+        return storage_use_count(self.flat[bucket].untyped_storage()) > 2 + len(bucket.params)
 
     def _shard(self, bucket: Bucket) -> Tensor:
         return self.flat[bucket][bucket.start : bucket.stop]

@@ -2,6 +2,8 @@
 
 for each batch:  refresh, begin_batch, a backward_pass for each micro-batch and chunk, end_batch
 finish; then grad_norm, clip_by_norm, clip_by_value or show_gradients at will; then step or zero
+
+Gradients can also be shown between batches, and after the update until the next batch begins.
 """
 
 from __future__ import annotations
@@ -14,24 +16,38 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.distributed.collectives import all_gather_values, any_rank
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import PipelineError
+from lightning_pp.sharding.buckets import Bucket
 from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.sharding.config import ShardingConfig, check_optimizer
+from lightning_pp.sharding.divided import Meeting
 from lightning_pp.sharding.grad_accumulator import GradAccumulator, product
-from lightning_pp.sharding.grad_views import GradView, NormGradView, RealGradView
-from lightning_pp.sharding.gradients import ReducedGrads, clamp, multiply
+from lightning_pp.sharding.grad_views import (
+    GradView,
+    Norms,
+    ProxyGradView,
+    RealGradView,
+    SpentGradView,
+    UnreducedGradView,
+)
+from lightning_pp.sharding.gradients import Gradients, ReducedGrads, ReplicaGrads, clamp, multiply
+from lightning_pp.sharding.groups import nested
 from lightning_pp.sharding.master_weights import MasterWeights
 from lightning_pp.sharding.param_registry import ParamRegistry
 from lightning_pp.sharding.param_shard import ParamShard, StateReader
 from lightning_pp.sharding.pending_gathers import PendingGathers
+from lightning_pp.sharding.probe import Needs
 from lightning_pp.sharding.reducers import Zero1Reducer
+from lightning_pp.sharding.refusals import check_needs
+from lightning_pp.sharding.state import ShardedState
 from lightning_pp.sharding.update import Updater
 from lightning_pp.sharding.zero2 import Zero2Reducer
 from lightning_pp.utils.profiling import Phase, phase
-from lightning_pp.utils.torch_compat import mark_stepped
+from lightning_pp.utils.torch_compat import has_state_dict_hooks, mark_stepped
 
 
 class StepState(enum.Enum):
@@ -43,6 +59,8 @@ class StepState(enum.Enum):
     BACKWARD = enum.auto()
     # After `finish`, until `step` or `zero`: the gradients are averaged, and can be read and clipped.
     REDUCED = enum.auto()
+    # After `step`, or `zero` in its place, until the next batch. As in Lightning, hooks still find the gradients.
+    SPENT = enum.auto()
 
 
 @contextmanager
@@ -56,12 +74,12 @@ class ShardedOptimizer:
     """Accumulates and reduces the gradients of this rank's parameters, and updates them with the user's optimizer.
 
     Args:
-        optimizer: Lists the whole model. Its groups keep the user's parameters except during the update; its `state`
-            is keyed by this rank's shards.
+        optimizer: Lists the whole model. Its groups and its `state` keep the user's parameters.
         chunks: The parameters that this pipeline rank owns, in forward order, for each of its chunks.
         late: Parameters that get more gradient through `add` just before `finish`.
         masters: Values of half parameters from before rounding. Consumed.
         model: Needed to overlap the all-gather with the next forward pass. Without it, `step` waits.
+        meet: Needed for hooks to read more of a sharded gradient than the norms that it is shown with.
     """
 
     @_untracked()
@@ -75,24 +93,50 @@ class ShardedOptimizer:
         mesh: Mesh,
         config: ShardingConfig,
         model: nn.Module | None = None,
+        meet: Meeting | None = None,
     ) -> None:
-        check_optimizer(optimizer, config)
-        self.optimizer = optimizer
-        self._mesh = mesh
+        self._mesh, self._config, self._meet = mesh, config, meet
         self._collectives = Collectives(mesh, config)
         self._weights = MasterWeights(mesh.device, offload=config.offload_optimizer)
         self._gathers = PendingGathers(model if mesh.shard_count > 1 else None, mesh.device)
-        self._registry = ParamRegistry(optimizer, chunks, late, self._weights, mesh, config)
+        self._registry = ParamRegistry(optimizer, chunks, late, self._weights, mesh, config, model)
         kind = Zero2Reducer if config.scatters(mesh) else Zero1Reducer
         self._reducer = kind(self._registry.buckets, self._collectives, mesh, release=config.release_grads)
         self._accumulator = GradAccumulator(self._reducer, release=config.release_grads)
         self._gradients = ReducedGrads(self._reducer, self._collectives, mesh)
-        self._updater = Updater(optimizer, self._weights, self._gradients, self._collectives)
         self._state = StepState.IDLE
         self._grad_view: GradView | None = None
+        self._shown: Gradients | None = None  # What that view reaches.
+        self._kept: set[Bucket] = set()
+        self._has_launched = False  # A window's last pass has begun, so buckets may be under way.
         self._non_finite: list[str] = []
-        self._registry.refresh(masters)
-        self._state_dict_guard = optimizer.register_state_dict_pre_hook(_refuse_state_dict)
+        self._state_dict_guards: list[RemovableHandle] = []
+        self.use(optimizer, masters)
+
+    def suits(self, optimizer: Optimizer) -> bool:
+        """Whether the optimizer can take over the shards as they are cut."""
+        return self._registry.suits(optimizer)
+
+    @_untracked()
+    def use(self, optimizer: Optimizer, masters: dict[str, Tensor] | None = None) -> None:
+        """Update with this optimizer from now on. The last one keeps its state. Collective over the world."""
+        self._gathers.wait()
+        check_optimizer(optimizer, self._config)
+        hides = check_needs(optimizer, self._config, self._mesh) not in (Needs.ITS_POSITION, Needs.ALL_PARAMETERS)
+        self.optimizer = optimizer
+        self._registry.use(optimizer)
+        self._registry.refresh({} if masters is None else masters)
+        self._updater = Updater(optimizer, self._weights, self._gradients, self._collectives, hides_others=hides)
+        self._optimizer_state = ShardedState(optimizer, self._registry, self._weights, self._mesh, self._meet)
+        self._optimizer_state.take()
+        self._remove_guards()
+        if self._mesh.pipeline_size * self._mesh.shard_count > 1:
+            guarded = filter(has_state_dict_hooks, nested(optimizer))
+            self._state_dict_guards = [each.register_state_dict_pre_hook(_refuse_state_dict) for each in guarded]
+
+    def own(self, chunks: list[dict[str, nn.Parameter]], late: set[str]) -> None:
+        """Take up parameters that the model has gained."""
+        self._registry.own(chunks, late)
 
     @_untracked()
     def refresh(self) -> None:
@@ -103,6 +147,8 @@ class ShardedOptimizer:
         """Accumulate the gradients of the backward passes that follow, discarding any `.grad` that is already there."""
         if self._state is StepState.REDUCED:
             raise PipelineError("A batch began after the gradients were reduced. Call `step` or `zero` first.")
+        self.hide()
+        self._forget_spent()
         self._registry.clear_unbucketed_grads()
         self._accumulator.begin()
         self._state = StepState.PRE_BACKWARD
@@ -136,6 +182,7 @@ class ShardedOptimizer:
                 self._registry.refresh_buckets()
                 self.begin_batch()
             self._state = StepState.BACKWARD
+        self._has_launched |= last and self._mesh.replica_count > 1
         return self._accumulator.backward_pass(chunks, last=last, expected=expected)
 
     def _replicas_unfroze_alike(self) -> bool:
@@ -174,6 +221,8 @@ class ShardedOptimizer:
     def finish(self, scale: float, *, check: bool) -> bool:
         """Average over the replicas and divide by `scale`. With `check`: did any rank see a non-finite gradient?"""
         if self._state is not StepState.REDUCED:
+            self.hide()
+            self._forget_spent()
             self._reducer.finish()
             self._gradients.begin_step(scale)
             self._state = StepState.REDUCED
@@ -204,7 +253,7 @@ class ShardedOptimizer:
         if factor.device.type != "cpu" or factor.item() != 1:
             self._finished().edit_all(multiply(factor))
             if self._grad_view:
-                self._grad_view.scaled(factor)
+                self._grad_view.changed(factor)
         else:
             # Whether a norm is cached decides whether it is a collective, so that must not depend on rounding.
             self._finished().forget_norms()
@@ -213,21 +262,70 @@ class ShardedOptimizer:
     def clip_by_value(self, value: float) -> None:
         self._finished().edit_all(clamp(-float(value), float(value)))
         if self._grad_view:
-            self._grad_view.clamped()
+            self._grad_view.changed(None)
 
-    @contextmanager
-    def show_gradients(self, parameters: dict[str, nn.Parameter], *, ready: bool) -> Iterator[None]:
-        """Fill `.grad` for a user's hook, as `grad_views` tells. With `ready`, entering is collective."""
+    def show(self, *, with_norms: bool, parameters: dict[str, nn.Parameter] | None = None) -> None:
+        """Fill `.grad` for the user's hooks until `hide`, as `grad_views` tells, unless it is filled already.
+
+        Args:
+            with_norms: Work out the norms now, which is collective. A rank can then read them by itself.
+        """
         if self._grad_view is not None:
-            yield
             return
         if self._state in (StepState.PRE_BACKWARD, StepState.BACKWARD):
             raise PipelineError("Gradients cannot be shown while autograd is writing them. Call `end_batch` first.")
-        kind: type[GradView] = GradView
-        if ready:
-            kind = RealGradView if self._finished().complete else NormGradView
-        with self._showing(kind, parameters):
+        parameters, params, norms = parameters or self._registry.visible(), self._registry.params, None
+        source = self._source()
+        view: GradView
+        if source is None and self._state is StepState.SPENT:
+            view = SpentGradView(parameters, params, "has been freed, as `release_grads=True` asks")
+        elif source is None:
+            view = UnreducedGradView(parameters, params, self._reducer)
+        elif source.complete:
+            view = RealGradView(parameters, params, source)
+        else:
+            view = ProxyGradView(parameters, params, source, self._meet)
+            if with_norms:
+                norms = view.norms()
+            elif self._mesh.pipeline_size == 1:
+                norms = {name: None for name, tensor in parameters.items() if source.has(params.get(id(tensor)))}
+        view.open(norms)
+        self._grad_view, self._shown = view, source
+
+    def norms(self) -> Norms | None:
+        """Those of the gradients that there are between two batches, if they can be had. Collective."""
+        self.hide()
+        if (source := self._source()) is None:
+            return None
+        return ProxyGradView(self._registry.visible(), self._registry.params, source, None).norms()
+
+    def show_earlier(self, norms: Norms | None, *, spent: bool) -> GradView:
+        """After a batch, for hooks that Lightning calls before its backward pass: the `norms` from before it."""
+        self.hide()
+        kind, reason = SpentGradView if spent else GradView, "has this batch in it already, which runs its passes early"
+        view = self._grad_view = kind(self._registry.visible(), self._registry.params, reason)
+        view.open(norms)
+        return view
+
+    def hide(self) -> None:
+        """Take over what hooks have done to the gradients, and leave every `.grad` None."""
+        if (view := self._grad_view) is not None:
+            try:
+                with _untracked():
+                    view.take_changes()
+            finally:
+                self._close_view()
+
+    @contextmanager
+    def show_gradients(self, parameters: dict[str, nn.Parameter] | None = None, *, ready: bool) -> Iterator[None]:
+        """`show` for one hook. With `ready`, entering is collective."""
+        self.show(with_norms=ready, parameters=parameters)
+        try:
             yield
+        except BaseException:
+            self._close_view()
+            raise
+        self.hide()
 
     @phase(Phase.OPTIMIZER_STEP)
     def step(self, overlap: bool = False, /, **kwargs: Any) -> None:
@@ -237,43 +335,52 @@ class ShardedOptimizer:
             overlap: Return before the other ranks' shards have come, if whatever reads one can be made to wait for it.
         """
         self._gathers.wait()
-        gradients, optimizer, buckets = self._finished(), self.optimizer, self._registry.buckets
+        optimizer, buckets = self.optimizer, self._registry.buckets
+        if self._state is not StepState.REDUCED:
+            raise PipelineError("The gradients are not reduced. Call `finish` first.")
         args: tuple[Any, ...] = (optimizer,)
         if hooks := self._updater.pre_hooks():
-            # A step hook may be registered on one rank only, so its view of the gradients cannot need a collective.
-            kind = RealGradView if gradients.complete else GradView
-            with self._showing(kind, self._registry.listed_by_name()):
+            # A step hook may be registered on one rank only, so showing it the gradients cannot need a collective.
+            with self.show_gradients(ready=False):
                 for hook in hooks:
                     if (result := hook(optimizer, args, kwargs)) is not None:
                         args, kwargs = result
+        self.hide()
         guard = overlap and not self._updater.post_hooks() and self._gathers.can_guard(buckets)
         guard = guard and not any(map(self._weights.has_views, buckets))  # Asked now, as the gathers make views.
         with _untracked():
-            self._gathers.expect(self._updater.update(args[1:], kwargs), guard=guard)
+            self._registry.refresh({})
+            with self._optimizer_state.for_update(self._gets_state):
+                gathers = self._updater.update(args[1:], kwargs)
+            self._gathers.expect(gathers, guard=guard)
+        self._gradients.forget_norms()
         self.zero()
-        for hook in self._updater.post_hooks():
-            hook(optimizer, args, kwargs)
+        if hooks := self._updater.post_hooks():
+            with self.show_gradients(ready=False):
+                for hook in hooks:
+                    hook(optimizer, args, kwargs)
 
     def zero(self) -> None:
         """Drop the gradients without an update."""
+        self._close_view()
         if self._state is StepState.REDUCED:
-            self._state = StepState.IDLE
-        self._reducer.reset()
+            self._state = StepState.SPENT
+        if self._state is not StepState.SPENT or self._config.release_grads:
+            self._reset()
         mark_stepped(self.optimizer)
 
     @_untracked()
     def param_shards(self) -> list[ParamShard]:
         """What this rank updates, in forward order. Shard rank 0 adds the frozen parameters that have state."""
-        self._gathers.wait()
-        updated = self._registry.updated_shards()
-        frozen = {} if self._mesh.shard_rank else self._registry.frozen_shards()
-        return [*updated.values(), *(shard for shard in frozen.values() if shard.has_stepped)]
+        self._take_edits()
+        shards = self._optimizer_state.shards(frozen=not self._mesh.shard_rank)
+        return [shard for tensor, shard in shards if id(tensor) in self._registry.params or shard.has_stepped]
 
     @_untracked()
     def load_state(self, reader: StateReader) -> None:
-        """Replace each shard's optimizer state by a copy of what `reader` gives for it."""
-        self._gathers.wait()
-        self._registry.load_state(reader)
+        """Replace each shard's optimizer state by a copy of what `reader` gives for it. Collective."""
+        self._take_edits()
+        self._optimizer_state.load(reader)
 
     @_untracked()
     def full_masters(self) -> dict[str, Tensor]:
@@ -283,6 +390,7 @@ class ShardedOptimizer:
 
     def rest(self) -> None:
         """Finish gathering the weights, and end the background thread for now. Starts no communication."""
+        self._close_view()
         self._reducer.rest()
         self._gathers.wait()
 
@@ -291,45 +399,74 @@ class ShardedOptimizer:
         self._gathers.abandon()
 
     @_untracked()
-    def close(self) -> None:
-        """Detach without communication. Parameters get storage of their own; the optimizer's state is freed."""
+    def close(self, *, keep_state: bool = False) -> None:
+        """Detach without communication. Parameters get storage of their own, and the optimizer's state is freed."""
+        self._close_view()
         self.give_up()
         self.abort_batch()
-        self._state_dict_guard.remove()
+        self._remove_guards()
         self._state = StepState.IDLE
         self._reducer.close()
-        for master in self._weights.masters.values():
-            self.optimizer.state.pop(master, None)
+        if not keep_state:
+            self._optimizer_state.free()
         self._weights.close()
         self._registry.close()
 
     def _leave_batch(self) -> None:
         self._registry.clear_unbucketed_grads()
-        if self._state is not StepState.REDUCED:
+        if self._state in (StepState.PRE_BACKWARD, StepState.BACKWARD):
             self._state = StepState.IDLE
 
-    def _finished(self) -> ReducedGrads:
-        if self._state is not StepState.REDUCED:
+    def _take_edits(self) -> None:
+        self._gathers.wait()
+        self._registry.refresh({})
+        for bucket in self._registry.buckets:
+            self._weights.take_edits(bucket)
+
+    def _gets_state(self, tensor: Tensor) -> bool:
+        """All ranks must answer alike, and none knows whether another stage's parameter has a gradient."""
+        if self._mesh.pipeline_size > 1:
+            return tensor.requires_grad
+        return self._gradients.has(self._registry.params.get(id(tensor)))
+
+    def _source(self) -> Gradients | None:
+        if self._state is StepState.IDLE:
+            unreduced = not self._reducer.scatters and not self._has_launched
+            return ReplicaGrads(self._reducer, self._mesh) if unreduced else None
+        return None if self._state is StepState.SPENT and self._config.release_grads else self._gradients
+
+    def _finished(self) -> Gradients:
+        if self._grad_view is not None:
+            with _untracked():
+                self._grad_view.take_changes()
+        source = self._shown if self._grad_view is not None else self._source()
+        if source is None or (self._grad_view is None and self._state not in (StepState.REDUCED, StepState.SPENT)):
             raise PipelineError(
                 "The gradients are complete only just before the optimizer step. "
                 "Read or clip them in on_before_optimizer_step or configure_gradient_clipping."
             )
-        if self._grad_view is not None:
-            self._grad_view.take_changes()
-        return self._gradients
+        return source
 
-    @contextmanager
-    def _showing(self, kind: type[GradView], parameters: dict[str, nn.Parameter]) -> Iterator[None]:
-        source = self._gradients if self._state is StepState.REDUCED else self._reducer
-        view = kind(parameters, self._registry.params, source)
-        try:
-            view.open()
-            self._grad_view = view
-            yield
-            view.take_changes()
-        finally:
-            self._grad_view = None
+    def _close_view(self) -> None:
+        view, self._grad_view, self._shown = self._grad_view, None, None
+        if view is not None:
             view.close()
+        if isinstance(view, RealGradView):
+            self._kept |= view.kept
+
+    def _forget_spent(self) -> None:
+        if self._state is StepState.SPENT:
+            self._state = StepState.IDLE
+            self._reset()
+
+    def _reset(self) -> None:
+        self._reducer.reset(self._kept)
+        self._gradients.end_step()
+        self._kept, self._has_launched = set(), False
+
+    def _remove_guards(self) -> None:
+        while self._state_dict_guards:
+            self._state_dict_guards.pop().remove()
 
 
 def _refuse_state_dict(optimizer: Optimizer) -> NoReturn:

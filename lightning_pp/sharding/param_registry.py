@@ -13,7 +13,6 @@ from lightning_pp.errors import UnsupportedError
 from lightning_pp.sharding.buckets import Bucket, BucketParam, plan
 from lightning_pp.sharding.config import ShardingConfig, is_elementwise
 from lightning_pp.sharding.master_weights import MasterWeights
-from lightning_pp.sharding.param_shard import ParamShard, ParamState, StateReader, copied_for, offloaded, sliced
 
 
 class _Owned(NamedTuple):
@@ -39,19 +38,17 @@ class ParamRegistry:
         weights: MasterWeights,
         mesh: Mesh,
         config: ShardingConfig,
+        model: nn.Module | None,
     ) -> None:
         self.buckets: list[Bucket] = []
         self.params: dict[int, BucketParam] = {}
         self.unbucketed: dict[int, nn.Parameter] = {}
         self.positions: dict[str, int] = {}
         self._owned: dict[int, _Owned] = {}
-        for chunk, parameters in enumerate(chunks):
-            for name, tensor in parameters.items():
-                self.unbucketed[id(tensor)] = tensor
-                self._owned.setdefault(id(tensor), _Owned(name, chunk))
-                self.positions.setdefault(name, len(self.positions))
+        self._late: set[str] = set()
+        self.own(chunks, late)
         self._optimizer = optimizer
-        self._late = set(late)
+        self._model = model
         self._weights = weights
         self._mesh = mesh
         self._config = config
@@ -60,20 +57,31 @@ class ParamRegistry:
         )
         self._loads = [0] * mesh.shard_count
         self._groups: dict[int, dict[str, Any]] = {}
-        self._frozen_state: dict[int, ParamState] = {}
         self._unflattened: list[Bucket] = []  # New buckets, into which the weights have not been copied yet.
+
+    def own(self, chunks: list[dict[str, nn.Parameter]], late: set[str]) -> None:
+        """Take up those of the parameters that are new."""
+        self._late |= late
+        for chunk, parameters in enumerate(chunks):
+            for name, tensor in parameters.items():
+                if id(tensor) not in self._owned:
+                    self.unbucketed[id(tensor)], self._owned[id(tensor)] = tensor, _Owned(name, chunk)
+                    self.positions.setdefault(name, len(self.positions))
+
+    def suits(self, optimizer: Optimizer) -> bool:
+        return not self._flat or is_elementwise(optimizer)
+
+    def use(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
 
     def refresh(self, masters: dict[str, Tensor]) -> None:
         self.refresh_buckets()
-        while self._unflattened:
-            self._weights.add(bucket := self._unflattened.pop(), masters)
-            for param in bucket.params:
-                if id(param.tensor) in self._frozen_state:
-                    self._give_state(param, self._frozen_state.pop(id(param.tensor)))
+        if self._unflattened:
+            buckets, self._unflattened = self._unflattened, []
+            self._weights.add(buckets[::-1], masters)
         if masters:
             for name in self.positions:
                 masters.pop(name, None)
-        self._take_state()
 
     def refresh_buckets(self) -> None:
         """The part of `refresh` that gradients need. Safe before a backward pass, as it moves no weights."""
@@ -99,60 +107,42 @@ class ParamRegistry:
     def frozen(self) -> list[nn.Parameter]:
         """The optimizer's parameters that were frozen at the last `refresh`."""
         refrozen = [param.tensor for param in self.params.values() if param.listed and not param.trainable]
-        return refrozen + [tensor for key, tensor in self.unbucketed.items() if key in self._groups]
+        return refrozen + self.listed_unbucketed()
+
+    def listed_unbucketed(self) -> list[nn.Parameter]:
+        return [tensor for key, tensor in self.unbucketed.items() if key in self._groups]
+
+    def group(self, tensor: Tensor) -> dict[str, Any]:
+        return self._groups.get(id(tensor)) or self._optimizer.defaults
+
+    def name(self, tensor: Tensor) -> str:
+        return self._owned[id(tensor)].name
+
+    def current_names(self) -> dict[int, str]:
+        """By `id`. A parameter that has left both the model and the optimizer has none."""
+        names = {key: name for key, (name, _) in self._owned.items() if self._model is None or key in self._groups}
+        return names | {
+            id(tensor): name for name, tensor in (self._model.named_parameters() if self._model is not None else ())
+        }
 
     def clear_unbucketed_grads(self) -> None:
         for tensor in self.unbucketed.values():
             tensor.grad = None
 
-    def listed_by_name(self) -> dict[str, nn.Parameter]:
-        """The optimizer's parameters. Those of other ranks are named by their place in it."""
+    def visible(self) -> dict[str, nn.Parameter]:
+        """The parameters whose gradients hooks may look at, as all ranks name them."""
+        if self._model is not None:
+            return dict(self._model.named_parameters())
         return {
-            self._owned[id(tensor)].name if id(tensor) in self._owned else f"param_groups[{number}][{index}]": tensor
+            f"param_groups[{number}][{index}]": tensor
             for number, group in enumerate(self._optimizer.param_groups)
             for index, tensor in enumerate(group["params"])
         }
-
-    def frozen_shards(self) -> dict[int, ParamShard]:
-        """The optimizer's parameters that are in no bucket yet, with any state that is kept for them, by `id`."""
-        return {
-            key: ParamShard(
-                self._owned[key].name, 0, tensor.numel(), True, tensor.detach(), self._frozen_state.get(key, {})
-            )
-            for key, tensor in self.unbucketed.items()
-            if key in self._groups and tensor.numel()
-        }
-
-    def updated_shards(self) -> dict[BucketParam, ParamShard]:
-        """What this rank updates, in forward order."""
-        self.refresh({})
-        for bucket in self.buckets:
-            self._weights.take_edits(bucket)
-        state = self._optimizer.state
-        return {
-            param: ParamShard(
-                param.name, param.start, param.stop, param.bucket.whole, master.detach(), state.get(master, {})
-            )
-            for param, master in sorted(self._weights.masters.items(), key=lambda item: item[0].position)
-        }
-
-    def load_state(self, reader: StateReader) -> None:
-        updated = self.updated_shards()
-        for key, shard in self.frozen_shards().items():
-            if saved := reader(shard):
-                state = copied_for(saved, shard.master.float(), self._groups[key])
-                self._frozen_state[key] = offloaded(state, self.unbucketed[key])
-        for param, shard in updated.items():
-            if saved := reader(shard):
-                self._set_state(param, saved)
-            elif shard.has_stepped:  # Initial state stays, as the optimizer may create it only in its constructor.
-                self._optimizer.state.pop(self._weights.masters[param], None)
 
     def close(self) -> None:
         self.buckets.clear()
         self.params.clear()
         self.unbucketed.clear()
-        self._frozen_state.clear()
         self._unflattened.clear()
 
     def _register(self, tensors: list[nn.Parameter]) -> None:
@@ -178,23 +168,3 @@ class ParamRegistry:
             key = id(param.tensor)
             self.params[key] = param
             del self.unbucketed[key]
-
-    def _take_state(self) -> None:
-        """Move state that is keyed by a whole parameter, from a constructor or `load_state_dict`, to the shard."""
-        state = self._optimizer.state
-        for tensor in [key for key in state if id(key) in self._groups]:
-            whole = state.pop(tensor)
-            if not whole:
-                continue
-            if id(tensor) in self.params:
-                self._give_state(self.params[id(tensor)], whole)
-            elif id(tensor) in self.unbucketed and tensor.numel():
-                self._frozen_state[id(tensor)] = offloaded(whole, tensor)
-
-    def _give_state(self, param: BucketParam, whole: ParamState) -> None:
-        if param in self._weights.masters:
-            self._set_state(param, sliced(whole, param))
-
-    def _set_state(self, param: BucketParam, state: ParamState) -> None:
-        master, group = self._weights.masters[param], self._groups.get(id(param.tensor), self._optimizer.defaults)
-        self._optimizer.state[master] = copied_for(state, master, group)

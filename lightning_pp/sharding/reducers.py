@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import compress
 
 import torch
@@ -165,11 +165,12 @@ class Reducer(ABC):
         self._take_aside(param)
         return True
 
-    def reset(self) -> None:
+    def reset(self, kept: Container[Bucket] = ()) -> None:
+        """The `kept` buckets' memory is left to the user, who holds gradients in it."""
         self._stream.wait()
         self._forget()
         for bucket in self.buckets:
-            if self._release or not bucket.trainable:
+            if self._release or not bucket.trainable or bucket in kept:
                 self._storage.pop(bucket, None)
                 for param in bucket.params:
                     self._views.pop(param, None)

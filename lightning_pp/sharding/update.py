@@ -2,37 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
+from torch import Tensor
 from torch.distributed import Work
 from torch.optim import Optimizer
 
 from lightning_pp.sharding.buckets import Bucket, BucketParam
+from lightning_pp.sharding.closure import closure_argument
 from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.sharding.config import is_elementwise
 from lightning_pp.sharding.gradients import ReducedGrads
+from lightning_pp.sharding.groups import Groups, hooks_muted, state_tables
 from lightning_pp.sharding.master_weights import MasterWeights
 from lightning_pp.sharding.param_shard import unshared
 from lightning_pp.tensors.storageless import Args, Kwargs
 from lightning_pp.utils.torch_compat import step_hooks
 
 
-class _GroupIndex(NamedTuple):
-    """Where a parameter is in the optimizer: `param_groups[group]["params"][position]`."""
-
-    group: int
-    position: int
-
-
 class Updater:
-    """Swaps the shards into the optimizer's groups for the length of each call to its `step`."""
+    """For each call of the optimizer's `step`, the user's own parameters hold this rank's masters and their gradients.
+
+    Args:
+        hides_others: The groups have only those parameters meanwhile. Otherwise, the others just have no gradient.
+    """
 
     def __init__(
-        self, optimizer: Optimizer, weights: MasterWeights, gradients: ReducedGrads, collectives: Collectives
+        self,
+        optimizer: Optimizer,
+        weights: MasterWeights,
+        gradients: ReducedGrads,
+        collectives: Collectives,
+        *,
+        hides_others: bool,
     ) -> None:
         self._elementwise = is_elementwise(optimizer)
+        self._hides_others = hides_others or self._elementwise
         self._optimizer = optimizer
         self._weights = weights
         self._gradients = gradients
@@ -46,82 +53,55 @@ class Updater:
 
     def update(self, args: Args, kwargs: Kwargs) -> dict[Bucket, list[Work]]:
         """Update the weights, without calling the step hooks, and start to gather them in the order of their use."""
-        reducer = self._gradients.reducer
-        indices = {
-            id(tensor): _GroupIndex(number, index)
-            for number, group in enumerate(self._optimizer.param_groups)
-            for index, tensor in enumerate(group["params"])
-        }
+        reducer, groups = self._gradients.reducer, Groups(self._optimizer)
         used = dict.fromkeys(reversed(reducer.used_buckets()))
         # Any other optimizer may count its calls, so it gets exactly one, even with nothing to update.
         calls = [[bucket] for bucket in used] if self._elementwise else [reducer.buckets[::-1]]
         gathers: dict[Bucket, list[Work]] = {}
-        with self._hooks_muted():
+        with hooks_muted(self._optimizer):
             for call in calls:
                 for bucket in call:
                     self._weights.take_edits(bucket)
-                params = [param for bucket in call for param in bucket.local if id(param.tensor) in indices]
-                params.sort(key=lambda param: indices[id(param.tensor)])
+                params = [param for bucket in call for param in bucket.local if param.tensor in groups]
                 if params or not self._elementwise:
-                    with self._swapped_in(params, indices):
-                        self._step(params, args, kwargs)
+                    self._step(params, groups, args, dict(kwargs))
                 for bucket in call:
                     if bucket in used:
                         self._weights.publish(bucket)
                         gathers[bucket] = self._collectives.gather(bucket, self._weights.flat[bucket])
         return gathers
 
-    def _step(self, params: list[BucketParam], args: Args, kwargs: Kwargs) -> None:
-        state = self._optimizer.state
-        given, shards = {}, {}
+    def _step(self, params: list[BucketParam], groups: Groups, args: Args, kwargs: Kwargs) -> None:
+        optimizer, loss = self._optimizer, kwargs.pop("closure", None)
+        tensors: list[Tensor] = [param.tensor for param in params]
+        with (
+            groups.only(tensors, hide_empty=self._elementwise) if self._hides_others else contextlib.nullcontext(),
+            self._as_masters(params) as given,
+        ):
+            if loss is not None and not self._elementwise:
+                kwargs.update(closure_argument(optimizer, tensors, loss))
+            optimizer.step(*args, **kwargs)
+        for state, _ in () if self._elementwise else state_tables(optimizer):
+            for param, gradient in given.items():
+                if param.tensor in state:
+                    state[param.tensor] = unshared(state[param.tensor], gradient)
+
+    @contextlib.contextmanager
+    def _as_masters(self, params: list[BucketParam]) -> Iterator[dict[BucketParam, Tensor]]:
+        masters, gradients = self._weights.masters, self._gradients
+        shards: dict[Bucket, Tensor] = {}
+        given: dict[BucketParam, Tensor] = {}
+        weights: dict[BucketParam, Tensor] = {}
         try:
             for param in params:
-                if param in self._gradients.reducer.used:
-                    master = self._weights.masters[param]
-                    if (bucket := param.bucket) not in shards:
-                        shards[bucket] = self._weights.beside_masters(bucket, self._gradients.shard(bucket))
-                    given[master] = master.grad = param.within_shard(shards[bucket]).to(master.dtype)
-            self._optimizer.step(*args, **kwargs)
+                tensor, bucket = param.tensor, param.bucket
+                weights[param], tensor.data = tensor.data, masters[param]
+                if gradients.has(param):
+                    if bucket not in shards:
+                        shards[bucket] = self._weights.beside_masters(bucket, gradients.shard(bucket))
+                    given[param] = tensor.grad = param.within_shard(shards[bucket]).to(tensor.dtype).data
+            yield given
         finally:
-            for master in given:
-                master.grad = None
-        if not self._elementwise:
-            for master, gradient in given.items():
-                if master in state:
-                    state[master] = unshared(state[master], gradient)
-
-    @contextmanager
-    def _swapped_in(self, params: list[BucketParam], indices: dict[int, _GroupIndex]) -> Iterator[None]:
-        optimizer = self._optimizer
-        groups = optimizer.param_groups
-        members: dict[int, list[BucketParam]] = {} if self._elementwise else {n: [] for n in range(len(groups))}
-        for param in params:
-            members.setdefault(indices[id(param.tensor)].group, []).append(param)
-        keys: list[str] = ["params", "param_names"]
-        originals = {n: {key: groups[n][key] for key in keys if key in groups[n]} for n in members}
-        try:
-            # The group dicts themselves stay, so that what the optimizer writes into them survives.
-            for number, chosen in members.items():
-                groups[number]["params"] = [self._weights.masters[param] for param in chosen]
-                if names := originals[number].get("param_names"):
-                    groups[number]["param_names"] = [names[indices[id(param.tensor)].position] for param in chosen]
-            if self._elementwise:
-                optimizer.param_groups = [groups[number] for number in members]
-            yield
-        finally:
-            if self._elementwise:
-                optimizer.param_groups = groups
-            for number, original in originals.items():
-                groups[number].update(original)
-
-    @contextmanager
-    def _hooks_muted(self) -> Iterator[None]:
-        registries = [registry for side in step_hooks(self._optimizer) for registry in side]
-        saved = [dict(registry) for registry in registries]
-        for registry in registries:
-            registry.clear()
-        try:
-            yield
-        finally:
-            for registry, hooks in zip(registries, saved, strict=True):
-                registry.update(hooks)
+            for param, weight in weights.items():
+                tensor = param.tensor
+                tensor.grad, masters[param].data, tensor.data = None, tensor.data, weight

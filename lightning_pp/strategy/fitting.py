@@ -17,7 +17,7 @@ from lightning_pp.engine.engine import BatchSettings
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.microbatch.cutter import Cutter, UncuttableError, tensors
 from lightning_pp.pipeline import timeline
-from lightning_pp.strategy import lightning_compat, prefetch, summary, validation
+from lightning_pp.strategy import lightning_compat, prefetch, summary
 from lightning_pp.strategy.attempt import Batch
 from lightning_pp.strategy.cutting import Cutting
 from lightning_pp.strategy.host import StepHost
@@ -37,7 +37,6 @@ class Fitting:
         self._reported = self._told_whole = False
         self.cutting = Cutting(host)
         self.overlap = Overlap(trainer, host)
-        self._groups = 0
 
     def take_batch(self) -> tuple[Any] | None:
         """The batch that Lightning has come to, if it was read ahead."""
@@ -62,9 +61,6 @@ class Fitting:
         trainer, engine = self._trainer, self._engine
         accumulation, index = trainer.accumulate_grad_batches, lightning_compat.batch_index(trainer)
         optimizer = trainer.optimizers[0]
-        if self._groups != (groups := len(optimizer.param_groups)):
-            self._groups = groups
-            validation.check_parameters(self._model.module, optimizer)
         scale = self.precision.begin(window_start=index % accumulation == 0)
         cutting, dims, options = self.cutting, self._model.dims, self._model.options
         count = dims.microbatches(options, accumulation if self.overlap.on else 1)

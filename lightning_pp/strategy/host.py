@@ -20,6 +20,7 @@ from lightning_pp.microbatch.side_effects import Fields, Snapshot
 from lightning_pp.microbatch.watching import Watcher
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.logs import LogCall, LogCollector, logged_values
+from lightning_pp.strategy.pre_backward import with_pre_backward
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils.patching import Patch
 from lightning_pp.utils.profiling import Phase, phase
@@ -52,11 +53,16 @@ class StepHost:
         return outputs
 
     def logged_step(self, calls: list[LogCall], arguments: tuple[Any, ...], batch: Any) -> Any:
-        return self.logs.into(calls, self._model.module.training_step, batch, *arguments)  # type: ignore[arg-type]
+        return self.logs.into(calls, self._step, batch, *arguments)
+
+    def _step(self, *arguments: Any) -> Any:
+        return with_pre_backward(self._trainer, self._model.module.training_step(*arguments))  # type: ignore[operator]
 
     def snapshot(self, *, thorough: bool) -> Snapshot:
         trainer, package = self._trainer, self._package
-        others = (other for other in (trainer.datamodule, *trainer.callbacks) if other is not None)
+        others = (
+            other for other in (trainer.datamodule, trainer.precision_plugin, *trainer.callbacks) if other is not None
+        )
         roots = [(type(other).__name__, other) for other in others if not lightning_compat.is_lightnings(type(other))]
         roots += [("self", self._model.module), ("trainer", Fields(trainer, ["should_stop"]))]
         roots += [("optimizer", group) for group in trainer.optimizers[0].param_groups]

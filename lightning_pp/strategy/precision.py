@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
+from itertools import compress
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -12,18 +12,25 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from lightning_pp.distributed.collectives import all_gather_values
+from lightning_pp.distributed.collectives import all_gather_values, any_rank
 from lightning_pp.engine.engine import Engine, GradientPhase
-from lightning_pp.errors import PipelineError
+from lightning_pp.errors import PipelineError, UnsupportedError
+from lightning_pp.sharding.grad_views import GradView, Norms, SpentGradView
 from lightning_pp.sharding.loss_scaler import LossScaler
 from lightning_pp.strategy import lightning_compat
+from lightning_pp.strategy.pre_backward import InheritedPreBackward
 from lightning_pp.utils.loss import loss_of
 from lightning_pp.utils.patching import Patch, Patches
 from lightning_pp.utils.profiling import logger
-from lightning_pp.utils.torch_compat import DisableTorchFunction
+from lightning_pp.utils.torch_compat import DisableTorchFunction, version_of
 from lightning_pp.utils.trees import tensors_in
 
 _SUSPICIOUS_STREAK = 4
+# The hooks in which DDP has gradients: those from before the batch, those with it, and those between two batches.
+_BEFORE_BACKWARD = ("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward")
+_BEFORE_UPDATE = ("optimizer_step", "on_before_optimizer_step", "configure_gradient_clipping")
+_BETWEEN_BATCHES = ("on_train_batch_end", "on_train_batch_start")
+_HOOKS = (*_BEFORE_BACKWARD, "on_after_backward", *_BEFORE_UPDATE, *_BETWEEN_BATCHES)
 
 
 class PrecisionSteps:
@@ -37,6 +44,14 @@ class PrecisionSteps:
         self._origin: tuple[int, str] | None = None  # A block's place in the order of use, and a description.
         self._probes: list[RemovableHandle] = []
         self._patches = Patches().set(Patch.GRADIENT_CLIPPING, self._plugin, "clip_gradients", self._clip)
+        self._pre_backward = InheritedPreBackward(self._plugin, self._patches)
+        # Showing gradients to a hook may need all ranks, and a callback may be on one alone.
+        flags = any_rank([lightning_compat.anyone_overrides(trainer, hook) for hook in _HOOKS], engine.mesh.world_host)
+        self._hooks = set(compress(_HOOKS, flags))
+        self._earlier: tuple[Norms | None, bool] | None = None  # From before the batch, and whether they are spent.
+        self._earlier_view: GradView | None = None
+        self._followed: list[Any] | None = None  # The scaler's state when it was last set.
+        engine.take_up(trainer.optimizers[0])
 
     def close(self) -> None:
         self._patches.undo()
@@ -46,26 +61,39 @@ class PrecisionSteps:
 
     def begin(self, *, window_start: bool) -> float:
         """Before a batch's passes. Returns the loss scale."""
-        phase = self._engine.phase
-        if phase is GradientPhase.REDUCED or (window_start and phase is not GradientPhase.EMPTY):
-            self._engine.discard_gradients()  # The user skipped the update.
+        engine = self._engine
+        self._keep_norms(window_start)
+        if engine.phase is GradientPhase.REDUCED or (window_start and engine.phase is not GradientPhase.EMPTY):
+            engine.discard_gradients()  # The user skipped the update.
+        stepping: Any = self._trainer.lightning_module.optimizers()
+        engine.take_up((stepping[0] if isinstance(stepping, list) else stepping).optimizer)
         if self.scale is None:
             return 1.0
-        if self._scaler is not None and window_start:
+        if self._scaler is not None and window_start and not self._scaler_is_ours():
             self.scale.follow(self._scaler.state_dict())
         return self.scale.value
 
     def note(self, output: Any) -> None:
+        """After a batch's passes, and before Lightning would begin them."""
         self._loss = loss_of(output)
+        earlier, self._earlier = self._earlier, None
+        if earlier is not None and self._model.optimizer is not None:
+            self._earlier_view = self._model.optimizer.show_earlier(earlier[0], spent=earlier[1])
+        elif self._loss is None:  # Then Lightning does not call `backward`.
+            self._show_between_batches()
 
     def after_backward(self, loss: Tensor, *, last: bool) -> Tensor:
         """Lightning's backward hooks. The passes themselves were part of the step."""
         model = self._trainer.lightning_module
-        loss = self._plugin.pre_backward(loss, model)
+        self._check_zeroed()
+        loss = self._pre_backward(loss, model)
+        self._hide()
         if last:
             self._reduce()
-        with self._showing("on_after_backward", ready=last):
-            return self._plugin.post_backward(loss, model)
+            self._show("on_after_backward", "optimizer_step")
+        else:
+            self._show_between_batches()
+        return self._plugin.post_backward(loss, model)
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         result = closure()
@@ -73,32 +101,76 @@ class PrecisionSteps:
         if engine.phase is GradientPhase.EMPTY:
             return result
         self._reduce()
-        with self._showing("on_before_optimizer_step", "configure_gradient_clipping", ready=True):
-            lightning_compat.before_optimizer_step(self._plugin, self._model.module, optimizer)
+        if self._model.optimizer is not None and self._model.optimizer.optimizer is not optimizer:
+            self._hide()
+            engine.take_up(optimizer)
+        self._show(*_BEFORE_UPDATE)
+        lightning_compat.before_optimizer_step(self._plugin, self._model.module, optimizer)
+        self._hide()
+        hooks_follow = lightning_compat.hooks_follow_update(self._trainer)
         if not (overflow := engine.overflow):
-            overlap = engine.mesh.shard_count > 1 and not lightning_compat.hooks_follow_update(self._trainer)
-            engine.optimizer_step(overlap, **kwargs)
+            engine.optimizer_step(engine.mesh.shard_count > 1 and not hooks_follow, closure=lambda: result, **kwargs)
         if self.scale is not None:
             self.scale.update(overflow)
             if self._scaler is not None:
                 self._scaler.load_state_dict(self.scale.state_dict())
+                self._followed = self._scaler_state()
             self._watch_overflows(self.scale)
         if overflow:
             logger.debug("The gradients are not finite, so the update is skipped.")
             engine.discard_gradients()
+        if hooks_follow and self._model.optimizer is not None:
+            self._model.optimizer.show(with_norms=False)
         return result
 
     def _reduce(self) -> None:
         self._engine.reduce_gradients(self.scale.value if self.scale else None)
 
-    @contextlib.contextmanager
-    def _showing(self, *hooks: str, ready: bool) -> Iterator[None]:
-        sharded = self._model.optimizer
-        if sharded is None or not any(lightning_compat.anyone_overrides(self._trainer, hook) for hook in hooks):
-            yield
+    def _scaler_state(self) -> list[Any]:
+        """What changes when the scaler does. Reading its tensors would make the host wait for the device."""
+        fields = vars(self._scaler).values()
+        return [(id(value), version_of(value)) if isinstance(value, Tensor) else repr(value) for value in fields]
+
+    def _scaler_is_ours(self) -> bool:
+        return self._followed == self._scaler_state()
+
+    def _show(self, *hooks: str) -> None:
+        sharded, trainer, agreed = self._model.optimizer, self._trainer, not self._hooks.isdisjoint(hooks)
+        if sharded is not None and (agreed or any(lightning_compat.anyone_overrides(trainer, hook) for hook in hooks)):
+            sharded.show(with_norms=agreed)
+
+    def _show_between_batches(self) -> None:
+        sharded, phase = self._model.optimizer, self._engine.phase
+        if sharded is None or self._hooks.isdisjoint(("on_after_backward", *_BETWEEN_BATCHES)):
             return
-        with sharded.show_gradients(dict(self._model.module.named_parameters()), ready=ready):
-            yield
+        if phase is GradientPhase.ACCUMULATING:
+            self._model.return_tied_gradients()
+            sharded.show(with_norms="on_after_backward" in self._hooks)
+        elif lightning_compat.accumulating(self._trainer):  # The window's later batches have run already.
+            sharded.show_earlier(None, spent=False)
+
+    def _hide(self) -> None:
+        self._earlier_view = None
+        if self._model.optimizer is not None:
+            self._model.optimizer.hide()
+
+    def _keep_norms(self, window_start: bool) -> None:
+        """Lightning calls some hooks between the step and its backward pass, when DDP has the earlier gradients."""
+        self._hide()
+        sharded, phase = self._model.optimizer, self._engine.phase
+        hooks = _BEFORE_BACKWARD[:2] if window_start else _BEFORE_BACKWARD[2:]
+        if sharded is not None and not self._hooks.isdisjoint(hooks):
+            if phase is GradientPhase.ACCUMULATING:
+                self._model.return_tied_gradients()
+            self._earlier = sharded.norms(), window_start
+
+    def _check_zeroed(self) -> None:
+        view = self._earlier_view
+        for name in view.not_zeroed() if isinstance(view, SpentGradView) else ():
+            raise UnsupportedError(
+                f"`optimizer_zero_grad` kept the gradient of `{name}`, but the next batch has overwritten it by then. "
+                "Zero all gradients there, and accumulate them with the Trainer's `accumulate_grad_batches`."
+            )
 
     def _clip(self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm") -> None:
         sharded = self._model.optimizer

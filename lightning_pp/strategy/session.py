@@ -31,6 +31,7 @@ from lightning_pp.replay.calls import call_operation
 from lightning_pp.sharding.config import check_optimizer
 from lightning_pp.sharding.loss_scaler import LossScaler
 from lightning_pp.sharding.optimizer import ShardedOptimizer
+from lightning_pp.sharding.refusals import check_parameters
 from lightning_pp.strategy import lightning_compat, validation
 from lightning_pp.strategy.fitting import Fitting
 from lightning_pp.strategy.hooks import Hooks, held_tensors
@@ -168,7 +169,7 @@ class Session:
         if lightning_compat.is_mock(self._model, optimizer):
             raise UnsupportedError("`configure_optimizers` returned None. Return an optimizer, or call `validate`.")
         check_optimizer(optimizer, self._options)
-        validation.check_parameters(self._model, optimizer)
+        check_parameters(self._model, optimizer)
         if partitioned.optimizer is not None and partitioned.optimizer.optimizer is not optimizer:
             partitioned.stop_optimizer(widen=False)
         elif partitioned.optimizer is not None:
@@ -188,6 +189,8 @@ class Session:
         """Master weights are saved through the sharded optimizer, so a save before the first step starts it early."""
         partitioned = self.partitioned
         rank_zero_writes.deliver(self._model, partitioned.mesh)
+        if hasattr(self, "fitting") and self._trainer is not None:
+            self.engine.take_up(self.trainer.optimizers[0])
         waiting = partitioned.optimizer is None and self._trainer is not None and self.trainer.optimizers
         if waiting and any_rank([bool(partitioned.masters)], self.world_host)[0]:
             partitioned.start_optimizer(self.trainer.optimizers[0])

@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_pp.distributed.collectives import all_agree, all_gather_values
@@ -56,7 +55,8 @@ def check_trainer(trainer: Trainer, world_size: int) -> None:
         raise UnsupportedError('This strategy runs on CPU and CUDA. Pass `accelerator="cpu"` or `accelerator="cuda"`.')
     _check_precision(trainer.precision_plugin, package.plugins)
     for name in _STEPS[_running(trainer)]:
-        if "dataloader_iter" in inspect.signature(getattr(model, name)).parameters:
+        step = getattr(model, name)  # Setting it to None switches an inherited step off.
+        if step is not None and "dataloader_iter" in inspect.signature(step).parameters:
             raise UnsupportedError(
                 f"`{name}(dataloader_iter)` takes batches by itself, so they cannot be cut or shared between stages. "
                 f"Write it as `{name}(batch, batch_idx)`."
@@ -173,16 +173,6 @@ def _comparable(leaf: Any) -> object:
     if isinstance(leaf, Tensor):
         return fingerprint(leaf) if type(leaf) is Tensor and leaf.layout == torch.strided else None
     return leaf if isinstance(leaf, str) else str(leaf)
-
-
-def check_parameters(model: nn.Module, optimizer: Optimizer) -> None:
-    known = {id(parameter) for parameter in model.parameters()}
-    for group in optimizer.param_groups:
-        for parameter in (parameter for parameter in group["params"] if id(parameter) not in known):
-            raise UnsupportedError(
-                f"The optimizer has a tensor of shape {tuple(parameter.shape)} that is not a parameter of the "
-                "LightningModule, so no rank would train it. Register it in `__init__`, `setup` or `configure_model`."
-            )
 
 
 def check_same_loaders(trainer: Trainer, mesh: Mesh) -> None:

@@ -43,11 +43,12 @@ def unobserved() -> Iterator[None]:
 def swap_parameter(tensor: Tensor, donor: Tensor, cls: type[Tensor]) -> None:
     """Give `tensor` the contents of `donor`, a fresh leaf that is used up, and the class `cls`.
 
-    Attributes, hooks and `requires_grad` stay; the gradient does not. Old graphs and views keep the old contents,
-    which `donor` then stands for.
+    Attributes, hooks and `requires_grad` stay, and so does a gradient that is only a proxy. Old graphs and views keep
+    the old contents, which `donor` then stands for.
     """
     if tensor.requires_grad and (donor.is_floating_point() or donor.is_complex()):
         donor.requires_grad_()
+    gradient = tensor.grad if tensor.is_leaf else None
     swap_tensor_impl(tensor, donor)
     donor.__class__, tensor.__class__ = type(tensor), cls
     ours = {name: value for name, value in tensor.__dict__.items() if name in _OURS}
@@ -56,6 +57,8 @@ def swap_parameter(tensor: Tensor, donor: Tensor, cls: type[Tensor]) -> None:
     for hooks in GRAD_HOOKS:
         if getattr(tensor, hooks) is not None:
             setattr(tensor, hooks, getattr(tensor, hooks))
+    if gradient is not None and hasattr(gradient, "_pp_fitted_to"):
+        tensor.grad = gradient._pp_fitted_to(tensor)
 
 
 def is_dispatch_subclass(tensor: Tensor) -> bool:
@@ -133,14 +136,15 @@ def _scan() -> list[Tensor]:
     return tensors
 
 
+def span(tensor: Tensor) -> tuple[int, int]:
+    """The range of bytes in its storage."""
+    length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = int(tensor.storage_offset())
+    return start * tensor.element_size(), (start + length) * tensor.element_size()
+
+
 def overlap(a: Tensor, b: Tensor) -> bool:
     """Whether the byte ranges that two tensors on one storage span have a byte in common."""
-
-    def span(t: Tensor) -> tuple[int, int]:
-        length = 1 + sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
-        start = int(t.storage_offset())
-        return start * t.element_size(), (start + length) * t.element_size()
-
     if a.numel() == 0 or b.numel() == 0:
         return False
     (a_start, a_end), (b_start, b_end) = span(a), span(b)

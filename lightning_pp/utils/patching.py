@@ -26,6 +26,7 @@ class Patch(enum.Enum):
     METRIC_CALLS = enum.auto()
     METRIC_SYNC = enum.auto()
     GRADIENT_CLIPPING = enum.auto()
+    PRE_BACKWARD = enum.auto()
     FINETUNING = enum.auto()
     LOADER_STATES = enum.auto()
     SIGNALS = enum.auto()

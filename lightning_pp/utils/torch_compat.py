@@ -224,8 +224,13 @@ def swap_stance(stance: object) -> object:
 
 def step_hooks(optimizer: Optimizer) -> tuple[list[dict[int, Any]], list[dict[int, Any]]]:
     """The registries of the hooks before a step and of those after it, in the order in which torch calls them."""
-    before = [_global_optimizer_pre_hooks, optimizer._optimizer_step_pre_hooks]
-    return before, [optimizer._optimizer_step_post_hooks, _global_optimizer_post_hooks]
+    before = [_global_optimizer_pre_hooks, getattr(optimizer, "_optimizer_step_pre_hooks", {})]
+    return before, [getattr(optimizer, "_optimizer_step_post_hooks", {}), _global_optimizer_post_hooks]
+
+
+def has_state_dict_hooks(optimizer: Optimizer) -> bool:
+    """False for a wrapper that skips `Optimizer.__init__`."""
+    return "_optimizer_state_dict_pre_hooks" in vars(optimizer)
 
 
 def mark_stepped(optimizer: Optimizer) -> None:

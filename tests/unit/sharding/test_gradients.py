@@ -89,7 +89,7 @@ def _hooks():
     rig = finished(Rig(sgd))
     weight = rig.model.first.weight
     with rig.sharded.show_gradients(rig.named, ready=True):
-        for read in [
+        for read in [  # These need the other ranks, which a rig cannot meet.
             lambda grad: grad.sum(),
             lambda grad: grad * 2,
             lambda grad: grad[0],

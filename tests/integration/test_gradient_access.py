@@ -1,0 +1,100 @@
+"""`.grad` gives DDP's answers in every hook in which DDP has gradients."""
+
+from functools import partial
+
+import pytest
+import torch
+from lightning.pytorch.plugins import Precision
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+
+from tests.utils.harness import launch
+from tests.utils.like_stock import PIPELINE, SHARDED, UNSHARDED, Noting, like_stock, refused
+
+pytestmark = pytest.mark.usefixtures("shared_workers")
+
+
+class Watching(Noting):
+    def look(self, *_):
+        grads = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
+        self.note(len(grads), sum(grad.norm() ** 2 for grad in grads))
+        self.note(any(grad.isnan().any() for grad in grads), all(torch.isfinite(grad).all() for grad in grads))
+
+    on_train_batch_start = on_before_zero_grad = on_before_backward = on_after_backward = look
+    on_before_optimizer_step = on_train_batch_end = on_train_epoch_end = look
+
+
+class Clipping(Noting):
+    def on_after_backward(self):
+        clip_grad_value_(self.parameters(), 0.1)
+        self.note(clip_grad_norm_(self.parameters(), 0.3))
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.note(clip_grad_norm_(self.parameters(), 0.2))
+        if batch_idx == 2:
+            self.first.zero_grad()
+
+
+class Computing(Noting):
+    """Reads and writes that need whole tensors. It keeps a gradient for the next step, too."""
+
+    def on_before_optimizer_step(self, optimizer):
+        first, head = self.first.weight, self.head.weight
+        self.note(first.grad.abs().max(), head.grad.mean(0), getattr(self, "kept", 0))
+        first.grad[:2] = 0
+        first.grad.add_(first, alpha=0.1)
+        head.grad = head.grad.sign() * 0.01
+        self.head.bias.grad.data[0].mul_(3)
+        self.note(clip_grad_norm_(self.parameters(), 0.3))
+        self.kept = self.first.bias.grad if self.trainer.strategy.world_size == 1 else self.first.bias.grad.clone()
+
+
+class SkipsNaN(Noting):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * (torch.nan if batch_idx == 1 else 1)
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        closure()
+        self.note(self.first.weight.grad.isnan().sum(), self.head.bias.grad.isinf().any())
+        if clip_grad_norm_(self.parameters(), 0.3).isfinite():
+            optimizer.step()
+
+
+@pytest.mark.parametrize("make", [Watching, Clipping, Computing, SkipsNaN])
+def test_hooks_get_what_ddp_gives(make):
+    launch(2, like_stock, make, PIPELINE, SHARDED, UNSHARDED, accumulate_grad_batches=2, limit=60)
+
+
+class AfterTheUpdate(Noting):
+    on_train_batch_end = Watching.look
+
+
+def test_released_gradients_raise():
+    launch(2, refused, AfterTheUpdate, {**SHARDED, "release_grads": True}, "first.weight.*release_grads", limit=60)
+
+
+class NeverZeroes(Noting):
+    def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+        pass
+
+
+def test_gradients_that_are_not_zeroed_are_refused():
+    launch(2, refused, NeverZeroes, SHARDED, "optimizer_zero_grad.*accumulate_grad_batches", limit=60)
+
+
+class Rooted(Precision):
+    def pre_backward(self, tensor, module):
+        return super().pre_backward(tensor, module).sqrt() * 3
+
+
+class NotesLosses(Noting):
+    def on_before_backward(self, loss):
+        self.note(loss)
+
+
+def rooted():
+    return [Rooted()]
+
+
+def test_a_plugins_own_pre_backward_shapes_the_gradients():
+    check = partial(like_stock, plugins=rooted, accumulate_grad_batches=2)
+    launch(2, check, NotesLosses, {"pipeline_parallel_size": 2}, SHARDED, limit=60)

@@ -1,0 +1,97 @@
+"""What an optimizer needs is found by its behaviour, and finding it leaves no trace."""
+
+import functools
+import random
+
+import pytest
+import torch
+from torch import nn, optim
+
+from lightning_pp.errors import UnsupportedError
+from lightning_pp.sharding.config import is_elementwise
+from lightning_pp.sharding.probe import Needs, find_needs
+from lightning_pp.tensors.placeholder import drop, is_placeholder
+
+CPU = torch.device("cpu")
+
+
+class Ruled(optim.Optimizer):
+    """Momentum, with a step size that is `rule(optimizer, parameter, those with gradients)`."""
+
+    def __init__(self, parameters, rule):
+        super().__init__(parameters, {"lr": 0.0})
+        self.rule, self.calls = rule, []
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.calls.append(1)
+        group = self.param_groups[0]
+        trained = [parameter for parameter in group["params"] if parameter.grad is not None]
+        for parameter, rate in [(parameter, self.rule(self, parameter, trained)) for parameter in trained]:
+            if rate:
+                velocity = self.state[parameter].setdefault("velocity", torch.zeros_like(parameter))
+                parameter -= velocity.mul_(0.9).add_(parameter.grad) * rate * group["lr"]
+
+
+def total(tensors):
+    return float(torch.stack([tensor.norm() for tensor in tensors]).norm())
+
+
+def position(optimizer, parameter, trained):
+    return 1 + list(map(id, optimizer.param_groups[0]["params"])).index(id(parameter))
+
+
+RULES = {
+    "its own norm": (lambda _, p, trained: 1 / float(p.grad.norm()), Needs.ITSELF),
+    "its calls": (lambda optimizer, p, trained: 1 / len(optimizer.calls), Needs.ITSELF),
+    "its position": (position, Needs.ITS_POSITION),
+    "noise": (lambda *_: float(torch.rand(())), Needs.ALL_DRAWS),
+    "large gradients": (lambda _, p, trained: min(1, 100 / total(q.grad for q in trained)), Needs.ALL_PARAMETERS),
+    "NaN": (lambda _, p, trained: not any(q.grad.isnan().any() for q in trained), Needs.ALL_PARAMETERS),
+    "infinity": (lambda _, p, trained: not any(q.grad.isinf().any() for q in trained), Needs.ALL_PARAMETERS),
+    "all weights": (lambda optimizer, *_: total(optimizer.param_groups[0]["params"]), Needs.ALL_PARAMETERS),
+    "full sizes": (lambda _, p, trained: float(p.flatten()[90]), Needs.UNKNOWN),
+}
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_needs(name):
+    rule, expected = RULES[name]
+    model = nn.Sequential(nn.Linear(100, 100), nn.Linear(100, 100))
+    drop(model[1].weight, "absent")
+    weight, optimizer = model[0].weight.detach().clone(), Ruled(model.parameters(), rule)
+    generators = torch.get_rng_state().tolist(), random.getstate()
+    assert find_needs(optimizer, CPU) is expected
+    assert torch.equal(model[0].weight, weight)
+    assert is_placeholder(model[1].weight)
+    assert (model[1].weight.shape, model[1].weight.label) == ((100, 100), "absent")
+    assert (optimizer.calls, optimizer.state, optimizer.param_groups[0]["lr"]) == ([], {}, 0)
+    assert (torch.get_rng_state().tolist(), random.getstate()) == generators
+
+
+def test_a_step_that_is_wrapped_on_the_instance_is_tried():
+    model = nn.Linear(8, 8)
+    optimizer = optim.Adagrad(model.parameters())
+    step = optimizer.step
+
+    @functools.wraps(step)
+    def clipping(closure=None):
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        step()
+
+    optimizer.step = clipping
+    assert not is_elementwise(optimizer)
+    assert find_needs(optimizer, CPU) is Needs.ALL_PARAMETERS
+    assert not optimizer.state[model.weight]["sum"].any()
+
+
+class SharpnessAware(optim.SGD):
+    def step(self, closure=None):
+        closure()
+        closure()
+        super().step()
+
+
+def test_a_second_pass_is_refused():
+    with pytest.raises(UnsupportedError, match="evaluates the loss again"):
+        find_needs(SharpnessAware(nn.Linear(2, 2).parameters()), CPU)
