@@ -14,8 +14,8 @@ from lightning_pp.checkpoint.agreement import require_plain, share
 from lightning_pp.checkpoint.lazy_tensor import LazyTensor
 from lightning_pp.checkpoint.sharded_tensor import PartReport, locate_parts
 from lightning_pp.errors import CheckpointError
-from lightning_pp.sharding.param_shard import SCALAR_STATE, ParamShard, ParamState
 from lightning_pp.sharding.groups import nested
+from lightning_pp.sharding.param_shard import SCALAR_STATE, ParamShard, ParamState
 from lightning_pp.utils import trees
 from lightning_pp.utils.torch_compat import has_state_dict_hooks
 

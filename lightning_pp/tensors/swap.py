@@ -48,7 +48,7 @@ def swap_parameter(tensor: Tensor, donor: Tensor, cls: type[Tensor]) -> None:
     """
     if tensor.requires_grad and (donor.is_floating_point() or donor.is_complex()):
         donor.requires_grad_()
-    gradient = tensor.grad if tensor.is_leaf else None
+    gradient = tensor.grad if isinstance(tensor, nn.Parameter) else None
     swap_tensor_impl(tensor, donor)
     donor.__class__, tensor.__class__ = type(tensor), cls
     ours = {name: value for name, value in tensor.__dict__.items() if name in _OURS}
