@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.reducers import Reducer
 from lightning_pp.utils.grad_hooks import OwnHook
+from lightning_pp.utils.streams import HomeStream
 from lightning_pp.utils.torch_compat import foreach_zero, version_of
 
 # From this many elements, one hook call that copies the first gradient is cheaper than zeroing and adding.
@@ -34,6 +35,7 @@ class GradAccumulator:
 
     def begin(self) -> None:
         reducer = self._reducer
+        self._stream = HomeStream(reducer.device)
         reducer.begin_batch()
         reducer.call_before_launch(self._collect_bucket)
         bound = []
@@ -114,12 +116,13 @@ class GradAccumulator:
         # The hook also fires when a backward function returns None for the parameter.
         if tensor.grad is None or (tensor.grad is view and version_of(tensor.grad) == version):
             return
-        self._collect(param)
-        if param in self._reducer.filled and self._can_bind(param.bucket):
-            self._bind(param)
-            # Autograd adds in place from now on. `backward_pass` hooks it again for the pass that launches the bucket.
-            self._hooks.pop(param).remove()
-        self._reducer.arrived(param)
+        with self._stream.entered(tensor.grad):  # Autograd is on the stream of the forward pass, which may be another.
+            self._collect(param)
+            if param in self._reducer.filled and self._can_bind(param.bucket):
+                self._bind(param)
+                # Autograd adds in place from now on. `backward_pass` hooks it again for the pass that launches.
+                self._hooks.pop(param).remove()
+            self._reducer.arrived(param)
 
     def _collect_bucket(self, bucket: Bucket) -> None:
         """Unbind the bucket's parameters, since autograd must not add into a bucket that is being reduced."""

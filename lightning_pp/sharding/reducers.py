@@ -47,7 +47,7 @@ class Reducer(ABC):
     scatters: bool
 
     def __init__(self, buckets: list[Bucket], collectives: Collectives, mesh: Mesh, *, release: bool) -> None:
-        self.buckets = buckets
+        self.buckets, self.device = buckets, mesh.device
         self.used: set[BucketParam] = set()
         self.filled: set[BucketParam] = set()
         self.shards: dict[Bucket, Tensor] = {}

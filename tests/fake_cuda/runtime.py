@@ -37,9 +37,11 @@ class Stream(torch.Stream):
         return super().__new__(cls, torch.device("cuda", _index(device)), priority=priority)
 
 
-class Event(torch.Event):
-    def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Event:
-        return super().__new__(cls, "cuda", enable_timing=enable_timing)
+class Event:
+    """Gives a `torch.Event` itself, whose methods refuse a subclass."""
+
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Any:
+        return torch.Event("cuda", enable_timing=enable_timing)
 
 
 def _stream(stream_id: int, device: Device) -> Stream:
