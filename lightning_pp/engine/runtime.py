@@ -68,7 +68,8 @@ class RankRuntime:
         if mesh.pipeline_size > 1:
             serves_rank_zero = mesh.replica == 0 and mesh.pipeline_rank != 0
             local = LocalModel(model_blocks, placement, mesh.pipeline_rank, mesh.device, serves_rank_zero)
-            self.session, self.linear_grads = ReplaySession(local, self._fetch), LinearGrads(model_blocks, direct=False)
+            self.session = ReplaySession(local, self._fetch)
+            self.linear_grads = LinearGrads(model_blocks, direct=False, is_recorded=self.session.is_recorded)
         # Recomputing a single layer saves nothing.
         blocks = [block for _, block in model_blocks.blocks if recompute and any(True for _ in block.children())]
         self._recomputed = [Recomputed(block, call_attribute(block), mesh.device) for block in blocks]
@@ -137,6 +138,15 @@ class RankRuntime:
         finally:
             self._stepping = False
         self.transport.settle()
+
+    def note_disorder(self) -> str | None:
+        """Why the last batch's micro-batches should not have overlapped, if this rank has seen a reason."""
+        return None if self.session is None else self.session.note_disorder()
+
+    def keep_batch(self) -> None:
+        """On all ranks together, after a training batch that is not taken back."""
+        if self.session is not None:
+            self.session.keep_batch(self.transport.all_gather)
 
     def forward_on_ring(self, batch: BatchState, done: Sequence[int] = ()) -> None:
         """Run one micro-batch's step to its end on every rank, without knowing its route."""

@@ -14,12 +14,13 @@ from lightning_pp.microbatch.cutter import Cutter, children, tensors, weigh
 from lightning_pp.microbatch.graph import Node, Role, Totals
 from lightning_pp.microbatch.laboratory import Laboratory
 from lightning_pp.microbatch.reports import Merger, Way
-from lightning_pp.microbatch.side_effects import Change, put
+from lightning_pp.microbatch.side_effects import Change
 from lightning_pp.microbatch.survey import Facts
 from lightning_pp.microbatch.tracer import BatchTrace, Tracer
 from lightning_pp.microbatch.watching import MetricCall
 from lightning_pp.utils.loss import loss_of
 from lightning_pp.utils.patching import MISSING
+from lightning_pp.utils.python_state import put
 from lightning_pp.utils.trees import Path
 
 Logged = dict[tuple[str, int], Any]
@@ -101,7 +102,7 @@ class CutBatch:
             self._followed = [self.sizes.index(size) for size in dict.fromkeys(self.sizes)]
         tolerant = laboratory is not None or not rules.lenient
         self.tracers = [
-            Tracer(self.shared, index, laboratory, tolerant=tolerant, followed=index in self._followed)
+            Tracer(self.shared, index, laboratory, tolerant=tolerant, followed=index in self._followed, guarded=guarded)
             for index in range(len(self.parts))
         ]
         for index in self._followed:

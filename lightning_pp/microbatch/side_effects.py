@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import dis
 import functools
 import io
 import itertools
 import operator
-import random
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
@@ -24,17 +19,24 @@ from lightning_pp.microbatch.journal import SavedTensor
 from lightning_pp.replay.refs import is_here
 from lightning_pp.replay.wrappers import Wrapper
 from lightning_pp.utils.patching import MISSING
-from lightning_pp.utils.source import is_users_file
+from lightning_pp.utils.python_state import (
+    ATOMS,
+    FOLLOWED,
+    FOREIGN,
+    LONG,
+    SMALL,
+    Fields,
+    accessors,
+    equal_states,
+    is_same,
+    is_users_function,
+    names_in,
+    put,
+)
 from lightning_pp.utils.torch_compat import BUFFERS, PARAMETERS, own_buffers, own_modules, own_parameters, version_of
 
 _DEPTH = 5  # Steps from a module into what it holds.
-_FOLLOWED = 256  # Items of one container.
-_LONG = 4096  # Items, beyond which a container is compared by its length and its last item.
-_SMALL = 1 << 16  # Elements of a tensor or array that is copied.
 _TORCH_FIELDS = frozenset(vars(nn.Module())) - {"training", BUFFERS}
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
-# What these hold is no state of the step's, or is changed by other threads.
-_FOREIGN = ("lightning_pp.", "logging", "threading", "queue", "multiprocessing", "concurrent", "torch.utils.data")
 
 
 class Interception(functools.partial[Any]):
@@ -83,31 +85,6 @@ class Change(NamedTuple):
         return id(self.location.container), self.key
 
 
-class Fields(MutableMapping[str, Any]):
-    """Some attributes of an object, a class or a closure's cell. One that is not set has the value `MISSING`."""
-
-    def __init__(self, owner: Any, names: Iterable[str]) -> None:
-        self._owner, self._names = owner, list(names)
-
-    def __getitem__(self, name: str) -> Any:
-        try:
-            return getattr(self._owner, name)
-        except (AttributeError, ValueError):
-            return MISSING
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        setattr(self._owner, name, value)
-
-    def __delitem__(self, name: str) -> None:
-        delattr(self._owner, name)
-
-
 class Snapshot:
     """The state that can be reached from some objects, and from the globals and closures of the user's own code.
 
@@ -130,6 +107,7 @@ class Snapshot:
         self._states: list[tuple[Location, Callable[[], Any], Callable[[Any], Any]]] = []
         self._saved: list[Any] = []
         self._values: list[SavedTensor] = []
+        self._gradients: list[tuple[Tensor, Tensor | None]] = []
         self._inside_metric = False
         roots = list(roots)
         self._seen.update({id(root): root for _, root in roots})
@@ -158,7 +136,7 @@ class Snapshot:
             if not location.silent and not _unchanged(location.container, copy):
                 found += _differences(location, copy)
         for (location, get, _), saved in zip(self._states, self._saved, strict=True):
-            if not _equal(get(), saved):
+            if not equal_states(get(), saved):
                 found.append(Change(location))
         for tensor, _, version, name in self._values:
             if is_here(tensor) and version_of(tensor) != version:
@@ -177,8 +155,10 @@ class Snapshot:
             else:
                 _refill(container, copy)
         for (_, get, set_state), saved in zip(self._states, self._saved, strict=True):
-            if not _equal(get(), saved):
+            if not equal_states(get(), saved):
                 set_state(saved)
+        for leaf, gradient in self._gradients:
+            leaf.grad = None if gradient is None else gradient.clone()
         lost = None
         for index, old in enumerate(self._values):
             if is_here(old.tensor):
@@ -199,7 +179,7 @@ class Snapshot:
                 found.append((change, functools.partial(_refill, container, list(container))))
                 _refill(container, self._copies[id(container)][1])
         for (location, get, set_state), saved in zip(self._states, self._saved, strict=True):
-            if not _equal(state := get(), saved):
+            if not equal_states(state := get(), saved):
                 found.append((Change(location), functools.partial(set_state, state)))
                 set_state(saved)
         return found
@@ -210,12 +190,14 @@ class Snapshot:
 
     def _save_values(self) -> None:
         self._saved = [get() for _, get, _ in self._states]
-        self._values = []
+        self._values, self._gradients = [], []
         for tensor, name in self.tensors.values():
             if not isinstance(tensor, nn.Parameter) and is_here(tensor) and not tensor.is_inference():
-                small = self._inside_metric or (tensor.numel() <= _SMALL and 0 not in tensor.stride())
+                small = self._inside_metric or (tensor.numel() <= SMALL and 0 not in tensor.stride())
                 value = tensor.detach().clone() if small else None
                 self._values.append(SavedTensor(tensor, value, version_of(tensor), name))
+                if tensor.requires_grad and tensor.is_leaf:
+                    self._gradients.append((tensor, None if tensor.grad is None else tensor.grad.clone()))
 
     def _forget(self, value: Any) -> None:
         """A value that was replaced must not be kept alive here."""
@@ -230,7 +212,7 @@ class Snapshot:
         self._copies[id(container)] = location, list(container) if items is None else items
 
     def _visit(self, value: Any, name: str, owned: bool, depth: int) -> None:
-        if type(value) in _ATOMS or id(value) in self._seen or value is MISSING:
+        if type(value) in ATOMS or id(value) in self._seen or value is MISSING:
             return
         if isinstance(value, Tensor):
             self.tensors.setdefault(id(value), (value, name))
@@ -255,11 +237,11 @@ class Snapshot:
         elif isinstance(value, (list, tuple, deque, set)):
             if not isinstance(value, tuple):
                 self._hold(Location(value, name, owned, depth))
-            for item in itertools.islice(value, _FOLLOWED):
+            for item in itertools.islice(value, FOLLOWED):
                 if not isinstance(item, Tensor) or isinstance(value, tuple):
                     self._visit(item, name, owned, depth - 1)
-        elif accessors := _accessors(value):
-            self._states.append((Location(value, name, owned, 0), *accessors))
+        elif access := accessors(value):
+            self._states.append((Location(value, name, owned, 0), *access))
         elif isinstance(value, types.FunctionType):
             self._enter_function(value, depth)
         elif isinstance(value, types.MethodType):
@@ -273,15 +255,15 @@ class Snapshot:
         elif isinstance(value, Iterator):
             harmless = isinstance(value, io.IOBase) and (value.closed or value in (sys.stdout, sys.stderr) or not owned)
             self.iterator = self.iterator if harmless else name
-        elif not isinstance(value, types.ModuleType) and not str(type(value).__module__).startswith(_FOREIGN):
+        elif not isinstance(value, types.ModuleType) and not str(type(value).__module__).startswith(FOREIGN):
             self._visit(type(value), name, False, 1)
             if type(fields := getattr(value, "__dict__", None)) is dict:
                 self._enter_mapping(Location(fields, name, owned, depth))
 
     def _enter_mapping(self, location: Location, skipped: frozenset[str] = frozenset()) -> None:
         self._hold(location)
-        for key, item in itertools.islice(self._copies[id(location.container)][1].items(), _FOLLOWED):
-            if type(item) not in _ATOMS and key not in skipped:
+        for key, item in itertools.islice(self._copies[id(location.container)][1].items(), FOLLOWED):
+            if type(item) not in ATOMS and key not in skipped:
                 self._visit(item, _child(location.name, key), location.owned, location.depth - 1)
 
     def _enter_module(self, module: nn.Module, name: str, owned: bool) -> None:
@@ -305,7 +287,7 @@ class Snapshot:
     def _enter_class(self, cls: type) -> None:
         members = {name: member for name, member in vars(cls).items() if not name.startswith("__") or callable(member)}
         functions = [getattr(member, "fget", getattr(member, "__func__", member)) for member in members.values()]
-        functions = [function for function in functions if _is_users(function)]
+        functions = [function for function in functions if is_users_function(function)]
         if functions:
             data = [name for name, member in members.items() if not hasattr(member, "__get__")]
             self._enter_mapping(Location(Fields(cls, data), f"`{cls.__name__}`", False, 3))
@@ -314,7 +296,7 @@ class Snapshot:
 
     def _enter_function(self, function: types.FunctionType, depth: int) -> None:
         self._visit(getattr(function, "__wrapped__", None), "", False, depth)
-        if not _is_users(function):
+        if not is_users_function(function):
             return
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self._seen:
@@ -325,16 +307,8 @@ class Snapshot:
         scope = function.__globals__
         if id(scope) not in self._copies:
             self._hold(Location(scope, "", False, 0))
-        for name in _globals_in(function.__code__) & scope.keys():
+        for name in names_in(function.__code__) & scope.keys():
             self._visit(scope[name], f"`{name}`", False, depth - 1)
-
-
-def put(container: Any, key: Any, value: Any) -> None:
-    if value is MISSING:
-        with contextlib.suppress(KeyError):
-            del container[key]
-    else:
-        container[key] = value
 
 
 def _refill(container: Any, items: list[Any]) -> None:
@@ -347,51 +321,16 @@ def _is_metric(value: Any) -> bool:
     return isinstance(value, (Metric, MetricCollection)) and next(value.parameters(), None) is None
 
 
-def _is_users(function: object) -> bool:
-    if not isinstance(function, types.FunctionType) or str(function.__module__).startswith(_FOREIGN):
-        return False
-    return is_users_file(function.__code__.co_filename)
-
-
-@functools.cache
-def _globals_in(code: types.CodeType) -> set[str]:
-    names = {item.argval for item in dis.get_instructions(code) if item.opname.endswith("_GLOBAL")}
-    return names.union(*(_globals_in(inner) for inner in code.co_consts if type(inner) is types.CodeType))
-
-
 def _child(name: str, key: object) -> str:
     return f"`{name.strip('`')}.{key}`" if name else f"`{key}`"
-
-
-def _accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
-    """For an object whose state Python does not see: how to get it, and how to set it."""
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return value.getstate, value.setstate
-    if isinstance(value, (torch.Generator, np.random.RandomState)):
-        return value.get_state, value.set_state
-    if isinstance(value, np.random.Generator):
-        return lambda: value.bit_generator.state, functools.partial(setattr, value.bit_generator, "state")
-    if isinstance(value, np.ndarray) and value.size <= _SMALL and value.flags.writeable and not value.dtype.hasobject:
-        return value.copy, functools.partial(np.copyto, value)
-    return None
-
-
-def _equal(first: Any, second: Any) -> bool:
-    if isinstance(first, (Tensor, np.ndarray)):
-        return np.asarray(first).tobytes() == np.asarray(second).tobytes()
-    if isinstance(first, dict):
-        return all(_equal(item, second[key]) for key, item in first.items())
-    if isinstance(first, tuple) and any(isinstance(item, np.ndarray) for item in first):
-        return all(map(_equal, first, second))
-    return bool(first == second)
 
 
 def _unchanged(container: Any, copy: Any) -> bool:
     if len(container) != len(copy):
         return False
     if type(copy) is dict:
-        return len(copy) > _LONG or all(map(operator.is_, container.values(), copy.values()))
-    if len(copy) > _LONG:
+        return len(copy) > LONG or all(map(operator.is_, container.values(), copy.values()))
+    if len(copy) > LONG:
         return isinstance(container, set) or container[-1] is copy[-1]
     return all(map(operator.is_, container, copy))
 
@@ -407,9 +346,12 @@ def _differences(location: Location, copy: Any) -> list[Change]:
     found = []
     for key in {**copy, **dict.fromkeys(container.keys())}:
         old, new = copy.get(key, MISSING), container.get(key, MISSING)
-        same = old is new or (type(old) in _ATOMS and type(old) is type(new) and old == new)
         ours = isinstance(old, (Wrapper, Interception)) or isinstance(new, (Wrapper, Interception))
         ours = ours or key in _TORCH_FIELDS
-        if not same and not ours and not (isinstance(key, str) and key.startswith(("__", "_lightning_pp"))):
+        if (
+            not is_same(old, new)
+            and not ours
+            and not (isinstance(key, str) and key.startswith(("__", "_lightning_pp")))
+        ):
             found.append(Change(location, key, old, new))
     return found

@@ -74,9 +74,17 @@ class Tracer(Watcher):
     """
 
     def __init__(
-        self, shared: BatchTrace, index: int, laboratory: Laboratory | None, *, tolerant: bool, followed: bool
+        self,
+        shared: BatchTrace,
+        index: int,
+        laboratory: Laboratory | None,
+        *,
+        tolerant: bool,
+        followed: bool,
+        guarded: bool = False,
     ) -> None:
         super().__init__(tolerant=tolerant, laboratory=laboratory, followed=followed)
+        self.may_run_again = guarded
         self.shared, self.rows = shared, shared.totals.sizes[index]
         self.novelty: str | None = None
         self.suspect: str | None = None

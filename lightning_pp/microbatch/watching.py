@@ -47,6 +47,7 @@ class Watcher:
         hidden: How many calls are open whose inside is not followed. A step that is not `followed` counts as one.
     """
 
+    may_run_again = False  # Its batch is taken back if it fails.
     computes = True  # If not, it answers all calls itself.
 
     def __init__(self, *, tolerant: bool, laboratory: Laboratory | None = None, followed: bool = True) -> None:
@@ -71,6 +72,8 @@ class Watcher:
             group = kwargs.get("group")
             if not self.in_metric or group is None or group.size() > 1:  # Another replica may have been stopped.
                 raise Obstacle(f"the step calls `{name}`")
+        if name == "retain_grad" and self.laboratory is not None:
+            raise Obstacle("the step keeps an activation's gradient (`retain_grad`), which would be one part's")
         if self.laboratory is not None:
             self.laboratory.before(name, args, kwargs, self.label, followed=not self.hidden)
         if self.hidden:

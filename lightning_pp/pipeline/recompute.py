@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,41 +13,57 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.replay.refs import RemoteTensor, is_here
+from lightning_pp.replay.scopes import Scopes
+from lightning_pp.replay.state import State, note_place, restore
 from lightning_pp.replay.wrappers import Wrapper
 from lightning_pp.utils import trees
-from lightning_pp.utils.rng import host_state, set_host_state, set_torch_states, torch_states
-from lightning_pp.utils.torch_compat import DisableTorchFunction, own_buffers, version_of
-from lightning_pp.utils.trees import tensors_in
+from lightning_pp.utils.rng import HostRngState, host_state, set_host_state, set_torch_states, torch_states
+from lightning_pp.utils.torch_compat import DisableTorchFunction, own_buffers, own_parameters, version_of
+from lightning_pp.utils.torch_flags import copy_flags, function_modes, read_flags, revisiting
+from lightning_pp.utils.trees import Path, tensors_in
 
 _SCALARS = (int, float, str, type(None), torch.dtype, torch.device)
 _PLAIN = (nn.Module, nn.Parameter, *_SCALARS)
+_ATTRIBUTES = (*_SCALARS, list, tuple, dict)
+_TORCH_FIELDS = frozenset(vars(nn.Module())) - {"training"}
 _LARGE_BYTES = 2**18
 
-Place = tuple[nn.Module, str]
-"""A buffer's module and name."""
+
+class _Saved(NamedTuple):
+    """A tensor as a block's call found it. One with a `version` is no copy, and must not have changed."""
+
+    path: Path
+    container: Any
+    tensor: Tensor
+    version: int | None
 
 
 class Recomputed(Wrapper):
     """Keeps only a block's arguments for the backward pass.
 
-    The second call sees what the first did: the arguments, the block's buffers and plain attributes, the random
-    generators and the default dtype. Its changes to them are dropped, so a cache is not filled twice, and running
-    statistics count a batch once.
+    The second call sees what the first did: the arguments, the block's buffers and the Python state that it can
+    reach, the random generators, and torch's flags and function modes. Its changes to them are dropped, so a cache is
+    not filled twice, and running statistics count a batch once.
     """
 
     def __init__(self, module: nn.Module, attribute: str, device: torch.device) -> None:
         super().__init__(module, attribute)
         self._device = device
         # By training mode, the large buffers that a call left as they were. Copying those would cost what is saved.
-        self._constant: dict[bool, set[Place]] = {}
+        self._constant: dict[bool, set[Path]] = {}
+        self._scopes = Scopes()
+        self._modules: list[nn.Module] = []
+        self._roots: dict[Any, Any] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return self.inner(*args, **kwargs)
         first, training = [(args, kwargs)], self._module.training
+        if self._modules != (modules := list(self._module.modules())):
+            self._modules, self._roots = modules, self._scopes.roots(dict(enumerate(modules)))
         with DisableTorchFunction():
             before = _snapshot(first[0])
-            state = _State(self._module, self._constant.get(training, set()), self._device)
+            state = _State(self._modules, self._reach(), self._constant.get(training, set()), self._device)
 
         def run(*_: Tensor) -> Any:
             if first:
@@ -61,75 +77,116 @@ class Recomputed(Wrapper):
         output = checkpoint(run, *tensors_in((args, kwargs)), use_reentrant=False, preserve_rng_state=False)
         if training not in self._constant:
             with DisableTorchFunction():
-                self._constant[training] = state.large_and_unchanged()
+                self._constant[training] = state.large_and_unchanged(self._reach())
         return output
+
+    def _reach(self) -> State:
+        return State(self._roots, self._scopes)
 
 
 class _State:
     """What a block's call depends on besides its arguments and parameters."""
 
-    def __init__(self, block: nn.Module, constant: set[Place], device: torch.device) -> None:
-        self._device, self._torch_generators = device, torch_states(device)
-        self._generators, self._dtype = host_state(), torch.get_default_dtype()
-        self._attributes = {
-            module: {name: value for name, value in vars(module).items() if isinstance(value, _SCALARS)}
-            for module in block.modules()
-        }
-        self._buffers: dict[Place, Tensor | None] = {}
-        self._versions: dict[Place, int] = {}
+    def __init__(self, modules: list[nn.Module], state: State, constant: set[Path], device: torch.device) -> None:
+        self._device, self._generators = device, (host_state(), torch_states(device))
+        self._flags, self._modes = copy_flags(read_flags()), _users_modes()
+        self._modules, self._places = modules, state.places
+        self._attributes = [
+            {
+                name: value
+                for name, value in vars(module).items()
+                if isinstance(value, _ATTRIBUTES) and name not in _TORCH_FIELDS
+            }
+            for module in modules
+        ]
+        self._swapped = [  # By `functional_call`.
+            (module, name, _alias(value))
+            for module in modules
+            for name, value in own_parameters(module).items()
+            if value is not None and not isinstance(value, nn.Parameter)
+        ]
+        self._unset = [(m, name) for m in modules for name, buffer in own_buffers(m).items() if buffer is None]
+        self._tensors: list[_Saved] = []
         copies: dict[int, Tensor] = {}
-        for module in self._attributes:
-            for name, buffer in own_buffers(module).items():
-                if buffer is None or not is_here(buffer) or buffer.requires_grad:
-                    self._buffers[module, name] = buffer
-                elif (module, name) in constant and not buffer.is_inference():
-                    self._buffers[module, name], self._versions[module, name] = buffer, version_of(buffer)
-                else:
-                    self._buffers[module, name] = copies.setdefault(id(buffer), buffer.clone())
+        for path, container, tensor, version in state.tensors:
+            if isinstance(tensor, nn.Parameter) or isinstance(container, tuple):
+                continue
+            if tensor.requires_grad or path in constant:
+                self._tensors.append(_Saved(path, container, _alias(tensor), None if tensor.requires_grad else version))
+            else:
+                copies[id(tensor)] = copies[id(tensor)] if id(tensor) in copies else tensor.clone()
+                self._tensors.append(_Saved(path, container, copies[id(tensor)], None))
 
-    def large_and_unchanged(self) -> set[Place]:
+    def large_and_unchanged(self, now: State) -> set[Path]:
+        tensors = {held.path: held.tensor for held in now.tensors if type(held.tensor) is Tensor}
         return {
-            (module, name)
-            for (module, name), then in self._buffers.items()
-            if type(then) is type(now := own_buffers(module).get(name)) is Tensor
-            and then is not None
-            and now is not None
+            path
+            for path, _, then, _ in self._tensors
+            if path in tensors
+            and then.layout is torch.strided
             and then.nbytes >= _LARGE_BYTES
-            and torch.equal(then, now)
+            and not then.requires_grad
+            and torch.equal(then, tensors[path])
         }
 
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
-        generators, dtype = host_state(), torch.get_default_dtype()
+        tables = [table(module) for module in self._modules for table in (vars, own_buffers)]
+        tables += [own_parameters(module) for module, _, _ in self._swapped]
+        ours = [mode for mode in function_modes() if mode not in _users_modes()]
         with DisableTorchFunction():
-            torch_generators = torch_states(self._device)
-            set_torch_states(self._torch_generators, self._device)
-        now = [(fields, dict(fields)) for module in self._attributes for fields in (vars(module), own_buffers(module))]
+            generators, items = (host_state(), torch_states(self._device)), [dict(table) for table in tables]
+            places = [note_place(path, container) for path, container, _ in self._places]
         try:
-            set_host_state(self._generators)
-            torch.set_default_dtype(self._dtype)
-            for module, attributes in self._attributes.items():
-                vars(module).update(attributes)
-            copies: dict[int, Tensor] = {}
-            for (module, name), buffer in self._buffers.items():
-                if buffer is not None and (module, name) not in self._versions:
-                    # Copied again, because a step that differentiates twice recomputes twice.
-                    buffer = copies.setdefault(id(buffer), buffer.clone())
-                elif buffer is not None and version_of(buffer) != self._versions[module, name]:
-                    raise UnsupportedError(
-                        f"`{type(module).__name__}.{name}` did not change in the first step but does now, so its block "
-                        "cannot be recomputed as it ran. Assign a new tensor to the buffer instead of changing it in "
-                        "place, or turn off `activation_checkpointing`."
-                    )
-                own_buffers(module)[name] = buffer
-            yield
-        finally:
-            set_host_state(generators)
             with DisableTorchFunction():
-                set_torch_states(torch_generators, self._device)
-            torch.set_default_dtype(dtype)
-            for fields, values in now:
-                fields.update(values)
+                self._go_back(places)
+            with revisiting(self._flags, [*self._modes, *ours]):
+                yield
+        finally:
+            with DisableTorchFunction():
+                self._set_generators(*generators)
+                for place in places:
+                    restore(*place)
+            for table, values in zip(tables, items, strict=True):
+                table.update(values)
+
+    def _set_generators(self, host: HostRngState, states: list[bytes]) -> None:
+        set_host_state(host)
+        set_torch_states(states, self._device)
+
+    def _go_back(self, now: list[tuple[Path, Any, Any]]) -> None:
+        self._set_generators(*self._generators)
+        long = {id(container) for _, container, before in (*now, *self._places) if type(before) is int}
+        for place in self._places:
+            if id(place[1]) not in long:  # What that has gained since could not be put back afterwards.
+                restore(*place)
+        for module, attributes in zip(self._modules, self._attributes, strict=True):
+            vars(module).update(attributes)
+        for module, name, value in self._swapped:
+            own_parameters(module)[name] = value
+        for module, name in self._unset:
+            own_buffers(module)[name] = None
+        copies: dict[int, Tensor] = {}
+        for path, container, tensor, version in (saved for saved in self._tensors if id(saved.container) not in long):
+            if version is None and not tensor.requires_grad:
+                # Copied again, because a step that differentiates twice recomputes twice.
+                tensor = copies.setdefault(id(tensor), tensor.clone())
+            elif version is not None and version_of(tensor) != version:
+                raise UnsupportedError(
+                    f"`{path[-1]}` did not change in the first step but does now, so its block, a "
+                    f"`{type(self._modules[0]).__name__}`, cannot be recomputed as it ran. Assign a new tensor to the "
+                    "buffer instead of changing it in place, or turn off `activation_checkpointing`."
+                )
+            container[path[-1]] = tensor
+
+
+def _users_modes() -> list[object]:
+    return [mode for mode in function_modes() if not type(mode).__module__.startswith("lightning_pp.")]
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """Holding the tensor itself would make it seem to outlive the step."""
+    return tensor.detach().requires_grad_(tensor.requires_grad) if is_here(tensor) else tensor
 
 
 def _snapshot(value: Any, depth: int = 8, memo: dict[int, Any] | None = None) -> Any:

@@ -61,6 +61,8 @@ class _SplitLinear(Wrapper):
         plain = type(input) is Tensor and input.layout is torch.strided and not input.is_nested
         if not (plain and type(weight) is nn.Parameter and weight.requires_grad) or in_functorch_transform():
             return self.inner(input)
+        if self._owner.is_recorded():
+            return self.inner(input)
         if input.dtype is torch.float32 and torch.is_autocast_enabled(kind := input.device.type):
             input = input.to(torch.get_autocast_dtype(kind))  # It is this smaller copy that is saved.
         self._owner.count_call(self)
@@ -78,9 +80,11 @@ class LinearGrads:
 
     Attributes:
         enabled: The layers that are split, with the `id`s of their weight and bias.
+        is_recorded: Whether calls go on the tape now, where only the layer's own rank would make a split one.
     """
 
-    def __init__(self, model_blocks: ModelBlocks, *, direct: bool) -> None:
+    def __init__(self, model_blocks: ModelBlocks, *, direct: bool, is_recorded: Callable[[], bool] = bool) -> None:
+        self.is_recorded = is_recorded
         self.enabled: dict[_SplitLinear, tuple[int, ...]] = {}
         self._blocks: dict[_SplitLinear, set[int]] = {}
         self._calls: Counter[_SplitLinear] | None = Counter() if direct else None

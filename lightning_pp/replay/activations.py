@@ -12,7 +12,10 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.replay.refs import EVERYWHERE, NOWHERE, RefTable, RemoteTensor, TensorRef, is_held, swap_activation
 from lightning_pp.replay.signature import Call
+from lightning_pp.replay.subclasses import CLASS, check_sendable
 from lightning_pp.replay.tape import Segment
+from lightning_pp.tensors.storageless import call_plainly
+from lightning_pp.tensors.swap import is_dispatch_subclass
 from lightning_pp.utils.torch_compat import base_of, is_alias, run_backward, unsafe_view
 
 _WORTH_FREEING = 1 << 16
@@ -53,6 +56,8 @@ class ActivationStore:
         self._last_stage: int | None = None
         self._leaves: dict[int, ActivationGrads] = {}
         self._edges: dict[int, dict[int, GradientEdge]] = {}
+        self._origins: dict[int, GradientEdge] = {}  # Of those that were made or last changed in an earlier stage here.
+        self._received: dict[int, object] = {}  # The `grad_fn` with which each arrived in this stage.
 
     def add(self, tensor: Tensor, number: int, stage: int, root: Tensor | None = None) -> TensorRef:
         ref = self.refs[number] = self.table.add(tensor, self.serial, number, stage, root)
@@ -68,6 +73,9 @@ class ActivationStore:
     def rename(self, ref: TensorRef, number: int) -> None:
         if ref.number in self.weight_views:
             self.weight_views[number] = self.weight_views.pop(ref.number)
+        for table in (self._origins, self._received):
+            if ref.number in table:
+                table[number] = table.pop(ref.number)  # type: ignore[assignment]
         del self.refs[ref.number]
         ref.renumber(number)
         self.refs[number] = ref
@@ -111,8 +119,9 @@ class ActivationStore:
         self._leaves.setdefault(self.stage, {})[source, number] = tensor.requires_grad_()
         with torch.enable_grad():  # A leaf could not be changed in place.
             if tensor.nbytes <= _WORTH_FREEING:
-                return tensor.clone()
-            value = unsafe_view(tensor, tensor.shape)
+                self._received[number] = (value := tensor.clone()).grad_fn
+                return value
+            self._received[number] = (value := unsafe_view(tensor, tensor.shape)).grad_fn
         # Only the leaf's gradient is needed now. It gives up its memory, and keeps its layout.
         tensor.data = torch.empty_like(tensor)
         tensor.untyped_storage().resize_(0)
@@ -134,6 +143,8 @@ class ActivationStore:
                 "Two tensors that share memory crossed from one stage to the next, one was changed in place there, "
                 "and the other is used afterwards. Use the out-of-place operation, or `.clone()` one of them."
             )
+        if type(remote := ref()) is RemoteTensor and required:
+            check_sendable(vars(remote).get(CLASS, Tensor))
         source, requires_grad = self._holders.get(number, (self._last_stage, False))
         value = None if source is None else self._fetch(source, self.serial, number)
         if value is None or source is None:
@@ -166,6 +177,18 @@ class ActivationStore:
                     self.spoiled.add(number)
                     self.refs[number].move_to(NOWHERE)
 
+    def is_received(self, ref: TensorRef, tensor: Tensor) -> bool:
+        """Whether a tensor of this stage is as an earlier one made it. Its gradient here is then only a part."""
+        return ref.number in self._received and self._received[ref.number] is tensor.grad_fn
+
+    def origin(self, ref: TensorRef) -> GradientEdge | None:
+        """Where a tensor's whole gradient arrives, if that is in an earlier stage of this rank."""
+        return self._origins.get(ref.number)
+
+    def changed_elsewhere(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self._origins.pop(number, None)
+
     def follow_weight_views(self, call: Call, weight_indices: dict[int, int], made: list[Tensor]) -> dict[int, int]:
         """Note which tensors that a call `made` are views of a weight. Returns the weight behind each argument."""
         found = {}
@@ -195,14 +218,18 @@ class ActivationStore:
             number, requires_grad = ref.number, tensor.requires_grad and not severed
             if requires_grad:
                 edges[number] = get_gradient_edge(tensor)
-            if wanted(number):
+                if not self.is_received(ref, tensor):
+                    self._origins[number] = edges[number]
+            if is_dispatch_subclass(tensor):
+                pass  # Another rank that needs it is refused.
+            elif wanted(number):
                 output.requires_grad[number] = requires_grad
-                output.tensors.append(tensor.detach())
+                output.tensors.append(values_of(tensor))
             else:
                 withheld[number] = requires_grad
-                self.kept[number] = tensor.detach()
+                self.kept[number] = values_of(tensor)
             ref.move_to(NOWHERE)
-        numbers = list(output.requires_grad)
+        numbers, self._received = list(output.requires_grad), {}
         if len(numbers) > 1:
             output.aliases.extend(_sharing(numbers, output.tensors))
         output.aliases.extend([number, WEIGHT] for number in numbers if number in self.weight_views)
@@ -213,7 +240,7 @@ class ActivationStore:
         self, stage: int, gradients: ActivationGrads, seeds: Iterable[tuple[Tensor, Tensor]]
     ) -> ActivationGrads:
         """Run a stage's backward pass. The result is `gradients`, less this stage's, plus those of its inputs."""
-        edges = self._edges.pop(stage, {})
+        edges, self._origins, self._received = self._edges.pop(stage, {}), {}, {}
         pairs: list[tuple[Any, Tensor]] = list(seeds)
         pairs += [(edges[key[1]], gradients.pop(key)) for key in list(gradients) if key[0] == stage]
         if pairs:
@@ -223,6 +250,11 @@ class ActivationStore:
                 gradients[key] = gradient + gradients[key] if key in gradients else gradient
                 leaf.grad = None
         return gradients
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    """Without its history and its class."""
+    return tensor.detach() if type(tensor) is Tensor else call_plainly(Tensor.detach, (tensor,), None)
 
 
 def _sharing(numbers: list[int], tensors: list[Tensor]) -> list[list[int]]:

@@ -11,18 +11,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.errors import PipelineError, UnsupportedError
+from lightning_pp.replay.block_effects import BlockWatch, add_arguments, repeat_effects
 from lightning_pp.replay.recorder import StepPhase, StepRecorder
 from lightning_pp.replay.refs import POSITION_SHIFT
 from lightning_pp.replay.results import TRACED, VALUE, VIEWS, versions_of, views_of
 from lightning_pp.replay.signature import Call
+from lightning_pp.replay.stand_ins import idle_handle
 from lightning_pp.replay.tape import PENDING, Entry
+from lightning_pp.tensors.swap import is_dispatch_subclass
 from lightning_pp.utils.trees import map_leaves, tensors_in
 
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+
+_GRADIENT_HOOKS = frozenset({"register_hook", "retain_grad"})
 
 
 def call_operation(step: StepRecorder, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -36,6 +42,8 @@ def _call_operation(step: StepRecorder, name: str, function: Function, args: Arg
     if len(call.weights) > 1 and not step.local.placement.holding(call.weights):
         return _call_across_ranks(step, name, function, args, kwargs)
     entry = step.reach(call)
+    if name in _GRADIENT_HOOKS and call.refs and (entry is not None or step.activations.origin(call.refs[0])):
+        return _hook_activation(step, call, entry is PENDING, [*args, *kwargs.values()])
     if entry is None:
         return _call_off_tape(step, call, function, args, kwargs)
     if entry is PENDING:
@@ -52,6 +60,42 @@ def _call_operation(step: StepRecorder, name: str, function: Function, args: Arg
     if step.profiler:
         step.profiler.call(call)
     return result
+
+
+def _hook_activation(step: StepRecorder, call: Call, records: bool, arguments: list[Any]) -> RemovableHandle | None:
+    """The hook goes to the stage that made the tensor, whose rank comes here too before its backward pass."""
+    activations, tensor, ref, retains = step.activations, arguments[0], call.refs[0], call.name == "retain_grad"
+    hook = step.gradients.retain(tensor, (activations.serial, ref.number)) if retains else arguments[1]
+    if retains:
+        step.expect_gradient()
+    if step.profiler:
+        step.profiler.call(call)
+        if retains or ref.number >> POSITION_SHIFT != step.cursor.position:
+            step.profiler.must_trace()
+    if records:
+        step.entries.append(Entry(call.key, VALUE))
+    if records and not activations.is_received(ref, tensor):
+        handle = tensor.register_hook(hook)
+    elif (edge := activations.origin(ref)) is not None:
+        handle = edge.node.register_prehook(partial(_hook_output, hook, edge.output_nr))
+    else:
+        handle = idle_handle()
+    return None if retains else handle
+
+
+def _hook_output(hook: Function, index: int, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
+    if gradients[index] is None or (new := hook(gradients[index])) is None:
+        return None
+    return (*gradients[:index], new, *gradients[index + 1 :])
+
+
+def go_to_block(step: StepRecorder, block: int, args: Args) -> None:
+    """End the stage here if it ends before the block, since what follows has to be on the block's rank."""
+    call = step.describe("the backward hooks of a block", args, None)
+    if step.require(call, block) is PENDING:
+        step.entries.append(Entry(call.key, VALUE))
+    if step.profiler:
+        step.profiler.read(call, step.cursor.position + 1)
 
 
 def _call_off_tape(step: StepRecorder, call: Call, function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -112,15 +156,25 @@ def _call_block(step: StepRecorder, block: int, forward: Function, args: Args, k
             step.entries.append(Entry(call.key, TRACED))
         return _trace_block(step, block, call, forward, args, kwargs)
     if entry is PENDING:
-        versions = versions_of(call.tensors)
-        output, writes = step.run_block(block, forward, args, kwargs)
-        return step.record(call, (output, writes), versions, True)[0] if writes else step.record(call, output, versions)
+        return _record_block(step, block, call, forward, args, kwargs)
     step.run_block(block, None)
-    if not entry.sets_attributes:
-        return step.replay(entry, call)
-    output, writes = step.replay(entry, call)
+    if entry.block_effects:
+        add_arguments(step, block, (args, kwargs), call, entry.block_effects)
+    output, writes = step.replay(entry, call) if entry.sets_attributes else (step.replay(entry, call), ())
+    if entry.block_effects:
+        repeat_effects(step, block, (args, kwargs), call, entry.block_effects)
     for write in writes:
         step.set_attribute(*write)
+    return output
+
+
+def _record_block(step: StepRecorder, block: int, call: Call, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+    versions, watch = versions_of(call.tensors), BlockWatch(step, block, (args, kwargs))
+    output, writes = step.run_block(block, forward, args, kwargs)
+    watch.add_arguments(call, versions)
+    output = step.record(call, (output, writes), versions, True)[0] if writes else step.record(call, output, versions)
+    if effects := watch.effects(call):
+        step.entries[-1] = step.entries[-1]._replace(block_effects=effects)
     return output
 
 
@@ -131,7 +185,7 @@ def _trace_block(step: StepRecorder, block: int, call: Call, forward: Function, 
     output, writes = step.run_block(block, forward, args, kwargs, traced=True)
     sendable = step.results.rename((output, writes) if writes else output, call, first)
     if step.local.serves_rank_zero and step.phase is StepPhase.RECORDING:
-        step.keep_for_rank_zero(leaf for leaf in tensors_in(output) if type(leaf) is Tensor)
+        step.keep_for_rank_zero(leaf for leaf in tensors_in(output) if not is_dispatch_subclass(leaf))
     if step.profiler:
         step.profiler.leave(block, sendable, (args, kwargs))
     return output

@@ -7,6 +7,7 @@ among those that it has itself encoded. Nothing is imported, and nothing unknown
 from __future__ import annotations
 
 import collections
+import contextlib
 import io
 import pickle
 import types
@@ -19,9 +20,11 @@ from torch import Tensor, nn
 
 from lightning_pp.distributed.serialization import DTYPE_CODES, DTYPES, PlainUnpickler
 from lightning_pp.errors import PipelineError
+from lightning_pp.replay import subclasses
 
 _known: dict[str, Any] = {}
 _GLOBALS = (type, types.FunctionType, types.BuiltinFunctionType)
+UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RecursionError, ValueError)
 _OWNERS = (type(None), types.ModuleType, type)
 
 
@@ -53,14 +56,27 @@ class Unavailable:
 
 
 class _Encoder(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO, tensor: Callable[[Tensor], Any], kept: Sequence[Any]) -> None:
+    def __init__(
+        self, stream: io.BytesIO, tensor: Callable[[Tensor], Any], kept: Sequence[Any], dressed: set[int]
+    ) -> None:
         super().__init__(stream, protocol=4)
-        self._tensor = tensor
+        self._tensor, self._objects, self._dressed = tensor, kept, dressed
         self._kept = {id(value): index for index, value in enumerate(kept)}
+
+    def _encode_subclass(self, value: Tensor) -> Any:
+        """An attribute that cannot be sent is left out, so using it is an error."""
+        self._dressed.add(id(value))
+        reference, fields = self._tensor(value), {}
+        for name, field in subclasses.own_fields(value).items():
+            with contextlib.suppress(*UNPICKLABLE):
+                _Encoder(stream := io.BytesIO(), self._tensor, self._objects, self._dressed).dump(field)
+                fields[name] = stream.getvalue()
+        return "subclass", (reference, subclasses.class_name(type(value)), fields)
 
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return "tensor", self._tensor(value)
+            is_bare = subclasses.is_bare(value) or id(value) in self._dressed
+            return ("tensor", self._tensor(value)) if is_bare else self._encode_subclass(value)
         if id(value) in self._kept:
             return "kept", self._kept[id(value)]
         if isinstance(value, torch.dtype):
@@ -90,6 +106,11 @@ class _Decoder(PlainUnpickler):
         kind, value = reference
         if kind == "tensor":
             return self._tensor(value)
+        if kind == "subclass":
+            tensor, value, fields = value
+            if (cls := subclasses.find_class(value)) is not None:
+                fields = {name: decode(data, self._tensor, self._device, self._kept) for name, data in fields.items()}
+                return subclasses.dress(self._tensor(tensor), cls, fields)
         if kind == "kept":
             return self._kept[value]
         if kind == "dtype":
@@ -107,7 +128,7 @@ class _Decoder(PlainUnpickler):
 def encode(value: Any, tensor: Callable[[Tensor], Any], kept: Sequence[Any] = ()) -> bytes:
     """Encode `value`, with each tensor replaced by `tensor(it)` and each object in `kept` by its position."""
     stream = io.BytesIO()
-    _Encoder(stream, tensor, kept).dump(value)
+    _Encoder(stream, tensor, kept, set()).dump(value)
     return stream.getvalue()
 
 
@@ -120,6 +141,8 @@ def decode(data: bytes, tensor: Callable[[Any], Tensor], device: torch.device, k
 encode(
     [
         np.zeros(1),
+        collections.deque(),
+        types.SimpleNamespace(),
         np.float32(0),
         torch.Size(),
         collections.OrderedDict(),

@@ -20,17 +20,20 @@ from lightning_pp.utils.torch_compat import (
     EAGER_STANCE,
     dispatch_modes,
     export_profiler_state,
-    function_mode_at,
-    function_mode_count,
     is_profiling,
     pop_dispatch_mode,
-    pop_function_mode,
     push_dispatch_mode,
-    push_function_mode,
     saved_tensors_hooks,
     swap_stance,
 )
-from lightning_pp.utils.torch_flags import Flags, read_flags, rebase_flags, write_flags
+from lightning_pp.utils.torch_flags import (
+    Flags,
+    function_modes,
+    read_flags,
+    rebase_flags,
+    set_function_modes,
+    write_flags,
+)
 
 Context = Callable[[], contextlib.AbstractContextManager[object]]
 
@@ -52,7 +55,7 @@ class Environment:
             if torch.is_autocast_enabled(kind)
         ]
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._function_modes = _function_modes()  # The default device is one.
+        self._function_modes = function_modes()  # The default device is one.
         self._dispatch_modes = dispatch_modes()
         self._saving: Any = saved_tensors_hooks()
         self._locals = ThreadLocals()
@@ -63,14 +66,14 @@ class Environment:
         if self._stream is not None:
             torch.cuda.set_device(self._stream.device)
             torch.cuda.set_stream(self._stream)
-        _set_function_modes(self._function_modes)
+        set_function_modes(self._function_modes)
         unusual = self._inference or self._autocast or self._dispatch_modes or self._saving
         try:
             with self._modes() if unusual else contextlib.nullcontext(), self._context():
                 function()
         finally:
-            self._function_modes = _function_modes()
-            _set_function_modes([])
+            self._function_modes = function_modes()
+            set_function_modes([])
         self._locals.hand_back(given)
 
     def take_back(self, before: contextvars.Context, after: contextvars.Context) -> None:
@@ -78,8 +81,8 @@ class Environment:
         for variable, value in after.items():
             if before.get(variable, MISSING) is not value:
                 variable.set(value)
-        if self._function_modes != _function_modes():
-            _set_function_modes(self._function_modes)
+        if self._function_modes != function_modes():
+            set_function_modes(self._function_modes)
 
     @contextlib.contextmanager
     def _modes(self) -> Iterator[None]:
@@ -94,17 +97,6 @@ class Environment:
                 push_dispatch_mode(mode)
                 stack.callback(pop_dispatch_mode)
             yield
-
-
-def _function_modes() -> list[object]:
-    return [function_mode_at(index) for index in range(function_mode_count())]
-
-
-def _set_function_modes(modes: list[object]) -> None:
-    while function_mode_count():
-        pop_function_mode()
-    for mode in modes:
-        push_function_mode(mode)
 
 
 class Worker:

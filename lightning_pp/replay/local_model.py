@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
 from lightning_pp.replay.refs import RefTable
+from lightning_pp.replay.scopes import Scopes
 from lightning_pp.replay.tape import RETURN, Key
+from lightning_pp.utils.trees import Path, dotted
+
+ARGUMENTS = "the arguments"
+"""Among the roots of a block's state."""
 
 
 class LocalModel:
@@ -15,6 +23,7 @@ class LocalModel:
 
     Attributes:
         serves_rank_zero: Whether it keeps a step's last results, in case code that only rank 0 runs asks for them.
+        serial_reasons: Why micro-batches were found to depend on each other, which a profiled step may not show.
     """
 
     def __init__(
@@ -26,11 +35,47 @@ class LocalModel:
         self.weight_indices = {id(weight.tensor): index for index, weight in enumerate(model_blocks.weights)}
         self.modules = list(model_blocks.model.modules())
         self.module_indices = {id(module): index for index, module in enumerate(self.modules)}
-        self.refs = RefTable()
+        self.weight_tensors = [weight.tensor for weight in model_blocks.weights]
+        self.refs, self.scopes = RefTable(), Scopes()
+        self.serial_reasons: list[str] = []
+        self._roots: dict[int | None, dict[Any, Any]] = {}
+        self._shared: dict[int, dict[int, Tensor]] = {}
+        self._names: dict[int, str] = {}
 
     def place(self, placement: Placement) -> None:
-        self.placement = placement
+        self.placement, self._shared = placement, {}
+        self.weight_tensors = [weight.tensor for weight in self.model_blocks.weights]
         self.weight_indices.update({id(weight.tensor): index for index, weight in enumerate(self.model_blocks.weights)})
+
+    def roots_of(self, block: int | None) -> dict[Any, Any]:
+        """Where the Python state of a block, or of the whole model, begins: its modules and what their code names."""
+        if block not in self._roots:
+            modules = self.modules if block is None else self.model_blocks.blocks[block].module.modules()
+            known = {self.module_indices[id(module)]: module for module in modules if id(module) in self.module_indices}
+            self._roots[block] = self.scopes.roots(known)
+        return self._roots[block]
+
+    def shared_weights(self, block: int) -> dict[int, Tensor]:
+        """Those of a block that another block or another rank has too."""
+        if block not in self._shared:
+            self._shared[block] = {
+                index: weight.tensor
+                for index, weight in enumerate(self.model_blocks.weights)
+                if block in weight.blocks and (len(weight.blocks) > 1 or self.is_shared(index))
+            }
+        return self._shared[block]
+
+    def name_state(self, path: Path, key: Any = None) -> str:
+        """For a message."""
+        root = type(self.modules[path[0]]).__name__ if type(path[0]) is int else path[0]
+        keys = [step for step in (root, *path[1:], key) if step is not None and step != "cell_contents"]
+        return f"`{dotted(tuple(keys))}`"
+
+    def name_tensor(self, tensor: Tensor) -> str:
+        if not self._names:
+            self._names = {id(buffer): f"`{name}`" for name, buffer in self.model_blocks.model.named_buffers()}
+            self._names[0] = "a tensor older than the step"
+        return self._names.get(id(tensor), self._names[0])
 
     def is_shared(self, weight: int) -> bool:
         return len(self.placement.holders[weight]) > 1

@@ -60,7 +60,8 @@ def _pack(segment: Segment, tensors: list[Tensor]) -> tuple[Any, ...]:
 
     rank, entries, *others, delivered = segment
     packed = [
-        (key, int(kind), payload, effects and plain(effects), sets) for key, kind, payload, effects, sets in entries
+        (key, int(kind), payload, effects and plain(effects), sets, more)
+        for key, kind, payload, effects, sets, more in entries
     ]
     return rank, packed, *others, {number: index(value) for number, value in delivered.items()}
 
@@ -71,6 +72,7 @@ def _unpack(packed: tuple[Any, ...], tensors: list[Tensor]) -> Segment:
 
     rank, plain, *others, delivered = packed
     entries = [
-        Entry(key, _KINDS[kind], data, effects and named(*effects), sets) for key, kind, data, effects, sets in plain
+        Entry(key, _KINDS[kind], data, effects and named(*effects), sets, more)
+        for key, kind, data, effects, sets, more in plain
     ]
     return Segment._make([rank, entries, *others, {number: tensors[index] for number, index in delivered.items()}])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,11 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp.partition.placement import Usage, Use
+from lightning_pp.replay import codec
 from lightning_pp.replay.activations import ActivationStore
 from lightning_pp.replay.costs import cost_of
-from lightning_pp.replay.local_model import LocalModel
-from lightning_pp.replay.refs import POSITION_SHIFT, Cursor
+from lightning_pp.replay.local_model import ARGUMENTS, LocalModel
+from lightning_pp.replay.refs import ON_REQUEST, POSITION_SHIFT, Cursor
 from lightning_pp.replay.signature import Call
+from lightning_pp.replay.state import State, differences, identity, note_place, part_of, parts_of
+from lightning_pp.utils.python_state import is_same
 from lightning_pp.utils.rng import host_state
 from lightning_pp.utils.torch_compat import forward_hooks_of
 from lightning_pp.utils.trees import reachable
@@ -65,7 +69,9 @@ class StepProfile:
         return {use.position: use.block for use in self.usage.uses if use.block is not None}
 
     def wanted(self, number: int, position: int) -> bool:
-        return self.last_read.get(number, _FOREVER) >= position or number in self.requested
+        return (
+            not number & ON_REQUEST and self.last_read.get(number, _FOREVER) >= position
+        ) or number in self.requested
 
     def request(self, numbers: Iterable[int]) -> None:
         self.requested.update(numbers)
@@ -102,20 +108,24 @@ class StepProfiler:
         self._costs: dict[int, float] = {}
         self._products: list[float] = []
         self._written: set[int] = set()
-        self._touched: dict[int, tuple[Any, list[int]]] = {}
-        self._shared: dict[int, str] = {}
-        self._settings: dict[tuple[int, str], tuple[str, list[int]]] = {}
+        self._touched: dict[Hashable, tuple[Any, list[int]]] = {}
+        self._shared: dict[Hashable, str] = {}
+        self._settings: dict[Hashable, tuple[str, list[int]]] = {}
         self._parked: dict[int, tuple[int, str]] = {}
         self._conflicts: list[Conflict] = []
         self._draws: list[int] = []
         self._generators = host_state()
         self._containers = _containers(model_blocks.model)
-        self._names = {id(buffer): name for name, buffer in model_blocks.model.named_buffers()}
+        self._first_reads: dict[Hashable, int] = {}  # Of attributes that the step had not set by then.
+        self._updaters: dict[int, int] = {}  # By `id`, the weights that one of their own blocks changes.
+        lasting = State(local.roots_of(None), local.scopes)
+        self._lasting = {identity(container): container for _, container, _ in lasting.places}
+        self._mappings = [note_place(*mapping) for mapping in lasting.mappings()]
         self._before: tuple[Any, ...] = ()
 
     def read(self, call: Call, position: int) -> None:
         for ref in call.refs:
-            self._last_read[ref.number] = position
+            self._last_read[ref.number] = max(position, self._last_read.get(ref.number, -1))
             self._escape(ref.number, position)
 
     def _escape(self, number: int, position: int) -> None:
@@ -148,9 +158,11 @@ class StepProfiler:
             self._products.append(cost)
         weights = self._model_blocks.weights
         for weight in written:
-            if self._cursor.block not in weights[weight].blocks:
+            self._shared[id(weights[weight].tensor)] = f"`{weights[weight].name}` is changed in place"
+            if (block := self._cursor.block) is not None and block in weights[weight].blocks:
+                self._updaters[id(weights[weight].tensor)] = block
+            else:
                 self._written.add(weight)
-                self._shared[id(weights[weight].tensor)] = f"`{weights[weight].name}` is changed in place"
                 if weights[weight].is_parameter:  # Until the step's end, or other micro-batches' graphs would see it.
                     self._conflicts.append(
                         Conflict(self._cursor.position, _FOREVER, self._shared[id(weights[weight].tensor)])
@@ -161,8 +173,7 @@ class StepProfiler:
                 continue
             self.must_trace()
             if id(root) not in self._private:
-                name = f"`{self._names[id(root)]}`" if id(root) in self._names else "a tensor older than the step"
-                self._shared[id(root)] = f"{name} is changed in place"
+                self._shared[id(root)] = f"{self._local.name_tensor(root)} is changed in place"
 
     def _root(self, tensor: Tensor) -> Tensor:
         ref = self._activations.own(tensor)
@@ -172,15 +183,18 @@ class StepProfiler:
         if self._cursor.block is not None:
             self._traced.add(self._cursor.block)
 
-    def attribute(self, module: nn.Module, name: str, old: Any, new: Any) -> None:
-        label = f"`{type(module).__name__}.{name}`"
+    def read_attribute(self, module: nn.Module, name: str) -> None:
+        self._first_reads.setdefault((id(module), name), self._cursor.position)
+
+    def attribute(self, key: Hashable, label: str, old: Any, new: Any, position: int) -> None:
+        first_read = self._first_reads.setdefault(key, _FOREVER)
+        if not isinstance(new, (bool, str)) and not is_same(old, new):
+            self._conflicts.append(Conflict(first_read, position, f"{label} is carried from one step to the next"))
         if isinstance(old, Tensor) and self._activations.own(old) is None:
-            self._touched.setdefault(id(old), (old, []))[1].append(self._cursor.position)
+            self._touched.setdefault(id(old), (old, []))[1].append(position)
             self._shared[id(old)] = f"{label} is carried from one step to the next"
         if new is not None and not isinstance(new, (Tensor, bool, str)):
-            self._settings.setdefault((id(module), name), (f"{label} is set more than once", []))[1].append(
-                self._cursor.position
-            )
+            self._settings.setdefault(key, (f"{label} is set more than once", []))[1].append(position)
 
     def freezing(self) -> None:
         self._settings.setdefault((0, ""), ("`requires_grad` of a weight is switched", []))[1].append(
@@ -193,6 +207,7 @@ class StepProfiler:
             self._generators = state
             self._draws.append(self._cursor.position)
             self.must_trace()
+        self._note_items(self._cursor.position)
         for number in self._activations.refs:
             if not (number >> POSITION_SHIFT) % 2:
                 self._last_read.setdefault(number, -1)
@@ -201,6 +216,27 @@ class StepProfiler:
                 if isinstance(value, Tensor) and (ref := self._activations.own(value)) is not None:
                     self._parked.setdefault(ref.number, (self._cursor.position, name))
 
+    def _note_items(self, position: int) -> None:
+        """The numbers and tensors that were set in the model's dicts, objects and globals count as attributes."""
+        for index, place in enumerate(self._mappings):
+            for change in list(differences(*place)):
+                self._mappings[index] = note_place(*place[:2])
+                if isinstance(change.value, (Tensor, int, float)):
+                    label = self._local.name_state(change.path, change.key)
+                    self.attribute((identity(change.container), change.key), label, change.old, change.value, position)
+
+    def _note_state(self, state: State, position: int) -> None:
+        """What a block overwrites, it shares with all the blocks that can reach it."""
+        for _, container, _ in state.places:
+            for key in parts_of(container) if identity(container) in self._lasting else ():
+                self._touched.setdefault(key, (container, []))[1].append(position)
+        for change in state.changes():
+            with contextlib.suppress(*codec.UNPICKLABLE):  # The ranks that skip the block later will know its classes.
+                codec.encode((change.key, change.value), id)
+            if change.overwrites and change.old is not None:
+                name = self._local.name_state(change.path, change.key)
+                self._shared[part_of(change.container, change.key)] = f"a block changes {name}"
+
     def enter(self, block: int, call: Call, arguments: Any) -> None:
         self.boundary()
         self._blocks[self._cursor.position + 1] = block
@@ -208,7 +244,8 @@ class StepProfiler:
         if call.weights:
             self._uses.append(Use(self._cursor.position + 1, None, tuple(call.weights)))
         self.read(call, self._cursor.position + 1)
-        self._before = list(reachable(arguments, 6)), self._lengths()
+        state = State({**self._local.roots_of(block), ARGUMENTS: arguments}, self._local.scopes)
+        self._before = list(reachable(arguments, 6)), self._lengths(), state
         if has_inner_hooks(self._model_blocks.blocks[block].module):
             self._traced.add(block)
 
@@ -216,7 +253,9 @@ class StepProfiler:
         if (state := host_state()) != self._generators:
             self._generators, sendable = state, False
             self._draws.append(self._cursor.position - 1)
-        (before, lengths), self._before = self._before, ()
+        (before, lengths, reached), self._before = self._before, ()
+        self._note_state(reached, self._cursor.position - 1)
+        self._note_items(self._cursor.position - 1)
         after = list(reachable(arguments, 6))
         if len(before) != len(after) or any(a is not b for a, b in zip(before, after, strict=True)):
             # An argument that only gained inner tensors is a cache. Whether anybody reads them is seen later.
@@ -236,6 +275,7 @@ class StepProfiler:
     def outlive(self, numbers: list[int]) -> None:
         self._conflicts += self._parking_conflicts()
         self._parked.clear()
+        self._mappings = []
         for number in numbers:
             self._last_read[number] = _FOREVER
             self._escape(number, -1)
@@ -247,6 +287,10 @@ class StepProfiler:
         ]
 
     def findings(self, requested: set[int]) -> Findings:
+        for key, block in self._updaters.items():  # Some of these changes count no version, so only a trace sees them.
+            if any(self._blocks.get(position) != block for position in self._touched.get(key, (None, ()))[1]):
+                self._traced.add(block)
+        self._conflicts += [Conflict(0, _FOREVER, reason) for reason in self._local.serial_reasons]
         conflicts = self._conflicts + self._parking_conflicts()
         shared = [(reason, self._touched[key][1]) for key, reason in self._shared.items() if key in self._touched]
         conflicts += [Conflict(min(where), max(where), reason) for reason, where in [*shared, *self._settings.values()]]

@@ -20,18 +20,21 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_pp.errors import PeerError, PipelineError, UnsupportedError
-from lightning_pp.replay.activations import ActivationStore, StageOutput
+from lightning_pp.replay.activations import ActivationStore, StageOutput, values_of
 from lightning_pp.replay.attributes import Attributes, plain_setattr
 from lightning_pp.replay.coroutine import Worker
+from lightning_pp.replay.gradients import OtherGradients
 from lightning_pp.replay.local_model import LocalModel
+from lightning_pp.replay.order import AccessOrder, StepAccesses
 from lightning_pp.replay.profiler import StepProfile, StepProfiler
-from lightning_pp.replay.refs import Cursor
+from lightning_pp.replay.refs import Cursor, is_here
 from lightning_pp.replay.results import UNAVAILABLE, VALUE, Results
 from lightning_pp.replay.signature import Call
 from lightning_pp.replay.stand_ins import ADDRESSES, FOREIGN_ADDRESS, remote_address
 from lightning_pp.replay.tape import ABANDONED, PENDING, RETURN, Entry, Key, Name, Pending, Segment, Tape
 from lightning_pp.replay.watcher import Watcher
 from lightning_pp.tensors.placeholder import is_placeholder
+from lightning_pp.tensors.swap import is_dispatch_subclass
 from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.torch_compat import (
     DisableTorchFunction,
@@ -61,8 +64,12 @@ class _Abandoned(Exception):
     """The step has failed on another rank."""
 
 
+class _OutOfOrder(UnsupportedError):
+    """The ranks' steps differ, and one has read what another micro-batch set."""
+
+
 class StepRecorder:
-    """With `batch`, the micro-batch's tensors, the step is profiled.
+    """With `batch`, the micro-batch's tensors, the step is profiled. Without an `order` it runs alone.
 
     Attributes:
         paused: Torch calls pass by, because our own code is running, or an opaque block.
@@ -79,7 +86,8 @@ class StepRecorder:
         profile: StepProfile,
         *,
         first_serial: int,
-        alone: bool,
+        order: AccessOrder | None,
+        gradients: OtherGradients,
         watcher: Watcher | None,
         batch: Sequence[Tensor] | None,
     ) -> None:
@@ -92,7 +100,9 @@ class StepRecorder:
         self.entries: list[Entry] = []
         self.side_effects = 0
         self.last_results: dict[int, Tensor] = {}
-        self._mode, self._first_serial, self._alone = mode, first_serial, alone
+        self.accesses = None if order is None else StepAccesses(order, local, activations.serial, self.attributes)
+        self.gradients, self._other_gradients = gradients, False
+        self._mode, self._first_serial, self._alone = mode, first_serial, order is None
         self._stop_chunk: int | None = None
         self._pending: Key | None = None
         self._stop_position = 0
@@ -116,7 +126,7 @@ class StepRecorder:
             if self.profiler:
                 self.profiler.boundary()
         except Exception as error:
-            if self.watcher is None or not self.watcher.tolerant or isinstance(error, PeerError):
+            if self.watcher is None or not self._tolerates(self.watcher, error):
                 if self._has_address and isinstance(error, (TypeError, ctypes.ArgumentError)):  # From native code.
                     raise UnsupportedError(f"{FOREIGN_ADDRESS} ({error})") from error
                 raise
@@ -126,6 +136,12 @@ class StepRecorder:
             output = None
         self.paused, self.phase, self._pending = True, _ENDED, None
         return output
+
+    def _tolerates(self, watcher: Watcher, error: Exception) -> bool:
+        if isinstance(error, _OutOfOrder) and watcher.may_run_again and self.accesses is not None:
+            self.accesses.blame_carried()
+            return True
+        return isinstance(error, _Abandoned) or (watcher.tolerant and not isinstance(error, PeerError))
 
     # Between our code and the user's.
 
@@ -274,6 +290,10 @@ class StepRecorder:
             )
         self.entries.append(Entry(call.key, kind, payload, effects, sets_attributes))
         written = self._weights_written(call, changed, made) if call.weights or activations.weight_views else []
+        if call.older:
+            self._note_older(call, [at for at in changed if at in call.older], computed=True)
+        for weight in written if self.accesses and type(call.name) is str and self.cursor.block is None else ():
+            self.accesses.write_weight(weight)  # type: ignore[union-attr]
         if local.serves_rank_zero and self.cursor.block is None:
             self.keep_for_rank_zero(made)
         if self.profiler:
@@ -286,12 +306,40 @@ class StepRecorder:
             self._replayed_hooks = hooks
         if self.profiler:
             self.profiler.call(call)
+        if call.older:
+            writes = entry.effects.writes if entry.effects else ()
+            self._note_older(call, [write.argument for write in writes if not write.is_generator], computed=False)
         if entry.effects is not None:
+            self.activations.changed_elsewhere(entry.effects.changed)
             self.results.apply(entry.effects, call)
         if call.name in ADDRESSES:
             self._has_address = True
             return remote_address(entry.payload)
         return self.results.decode(entry.kind, entry.payload, call)
+
+    def _note_older(self, call: Call, changed: list[int], *, computed: bool) -> None:
+        """A watcher repeats a metric's calls once the batch is done, so their order does not count."""
+        if self.accesses is not None and not (self.watcher and self.watcher.in_metric):
+            for argument in call.older if computed else ():
+                self.accesses.read_tensor(call.tensors[argument])
+            for argument in changed:
+                self.accesses.write_tensor(call.tensors[argument])
+        for argument in call.older if len(call.older) > len(call.weights) and torch.is_grad_enabled() else ():
+            ref = self.local.refs.get(id(tensor := call.tensors[argument]))
+            leaf = tensor if ref is None or ref.root is None else ref.root
+            if leaf.requires_grad and leaf.is_leaf and is_here(leaf) and id(leaf) not in self.local.weight_indices:
+                self.gradients.note_leaf(leaf, (self.activations.serial, call.key))
+                self.expect_gradient()
+
+    def expect_gradient(self) -> None:
+        """A tensor that is no weight is to get a `.grad`. The tape tells all ranks."""
+        self._other_gradients |= self.phase is _RECORDING
+
+    def read_attribute(self, module: nn.Module, name: str) -> None:
+        if self.accesses is not None:
+            self.accesses.read_attribute(module, name)
+        elif self.profiler:
+            self.profiler.read_attribute(module, name)
 
     def keep_for_rank_zero(self, tensors: Iterable[Tensor]) -> None:
         """In case no block follows, and code that only rank 0 runs asks for them."""
@@ -300,7 +348,7 @@ class StepRecorder:
             if ref is None or ref.stage != self.activations.stage:
                 continue
             if self._alone or tensor.numel() <= _SMALL or ref.number in self.profile.requested:
-                self.last_results[ref.number] = tensor.detach()
+                self.last_results[ref.number] = values_of(tensor)
 
     def _weights_written(self, call: Call, changed: list[int], made: list[Tensor]) -> list[int]:
         local, weights = self.local, self.activations.follow_weight_views(call, self.local.weight_indices, made)
@@ -315,16 +363,17 @@ class StepRecorder:
 
     def set_attribute(self, index: int, name: str, value: Any) -> None:
         module = self.local.modules[index]
-        old, paused, self.paused = getattr(module, name, MISSING), self.paused, True
+        paused, self.paused = self.paused, True
         try:
+            old = getattr(module, name, MISSING)
             plain_setattr(module, name, value)
             if not isinstance(value, nn.Module):
-                self.attributes.note(module, name, old, value)
+                self.attributes.note(module, name, label := f"`{type(module).__name__}.{name}`", old, value)
                 self.side_effects += 1
                 if self.cursor.block is not None:
                     self._block_writes.append((index, name, value))
                 if self.profiler:
-                    self.profiler.attribute(module, name, old, value)
+                    self.profiler.attribute((id(module), name), label, old, value, self.cursor.position)
         finally:
             self.paused = paused
 
@@ -339,9 +388,18 @@ class StepRecorder:
         detail = (
             f"{theirs}" if ours != theirs or not expected else f"it with {expected[1:]!s:.200}, not {key[1:]!s:.200}"
         )
-        return PipelineError(
+        message = (
             f"The ranks of a pipeline ran different code in one step: pipeline rank {self.local.rank} came to {ours} "
-            f"where the rank that computed came to {detail}. A step must not compute differently by rank, by the "
+            f"where the rank that computed came to {detail}."
+        )
+        if self.accesses is not None and self.accesses.carried:
+            return _OutOfOrder(
+                f"{message} The step reads {self.accesses.carried}, which another micro-batch sets. Micro-batches "
+                "cannot overlap if that is the cause: set `num_microbatches=1` and `overlap_accumulation=False`. "
+                "Otherwise, a step must not compute differently by rank, by the clock or by an unseeded generator."
+            )
+        return PipelineError(
+            f"{message} A step must not compute differently by rank, by the "
             "clock or by an unseeded generator. If it keeps tensors in a list or object that outlives one "
             "micro-batch, use local variables or module attributes instead, or set `num_microbatches=1`."
         )
@@ -370,14 +428,17 @@ class StepRecorder:
                 self.profiler.outlive([ref.number for ref in lasting])
             delivered = {n: value for n, value in self.last_results.items() if n in self.profile.requested}
             for ref in lasting:
-                if ref.stage == activations.stage or activations.resolve(ref, required=False):
-                    delivered[ref.number] = ref().detach()  # type: ignore[union-attr]
+                here = ref.stage == activations.stage or activations.resolve(ref, required=False)
+                if here and (tensor := ref()) is not None and not is_dispatch_subclass(tensor):
+                    delivered[ref.number] = values_of(tensor)
         else:
             output, withheld = activations.leave(lambda number: self.profile.wanted(number, self._stop_position))
             self.last_results = {}
             self._check_progress()
         number, spoiled = self.cursor.next_number, list(activations.spoiled)
-        segment = Segment(self.local.rank, self.entries, self._pending, number, withheld, spoiled, delivered)
+        segment = Segment(
+            self.local.rank, self.entries, self._pending, number, withheld, spoiled, self._other_gradients, delivered
+        )
         activations.note_segment(segment, activations.stage)
         self.tape.extend(segment, replay=False)
         self.entries, self._pending = [], None

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from lightning_pp.errors import PipelineError
+from lightning_pp.replay.subclasses import CLASS, set_class
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.tensors.storageless import StoragelessTensor, call_plainly, metadata_queries
 from lightning_pp.utils.torch_compat import swap_tensor_impl, tensor_use_count
@@ -18,6 +21,8 @@ from lightning_pp.utils.trees import map_leaves
 
 POSITION_SHIFT = 24
 NOWHERE, EVERYWHERE = -1, -2
+ASIDE, ON_REQUEST = 1 << 22, 1 << 23
+"""The first ordinals of what an opaque block left behind. The second kind stays on its rank until it is asked for."""
 
 
 QUERIES = metadata_queries()
@@ -47,6 +52,15 @@ class Cursor:
 
     def continue_from(self, number: int) -> None:
         self.next_number = number
+
+    @contextlib.contextmanager
+    def aside(self, ordinal: int) -> Iterator[None]:
+        """Take numbers of the block that has just been left, so that those of the calls to come stay as they are."""
+        number, self.next_number = self.next_number, (self.position - 1) << POSITION_SHIFT | ordinal
+        try:
+            yield
+        finally:
+            self.next_number = number
 
 
 class TensorRef(weakref.ref):  # type: ignore[type-arg]
@@ -106,6 +120,15 @@ class RemoteTensor(StoragelessTensor):
         args, kwargs = map_leaves((args, kwargs or {}), RemoteTensor, _value)
         return func(*args, **kwargs)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """If the tensor is of a subclass, `isinstance` says so here too."""
+        return vars(self).get(CLASS, RemoteTensor)
+
+    def __getattr__(self, name: str) -> Any:
+        member = inspect.getattr_static(self.__class__, name)
+        return member.__get__(self, self.__class__) if hasattr(member, "__get__") else member
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<tensor of shape {tuple(self.shape)} on another pipeline rank>"
 
@@ -136,7 +159,11 @@ def swap_activation(tensor: Tensor, value: Tensor) -> None:
     """
     swap_tensor_impl(tensor, value)
     if RemoteTensor in (type(tensor), type(value)):
-        tensor.__class__, value.__class__ = type(value), type(tensor)
+        old, new = type(tensor), type(value)
+        set_class(tensor, new if new is RemoteTensor else vars(tensor).pop(CLASS, new))
+        set_class(value, RemoteTensor if old is RemoteTensor else Tensor)
+        if new is RemoteTensor and old not in (Tensor, RemoteTensor):
+            vars(tensor)[CLASS] = old
     if type(value) is RemoteTensor:  # Activation checkpointing may have saved the `RemoteTensor`.
         value.successor = (
             tensor.detach().requires_grad_(tensor.requires_grad) if type(tensor) is not RemoteTensor else None

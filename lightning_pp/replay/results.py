@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from lightning_pp.distributed.serialization import DTYPE_CODES, DTYPES
 from lightning_pp.errors import UnsupportedError
@@ -17,6 +17,8 @@ from lightning_pp.replay.activations import ActivationStore
 from lightning_pp.replay.local_model import LocalModel
 from lightning_pp.replay.refs import EVERYWHERE, NOWHERE, Cursor
 from lightning_pp.replay.signature import Call
+from lightning_pp.replay.stand_ins import RemoteNode
+from lightning_pp.replay.subclasses import is_bare
 from lightning_pp.replay.tape import Effects, ResultKind, Write
 from lightning_pp.tensors.placeholder import Placeholder
 from lightning_pp.utils.torch_compat import is_alias, version_of
@@ -28,7 +30,6 @@ TensorSpec = tuple[int, _Form] | int
 """A tensor's number and form; or the index of an argument; or, counting down from -1, that of a weight."""
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
-_UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RecursionError, ValueError)
 _HOST = torch.device("cpu")
 # These change their arguments without counting a version.
 _QUIET_WRITERS = frozenset({"batch_norm", "instance_norm", "native_batch_norm", "data="})
@@ -37,7 +38,7 @@ _QUIET_WRITERS = frozenset({"batch_norm", "instance_norm", "native_batch_norm", 
 class Results:
     def __init__(self, activations: ActivationStore, cursor: Cursor, local: LocalModel) -> None:
         self._activations, self._cursor, self._local = activations, cursor, local
-        self._made: list[Tensor] = []
+        self._made: list[Tensor] | None = None  # During `encode`.
         self._replaced = False
         self._forms: dict[_Form, _Form] = {}  # One object for each, which is then sent once.
 
@@ -58,7 +59,8 @@ class Results:
             if ref is not None:  # It has a number from another step, which may still need it.
                 tensor, self._replaced = tensor.view_as(tensor), True
             ref = activations.add(tensor, self._cursor.take_number(), activations.stage)
-            self._made.append(tensor)
+            if self._made is not None:
+                self._made.append(tensor)
         form = tuple(tensor.shape), DTYPE_CODES[tensor.dtype], not tensor.is_cpu
         return ref.number, self._forms.setdefault(form, form)
 
@@ -74,16 +76,19 @@ class Results:
             return VALUE, result, result, []
         self._made, self._replaced = [], False
         payload: Any
-        if isinstance(result, Tensor):
+        if isinstance(result, Tensor) and is_bare(result):
             kind, payload = TENSOR, self._spec(result, call)
-        elif type(result) is tuple and all(item is None or isinstance(item, Tensor) for item in result):
+        elif type(result) is tuple and all(
+            item is None or (isinstance(item, Tensor) and is_bare(item)) for item in result
+        ):
             kind, payload = TENSORS, [None if item is None else self._spec(item, call) for item in result]
         else:
             try:
-                kind, payload = PICKLED, codec.encode(result, lambda tensor: self._spec(tensor, call), call.objects)
-            except _UNPICKLABLE:
-                kind, payload, self._replaced = UNAVAILABLE, None, False
-        made, self._made = self._made, []
+                kind, payload = PICKLED, self.encode_value(result, call)
+            except codec.UNPICKLABLE:
+                kind, self._replaced = UNAVAILABLE, False
+                payload = result.name() if isinstance(result, Node) else None
+        made, self._made = self._made, None
         return kind, payload, self.decode(kind, payload, call) if self._replaced else result, made
 
     def decode(self, kind: ResultKind, payload: Any, call: Call) -> Any:
@@ -95,8 +100,14 @@ class Results:
             return tuple([None if spec is None else self._tensor(spec, call) for spec in payload])
         if kind is PICKLED:
             with contextlib.suppress(codec.UnknownTypeError):
-                return codec.decode(payload, lambda spec: self._tensor(spec, call), self._local.device, call.objects)
-        return codec.Unavailable(str(call.name))
+                return self.decode_value(payload, call)
+        return RemoteNode(payload) if type(payload) is str else codec.Unavailable(str(call.name))
+
+    def encode_value(self, value: Any, call: Call) -> bytes:
+        return codec.encode(value, lambda tensor: self._spec(tensor, call), call.objects)
+
+    def decode_value(self, data: bytes, call: Call) -> Any:
+        return codec.decode(data, lambda spec: self._tensor(spec, call), self._local.device, call.objects)
 
     def rename(self, result: Any, call: Call, first: int) -> bool:
         """Number what a block made (from number `first` on) and returned, as `encode` would for an opaque block.
@@ -112,7 +123,7 @@ class Results:
 
         try:
             codec.encode(result, visit, call.objects)
-        except _UNPICKLABLE:
+        except codec.UNPICKLABLE:
             return False
         return True
 
@@ -130,7 +141,7 @@ class Results:
             return []
         changed = [argument for argument, version in enumerate(versions) if version != after[argument]]
         if type(name) is str and call.older and not changed:
-            if name in _QUIET_WRITERS or name.startswith("distributed."):
+            if (name in _QUIET_WRITERS and not _only_reads_statistics(call)) or name.startswith("distributed."):
                 return [at for at in call.older if name == "data=" or not call.tensors[at].requires_grad]
             if versions[0] < 0 and (name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))):
                 return [0]
@@ -176,6 +187,11 @@ class Results:
 
     def _promoted(self, tensor: Tensor, number: int, stage: int) -> None:
         self._activations.rename(self._activations.add(tensor, -1, stage), number)
+
+
+def _only_reads_statistics(call: Call) -> bool:
+    named = dict(zip(*call.key[2], strict=True)) if call.key[2] else {}
+    return named.get("training", named.get("use_input_stats")) is False
 
 
 def versions_of(tensors: list[Tensor]) -> list[int]:

@@ -56,7 +56,8 @@ class MicrobatchRun:
         recorder.stop_at(stop_chunk)
         recorder.attributes.resume()
         self._worker = self._worker or self._pool.assign(self._main)
-        with self._draws or contextlib.nullcontext():
+        accesses = recorder.accesses
+        with self._draws or contextlib.nullcontext(), accesses.stage() if accesses else contextlib.nullcontext():
             self._resume(recorder, self._worker)
         recorder.check_freezing()
         ended = recorder.phase is StepPhase.ENDED
@@ -79,10 +80,14 @@ class MicrobatchRun:
         attributes, watcher, segments = self.recorder.attributes, self.recorder.watcher, self.tape.segments
         seeded = stage == len(segments) - 1 and not (watcher and watcher.forfeits)
         seeds = loss_seeds(self.output, factor) if seeded else []
-        with attributes.as_at_the_end() if attributes.writes else contextlib.nullcontext():
+        with (
+            attributes.as_at_the_end() if attributes.writes else contextlib.nullcontext(),
+            self.recorder.gradients.collecting(),
+        ):
             self._gradients = self._activations.backward(stage, self._gradients, seeds)
         if all(segment.rank != self.recorder.local.rank for segment in segments[:stage]):
             self._activations.kept.clear()  # The later stages are done, so none can ask for these any more.
+            attributes.writes.clear()
 
     def activations_for(self, peer: int) -> ActivationMessage:
         segments, output, self._boundary = self.tape.segments, self._boundary, None

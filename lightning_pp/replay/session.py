@@ -14,7 +14,9 @@ from lightning_pp.errors import UnsupportedError
 from lightning_pp.replay.activations import ActivationStore
 from lightning_pp.replay.calls import call_operation
 from lightning_pp.replay.coroutine import Environment, Pool, Worker
+from lightning_pp.replay.gradients import OtherGradients
 from lightning_pp.replay.local_model import LocalModel
+from lightning_pp.replay.order import AccessOrder
 from lightning_pp.replay.profiler import StepProfile
 from lightning_pp.replay.recorder import StepRecorder
 from lightning_pp.replay.refs import EVERYWHERE, QUERIES, RemoteTensor
@@ -54,15 +56,41 @@ class ReplaySession:
         self._serial = self._first_serial = 0
         self._recorders: dict[int, StepRecorder] = {}
         self._thread: int | None = None
+        self._order: AccessOrder | None = None
+        self._gradients = OtherGradients()
 
     def on_this_thread(self) -> StepRecorder | None:
         """`current`, for a hook that the user's other threads come to as well."""
         return self.current if threading.get_ident() == self._thread else None
 
+    def is_recorded(self) -> bool:
+        """Whether a torch call made now would go on the tape."""
+        return self.current is not None and not self.current.paused
+
     def begin_batch(self, environment: Environment) -> None:
         """The ranks have finished the batch before, so nobody can ask for its tensors any more."""
         self._pool.use(environment)
         self._first_serial, self._recorders = self._serial, {}
+        self._order, self._gradients = None, OtherGradients()
+
+    def note_disorder(self) -> str | None:
+        """Why the batch's micro-batches should not have overlapped. Any profile from here on will say so."""
+        if self._order is None or self._order.violation is None:
+            return None
+        reason = f"one micro-batch changes {self._order.violation} while another, which uses it, is under way"
+        self.local.serial_reasons[:] = [reason]
+        return reason
+
+    def keep_batch(self, all_gather: Callable[[Any], list[Any]]) -> None:
+        """On all ranks of the pipeline together, once it is certain that the training batch is not taken back."""
+        if reason := self.note_disorder():
+            raise UnsupportedError(
+                f"Micro-batches cannot overlap, because {reason}. That did not show in the first step, and this batch "
+                "could not be taken back. Change it in a hook such as `on_train_batch_end`, or set "
+                "`num_microbatches=1` and `overlap_accumulation=False`."
+            )
+        if any(segment.other_gradients for step in self._recorders.values() for segment in step.tape.segments):
+            self._gradients.share(all_gather)
 
     def new_run(
         self,
@@ -76,6 +104,8 @@ class ReplaySession:
     ) -> MicrobatchRun:
         """With `profiled_batch`, the step is profiled. `alone` says that no other micro-batch is under way."""
         serial, self._serial = self._serial, self._serial + 1
+        if not alone and self._order is None:
+            self._order = AccessOrder(self.local)
         activations = ActivationStore(self.local.refs, serial, self._fetch_from)
         recorder = self._recorders[serial] = StepRecorder(
             self.local,
@@ -83,7 +113,8 @@ class ReplaySession:
             self._mode,
             profile,
             first_serial=self._first_serial,
-            alone=alone,
+            order=None if alone else self._order,
+            gradients=self._gradients,
             watcher=watcher,
             batch=profiled_batch,
         )
@@ -117,7 +148,7 @@ class ReplaySession:
 
     def close(self) -> None:
         self._pool.close()
-        self._recorders = {}
+        self._recorders, self._order = {}, None
 
 
 class _Mode(TorchFunctionMode):

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from typing import Any, NoReturn
 
+from torch.utils.hooks import RemovableHandle
+
 from lightning_pp.errors import UnsupportedError
+from lightning_pp.replay.codec import Unavailable
 
 ADDRESSES = frozenset({"data_ptr", "const_data_ptr", "__cuda_array_interface__"})
 """The calls that tell where a tensor's memory is."""
@@ -60,3 +64,24 @@ def remote_address(recorded: object) -> RemoteAddress:
     if type(recorded) is not int:
         raise UnsupportedError(FOREIGN_ADDRESS)
     return RemoteAddress(recorded)
+
+
+class RemoteNode(Unavailable):
+    """A tensor's `grad_fn`. The rank that has the node runs the same code, and registers the hooks."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__("grad_fn")
+        self._name = name
+
+    def name(self) -> str:
+        return self._name
+
+    def register_hook(self, hook: object) -> RemovableHandle:
+        return idle_handle()
+
+    register_prehook = register_hook
+
+
+def idle_handle() -> RemovableHandle:
+    """That of a hook which another rank has registered."""
+    return RemovableHandle(collections.OrderedDict())

@@ -18,6 +18,9 @@ Name = str | int
 Key = tuple[Any, ...]
 """A call's `Name`, then its arguments with each tensor replaced by its number. A plain tuple, to be quick."""
 
+BlockEffects = tuple[bytes, list[tuple[bytes, bytes | None]], Any]
+"""Encoded by `block_effects.py`: further tensors, edits of containers, and the state of the host's generators."""
+
 RETURN = "the step's end"
 ABANDONED = "the step's failure"
 
@@ -63,6 +66,7 @@ class Entry(NamedTuple):
     payload: Any = None
     effects: Effects | None = None
     sets_attributes: bool = False
+    block_effects: BlockEffects | None = None
 
 
 class Segment(NamedTuple):
@@ -74,6 +78,7 @@ class Segment(NamedTuple):
         next_number: That of the next tensor to be made.
         withheld: The tensors that were alive at its end but not sent, and whether each requires a gradient.
         spoiled: The tensors whose copy missed an in-place change made through an alias.
+        other_gradients: Whether a tensor that is no weight is to get a `.grad`.
         delivered: In the last segment, the values of the tensors that outlive the step.
     """
 
@@ -83,6 +88,7 @@ class Segment(NamedTuple):
     next_number: int
     withheld: dict[int, bool]
     spoiled: list[int]
+    other_gradients: bool
     delivered: dict[int, Tensor]
 
 

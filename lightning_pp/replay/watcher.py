@@ -12,6 +12,8 @@ class Watcher(Protocol):
     hidden: int
     tolerant: bool
     forfeits: bool
+    in_metric: bool
+    may_run_again: bool
 
     def call(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Any) -> Any: ...
     def function(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], proceed: Any) -> Any: ...

@@ -197,6 +197,7 @@ class Cutting:
         attempt = CutAttempt(work, settings, host, snapshot, count, rules, self._cutter, guarded)
         with contextlib.closing(attempt):
             attempt.run()
+            switched = self._engine.runtime.note_disorder() or switched
             problem = attempt.finish() or switched
             if used_logger := host.take_logger_use():
                 problem = _LOGGER
@@ -211,11 +212,14 @@ class Cutting:
                     attempt.take_back(vote.problem, had_backward=vote.had_backward)
                     self._nudged |= attempt.totals_read()
                     return vote
+                self._engine.runtime.keep_batch()
                 if self.exact:
                     self._note_difference(vote.problem, None)
                 elif vote.unweighed and self._can_afford_setbacks():
                     self._setbacks += 1
                     self._hold_trial(work[0], count, vote.odd_rows)
+            else:
+                self._engine.runtime.keep_batch()
             self._note_unmerged_reports(attempt, rules)
         return None
 

@@ -16,7 +16,7 @@ from lightning_pp.distributed.collectives import all_gather_values, any_rank
 from lightning_pp.engine.engine import BatchSettings, Engine, Microbatch
 from lightning_pp.microbatch.batch import Logged
 from lightning_pp.microbatch.calls import Obstacle
-from lightning_pp.microbatch.side_effects import Fields, Snapshot
+from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.microbatch.watching import Watcher
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.logs import LogCall, LogCollector, logged_values
@@ -24,6 +24,7 @@ from lightning_pp.strategy.pre_backward import with_pre_backward
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils.patching import Patch
 from lightning_pp.utils.profiling import Phase, phase
+from lightning_pp.utils.python_state import Fields
 
 _T = TypeVar("_T")
 RESULTS = ("callback_metrics", "logged_metrics", "progress_bar_metrics")

@@ -59,6 +59,7 @@ class Overlap:
         else:
             with self._host.watching_trainer(mute=False, logs_at_once=len(work) == 1):
                 train_whole(work, self._host, settings)
+        self._engine.runtime.keep_batch()
         return True
 
     def _observe(self, work: Sequence[Batch], settings: BatchSettings) -> None:
@@ -95,7 +96,9 @@ class Overlap:
         window = _Window(work, settings, self._host, snapshot, self._written)
         window.run()
         found = window.obstacles(self._written)
+        found += filter(None, [self._engine.runtime.note_disorder()])
         if not self._host.any_rank(bool(found)):
+            self._engine.runtime.keep_batch()
             return True
         self.obstacle = next(reason for each in self._host.gather(found) for reason in each)
         self._snapshot = None

@@ -14,6 +14,10 @@ class Patch(enum.Enum):
 
     MODULE_CALLS = enum.auto()
     MODULE_SETATTR = enum.auto()
+    ATTRIBUTE_READS = enum.auto()
+    WEIGHT_SWAPS = enum.auto()
+    BACKWARD_HOOKS = enum.auto()
+    SUBCLASS_CASTS = enum.auto()
     AUTOGRAD_FUNCTIONS = enum.auto()
     TORCHSCRIPT_CALLS = enum.auto()
     STEP_COLLECTIVES = enum.auto()

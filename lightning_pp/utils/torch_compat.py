@@ -30,6 +30,7 @@ try:
     from torch._ops import OpOverload as OpOverload
     from torch.autograd.function import _SingleLevelFunction
     from torch.autograd.graph import _engine_run_backward
+    from torch.nn.utils import _named_member_accessor
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
     from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
@@ -59,6 +60,7 @@ try:
     _has_storage, _storage_address, _storage_use_count = _C._has_storage, _C._storage_address, _C._storage_Use_Count
 
     # Autograd, the compiler and the profiler.
+    weight_swapper: Any = _named_member_accessor  # `functional_call` calls its `swap_tensor` for each weight.
     FunctionBase: Any = _SingleLevelFunction
     in_functorch_transform: Callable[[], bool] = _C._are_functorch_transforms_active
     is_forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
@@ -108,6 +110,11 @@ class _ParametrizeCache:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _ParametrizeCache) and self.depth == other.depth and self.values is other.values
 
+    def __copy__(self) -> _ParametrizeCache:
+        twin = _ParametrizeCache()
+        twin.depth, twin.values = self.depth, dict(self.values)
+        return twin
+
     @staticmethod
     def put(state: Any) -> None:
         parametrize._cache_enabled, parametrize._cache = (state.depth, state.values) if state else (0, {})
@@ -125,8 +132,8 @@ def _process_flags() -> Iterator[tuple[Callable[[], Any], Callable[[Any], Any]]]
     def spreading(set_flag: Callable[..., Any]) -> Callable[[Any], Any]:
         return lambda value: set_flag(*value) if type(value) is tuple else set_flag(value)
 
-    yield torch.get_default_dtype, torch.set_default_dtype
     yield (lambda: parametrize._cache_enabled and _ParametrizeCache()), _ParametrizeCache.put
+    yield torch.get_default_dtype, torch.set_default_dtype
     yield (
         (lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())),
         spreading(_C.set_anomaly_enabled),

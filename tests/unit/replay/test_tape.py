@@ -15,7 +15,7 @@ def entry(name, effects=None):
 
 
 def segment(*entries, pending=("next",), rank=0, delivered=None):
-    return Segment(rank, list(entries), pending, 7, {3: True}, [4], delivered or {})
+    return Segment(rank, list(entries), pending, 7, {3: True}, [4], False, delivered or {})
 
 
 def tape_of(*entries, **fields):

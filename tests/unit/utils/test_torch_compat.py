@@ -37,6 +37,13 @@ def test_every_name_has_a_test():
     assert {name for name in names if not name.startswith("_")} - used == set()
 
 
+def test_functional_call_swaps_each_weight_through_one_function(monkeypatch):
+    names, plain = [], compat.weight_swapper.swap_tensor
+    monkeypatch.setattr(compat.weight_swapper, "swap_tensor", lambda *a, **k: names.append(a[1]) or plain(*a, **k))
+    torch.func.functional_call(nn.Linear(1, 1), {"bias": torch.ones(1)}, torch.ones(1))
+    assert names == ["bias", "bias"]
+
+
 def test_dispatch_modes_can_be_listed_and_moved():
     with compat.EagerDispatchMode() as mode:
         assert compat.dispatch_modes() == [mode]
