@@ -231,7 +231,7 @@ class Snapshot:
         if isinstance(value, nn.Module):
             self._enter_module(value, name, owned)
         elif isinstance(value, Fields) or (
-            isinstance(value, dict) and not type(value).__module__.startswith(_FOREIGN[0])
+            isinstance(value, dict) and not type(value).__module__.startswith(FOREIGN[0])
         ):
             self._enter_mapping(Location(value, name, owned, depth))
         elif isinstance(value, (list, tuple, deque, set)):
