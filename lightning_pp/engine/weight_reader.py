@@ -21,11 +21,12 @@ from torch import Tensor
 
 from lightning_pp.distributed.p2p import Transport
 from lightning_pp.distributed.rank_status import RankState, status_of
+from lightning_pp.engine.lone_updates import LoneUpdates
 from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.errors import PeerError, PipelineError, UnsupportedError
 from lightning_pp.tensors import history
 from lightning_pp.tensors.fingerprint import fingerprint
-from lightning_pp.tensors.held import HeldTensors, Path
+from lightning_pp.tensors.held import HeldTensors, Path, dotted
 from lightning_pp.tensors.history import Node
 from lightning_pp.tensors.placeholder import fill, is_placeholder
 from lightning_pp.tensors.swap import unobserved
@@ -41,9 +42,8 @@ class WeightReader:
     """For one run of a Trainer with a pipeline. `held` finds the tensors that can be asked for."""
 
     def __init__(self, model: PartitionedModel, transport: Transport, held: HeldTensors) -> None:
-        assert model.distributed.watchdog is not None
         self._model, self._transport, self._held = model, transport, held
-        self._requests, self._main = model.distributed.watchdog.requests, threading.get_ident()
+        self._lone_updates, self._main = LoneUpdates(model, transport, held), threading.get_ident()
         self._weights = {weight.name: index for index, weight in enumerate(model.model_blocks.weights)}
         self._hooks = 0
         self._recording: history.Recording | None = None
@@ -51,7 +51,6 @@ class WeightReader:
         self._asked: list[tuple[Node, Path]] = []
         self._answered: dict[Path, int] = {}  # Fingerprints.
         self._waiting = False  # At the hook's end, or for a rank that has to catch up.
-        self._requests.serve_with(self._serve, _SERVICE)
 
     @property
     def is_open(self) -> bool:
@@ -60,14 +59,18 @@ class WeightReader:
     @contextlib.contextmanager
     def during(self, hook: str) -> Iterator[None]:
         """Around a hook that all ranks of the pipeline run."""
-        self._hooks, self._asked, self._answered, self._paths = self._hooks + 1, [], {}, {}
+        assert self._model.distributed.watchdog is not None
+        self._requests = self._model.distributed.watchdog.requests
+        self._requests.serve_with(self._serve, _SERVICE)
+        self._hooks, self._asked, self._answered = self._hooks + 1, [], {}
         try:
             with history.recording(self) as self._recording:
                 yield
                 self._fill_scalars(self._recording)
                 self._check_asked(hook)
+                copies = self._lone_updates.copies(hook, self._recording)
                 with self._waits():
-                    hooks = self._transport.all_gather(hook)
+                    hooks, counts = zip(*self._transport.all_gather((hook, len(copies))), strict=True)
         finally:
             self._recording = None
         if len(set(hooks)) > 1:
@@ -78,6 +81,7 @@ class WeightReader:
         for path, before in self._answered.items():
             if (tensor := self._held.at(path)) is None or is_placeholder(tensor) or fingerprint(tensor) != before:
                 raise _changed(path, hook)
+        self._lone_updates.check(hook, copies, counts)
 
     @contextlib.contextmanager
     def _waits(self) -> Iterator[None]:
@@ -108,11 +112,12 @@ class WeightReader:
             return self._value_of(goal) if isinstance(goal, Node) else goal
 
     def _value_of(self, goal: Node) -> Tensor | None:
-        sources = self._sources(goal)
-        if sources is None:  # The hook may have put a tensor somewhere since the last search.
+        sources = self._sources(goal, computed=False)
+        if sources is None:  # A tensor may have been put somewhere since the last search.
             self._paths = {id(tensor): path for path, tensor in self._held.find().items()}
-            if (sources := self._sources(goal)) is None:
-                return None
+            sources = self._sources(goal, computed=False) or self._sources(goal, computed=True)
+        if sources is None:
+            return None
         nodes = history.needed(goal, sources.__contains__)
         remote: set[Node] = set()
         for node in nodes:
@@ -131,12 +136,16 @@ class WeightReader:
         history.compute((node for node in nodes if node not in remote), values)
         return values[goal]
 
-    def _sources(self, goal: Node) -> dict[Node, Path] | None:
-        """The latest nodes on the way to `goal` that another rank can look up. None if they do not suffice."""
+    def _sources(self, goal: Node, *, computed: bool) -> dict[Node, Path] | None:
+        """The nodes on the way to `goal` that another rank can look up. None if they do not suffice.
+
+        With `computed`, results of this hook count too, as a new average must once the old one is gone.
+        """
         sources: dict[Node, Path] = {}
 
         def is_source(node: Node) -> bool:
-            path = self._paths.get(id(tensor := node.current_tensor()))
+            tensor = node.current_tensor()
+            path = self._paths.get(id(tensor)) if computed or node.func is None else None
             if path is not None and node.label in self._weights and self._held.at(path) is tensor:
                 sources[node] = path
             return node in sources
@@ -150,7 +159,10 @@ class WeightReader:
         if owner == self._model.mesh.pipeline_rank:
             return None
         numbers, results = {node: number for number, node in enumerate(program)}, [n for n in program if n in wanted]
-        steps = [{"path": sources[node]} if node in sources else _encode(node, numbers) for node in program]
+        steps = [
+            {"path": sources[node], "layout": _layout(node.tensor())} if node in sources else _encode(node, numbers)
+            for node in program
+        ]
         request = json.dumps([steps, [numbers[node] for node in results]])
         # The owner may not have made the writes yet that this rank has seen.
         catch_up = not all(self._is_untouched_weight(node) for node in program if node in sources)
@@ -169,7 +181,7 @@ class WeightReader:
     def _is_untouched_weight(self, node: Node) -> bool:
         assert self._recording is not None
         weight = self._model.model_blocks.weights[self._weights[str(node.label)]].tensor
-        return node.current_tensor() is weight and node.memory not in self._recording.written
+        return node.current_tensor() is weight and id(weight) not in self._recording.written
 
     # The owner, on its watchdog's thread.
 
@@ -184,22 +196,26 @@ class WeightReader:
             for step in steps:
                 if "path" not in step:
                     values.append(_run(step, values, self._model.mesh.device))
-                elif (tensor := self._held.at(path := tuple(step["path"]))) is None or is_placeholder(tensor):
+                    continue
+                tensor = self._held.at(path := tuple(step["path"]))
+                if tensor is None or is_placeholder(tensor) or _layout(tensor) != step["layout"]:
                     return None
-                else:
-                    if path not in self._answered:
-                        self._answered[path] = fingerprint(tensor)
-                    values.append(tensor)
+                if path not in self._answered:
+                    self._answered[path] = fingerprint(tensor)
+                values.append(tensor)
             return _pack([values[number] for number in results])
 
 
 def _changed(path: Path, hook: str) -> UnsupportedError:
-    name = ".".join(str(key) for key in path if not str(key).startswith("_"))
     return UnsupportedError(
-        f"`{hook}` reads `{name}`, which lives on one rank of the pipeline, and changes it afterwards, so the other "
+        f"`{hook}` reads `{dotted(path)}`, which lives on one pipeline rank, and changes it afterwards, so the other "
         "ranks may have read either value. Read it after the change, or do both inside "
         "`with trainer.strategy.full_weights():` on all ranks."
     )
+
+
+def _layout(tensor: Any) -> str:
+    return f"{tensor.shape} {tensor.dtype}"
 
 
 def _can_be_sent(node: Node) -> bool:

@@ -20,10 +20,9 @@ from lightning_pp.strategy import lightning_compat
 from lightning_pp.tensors.held import HeldTensors
 from lightning_pp.tensors.placeholder import is_placeholder, value_of
 from lightning_pp.utils import rng
-from lightning_pp.utils.patching import Patches
 
-# Not all ranks call these together, or the weights are not in their places then.
-_UNSHARED = ("exception", "_checkpoint", "_batch_transfer", "on_fit_end", "on_before_backward")
+# The ranks of a pipeline do not always call these together.
+_UNSHARED = ("on_exception", "_batch_transfer", "on_before_backward")
 
 
 def held_tensors(model: Any, trainer: Any) -> HeldTensors:
@@ -42,24 +41,42 @@ def held_tensors(model: Any, trainer: Any) -> HeldTensors:
 
 
 class Hooks:
-    """For one run. Making it is collective."""
+    """For one run. Making it is collective, and patches Lightning until the run's last hook."""
 
     def __init__(self, trainer: Any, engine: Engine) -> None:
         self._trainer, self._mesh, self._transport = trainer, engine.mesh, engine.runtime.transport
         self._reader = WeightReader(engine.model, self._transport, held_tensors(engine.model.module, trainer))
         own = [hook for hook in lightning_compat.users_hooks(trainer) if not hook[1].endswith(_UNSHARED)]
         self._hooks = {hook for hooks in all_gather_values(own, self._mesh.world_host) for hook in hooks}
+        self._distributed, self._runtime = engine.model.distributed, engine.runtime
+        self._patches = lightning_compat.surround_hooks(trainer, self._around, self._logged)
 
-    def install(self) -> Patches:
-        return lightning_compat.surround_hooks(self._trainer, self._around, self._logged)
+    def close(self, *, failed: bool) -> None:
+        """At the strategy's teardown. Unless the run has `failed`, the last hooks are still to come."""
+        if failed or not self._hooks:
+            self._patches.undo()
 
     @contextlib.contextmanager
     def _around(self, owner: str, hook: str) -> Iterator[None]:
-        if (owner, hook) not in self._hooks or self._reader.is_open:
+        if (owner, hook) == ("module", "teardown"):  # The last hook.
+            self._patches.undo()
+        if (owner, hook) not in self._hooks or self._reader.is_open or not self._distributed.usable:
             yield
             return
-        self._follow(broadcast(self._transport, None, self._generators(), self._mesh.device)[1])
-        with self._reader.during(hook):
+        with self._connected():
+            self._follow(broadcast(self._transport, None, self._generators(), self._mesh.device)[1])
+            with self._reader.during(hook):
+                yield
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[None]:
+        """`on_fit_end` comes after the strategy's teardown."""
+        with contextlib.ExitStack() as stack:
+            if self._distributed.watchdog is None:
+                stack.callback(self._runtime.rest)
+                stack.callback(self._distributed.unwatch)
+                stack.push(lambda _, error, __: error and self._distributed.fail(error))
+                self._distributed.watch(self._mesh.pipeline_host)
             yield
 
     def _logged(self, value: Any) -> Any:

@@ -148,7 +148,6 @@ class Session:
                     module.process_group = replicas
             open_files_late(self._model)
             self.hooks = Hooks(trainer, self.engine)
-            self._undo.enter_context(self.hooks.install())
             self._undo.enter_context(write_rows_once(trainer, self.engine))
 
     @contextlib.contextmanager
@@ -261,6 +260,8 @@ class Session:
 
     def finish(self, checkpoints: CheckpointManager) -> None:
         self._undo.close()
+        if self.hooks is not None:
+            self.hooks.close(failed=self.trainer.interrupted)
         distributed = self.distributed
         if distributed is None:
             return

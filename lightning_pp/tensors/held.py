@@ -66,6 +66,11 @@ class HeldTensors:
             return {}
 
 
+def dotted(path: Path) -> str:
+    """For a message, without a module's tables of its parameters and children."""
+    return ".".join(str(key) for key in path if not str(key).startswith("_"))
+
+
 def _contents(cell: types.CellType) -> object:
     try:
         return cell.cell_contents

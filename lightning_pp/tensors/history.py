@@ -80,11 +80,11 @@ class _Target:
 
 @dataclass
 class Recording:
-    """`computed` has the placeholders that were given a node, and `written` the memories that were changed."""
+    """`computed` has the placeholders that were given a node, and `written` those that were changed, by `id`."""
 
     reader: Reader
     computed: weakref.WeakValueDictionary[int, Tensor] = field(default_factory=weakref.WeakValueDictionary)
-    written: weakref.WeakSet[Memory] = field(default_factory=weakref.WeakSet)
+    written: weakref.WeakValueDictionary[int, Tensor] = field(default_factory=weakref.WeakValueDictionary)
 
 
 _memories = WeakIdKeyDictionary()
@@ -204,7 +204,7 @@ def _note_write(target: Tensor, describe: Callable[..., tuple[Func, Args]] | Non
     call = describe(target, root, views) if describe and wanted else None
     memory.version, memory.node = memory.version + 1, None
     if _recordings:
-        _recordings[-1].written.add(memory)
+        _recordings[-1].written[id(root)] = root
     if call is not None:
         _keep(root, Node(root, *call, {}), memory.lasting or lasting)
 

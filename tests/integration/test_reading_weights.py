@@ -113,6 +113,25 @@ class Keeping(Stack):
         self.notes += [torch.stack(self.norms), torch.tensor(moved.item())]
 
 
+class Ending(Stack):
+    def on_fit_end(self):
+        self.notes += [stacked_norms(self), torch.tensor(summed_items(self)), self(torch.ones(1, 8)).detach()]
+
+
+def test_the_hook_after_the_strategys_teardown_reads_too():
+    assert len(assert_like_stock(Ending, rows, max_epochs=1)) == 3
+
+
+def disconnect_at_the_end():
+    model = Stack()
+    model.on_fit_end = dist.destroy_process_group
+    return fit(model, regression(1), {"pipeline_parallel_size": 2}).state.finished
+
+
+def test_it_may_also_destroy_the_process_group():
+    assert launch(2, disconnect_at_the_end, limit=30) == [True, True]
+
+
 def test_what_a_hook_keeps_is_read_in_a_later_one():
     assert_like_stock(Keeping, rows, max_epochs=1)
 
@@ -174,3 +193,28 @@ def read_and_then_write():
 
 def test_a_write_after_a_read_is_refused():
     launch(2, read_and_then_write)
+
+
+def update_an_average(names, ranks, in_place):
+    def update(*_):
+        for name in names if dist.get_rank() in ranks else ():
+            weight = model.get_parameter(name).data
+            shadow[name] = shadow[name].lerp_(weight, 0.5) if in_place else shadow[name].lerp(weight, 0.5)
+
+    model, shadow = Stack(), {}
+    model.on_train_start = lambda: shadow.update({name: model.get_parameter(name).data.clone() for name in names})
+    model.on_train_batch_end = update
+    try:
+        fit(model, regression(), {"pipeline_parallel_size": 2})
+    except UnsupportedError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_an_average_that_rank_zero_alone_updates_is_refused(in_place):
+    for message in launch(2, update_an_average, ["first.weight", "head.weight"], [0], in_place):
+        assert "head.weight`, but not on rank 1" in message
+
+
+def test_an_average_of_one_ranks_weights_is_not_taken_for_that():
+    assert launch(2, update_an_average, ["head.weight"], [0, 1], True) == [None, None]
