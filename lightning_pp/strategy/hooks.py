@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_pp.distributed.collectives import all_gather_values
@@ -18,11 +18,11 @@ from lightning_pp.engine.weight_reader import WeightReader
 from lightning_pp.pipeline.broadcast import broadcast
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.tensors.held import HeldTensors
-from lightning_pp.tensors.placeholder import is_placeholder, value_of
+from lightning_pp.tensors.placeholder import fetched
 from lightning_pp.utils import rng
 
 # The ranks of a pipeline do not always call these together.
-_UNSHARED = ("on_exception", "_batch_transfer", "on_before_backward")
+_UNSHARED = ("on_exception", "_batch_transfer")
 
 
 def held_tensors(model: Any, trainer: Any) -> HeldTensors:
@@ -49,7 +49,8 @@ class Hooks:
         own = [hook for hook in lightning_compat.users_hooks(trainer) if not hook[1].endswith(_UNSHARED)]
         self._hooks = {hook for hooks in all_gather_values(own, self._mesh.world_host) for hook in hooks}
         self._distributed, self._runtime = engine.model.distributed, engine.runtime
-        self._patches = lightning_compat.surround_hooks(trainer, self._around, self._logged)
+        self._open = contextlib.ExitStack()
+        self._patches = lightning_compat.surround_hooks(trainer, self._around, partial(fetched, action="`self.log`"))
 
     def close(self, *, failed: bool) -> None:
         """At the strategy's teardown. Unless the run has `failed`, the last hooks are still to come."""
@@ -63,10 +64,22 @@ class Hooks:
         if (owner, hook) not in self._hooks or self._reader.is_open or not self._distributed.usable:
             yield
             return
-        with self._connected():
-            self._follow(broadcast(self._transport, None, self._generators(), self._mesh.device)[1])
-            with self._reader.during(hook):
-                yield
+        with self._connected(), self._open:
+            self._enter(hook)
+            yield
+
+    def _enter(self, hook: str) -> None:
+        self._follow(broadcast(self._transport, None, self._generators(), self._mesh.device)[1])
+        self._open.enter_context(self._reader.during(hook))
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Around the step and the update. What an overridden `optimizer_step` does before and after are two hooks."""
+        overridden = self._reader.is_open
+        self._open.close()
+        yield
+        if overridden:
+            self._enter("optimizer_step")
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[None]:
@@ -78,9 +91,6 @@ class Hooks:
                 stack.push(lambda _, error, __: error and self._distributed.fail(error))
                 self._distributed.watch(self._mesh.pipeline_host)
             yield
-
-    def _logged(self, value: Any) -> Any:
-        return value_of(value, "`self.log`") if isinstance(value, Tensor) and is_placeholder(value) else value
 
     # In steps only rank 0 draws from the user's generators. Ranks that have its seeds catch up with it before a hook,
     # as DDP's ranks, which all draw, stay in step.

@@ -43,6 +43,7 @@ _AROUND_BATCHES = (
     *("on_train_batch_end", "on_train_batch_start"),
     *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
 )
+_OPTIMIZER_HOOKS = ("optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping", "lr_scheduler_step")
 _BETWEEN_STEPS = ("optimizer_step", "lr_scheduler_step", *_AROUND_BATCHES)
 _BETWEEN_BATCHES = (
     *_AROUND_BATCHES,
@@ -109,7 +110,7 @@ def users_hooks(trainer: Any) -> list[tuple[str, str]]:
         (kind, name)
         for kind, owner in owners
         for name in dir(bases[kind])
-        if name.startswith("on_") or name in ("configure_gradient_clipping", "lr_scheduler_step")
+        if name.startswith("on_") or name in _OPTIMIZER_HOOKS
         if callable(getattr(bases[kind], name)) and not is_lightnings(getattr(owner, name))
     ]
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_pp.tensors.placeholder import fetched
 from lightning_pp.utils.patching import Patch, Patches
 
 
@@ -43,7 +44,7 @@ class ReplicaGather:
 
     def __call__(self, result: Tensor, group: Any = None) -> list[Tensor]:
         default = group in (None, self._world) and self._world is dist.group.WORLD
-        return gather_all_tensors(result, self._replicas if default else group)
+        return gather_all_tensors(fetched(result, "A metric"), self._replicas if default else group)
 
     def __deepcopy__(self, memo: Any) -> ReplicaGather:
         return self

@@ -40,6 +40,7 @@ from lightning_pp.strategy.logs import LogCall, LogCollector
 from lightning_pp.strategy.precision import PrecisionSteps
 from lightning_pp.strategy.prediction_writers import write_rows_once
 from lightning_pp.strategy.replica_collectives import sync_metrics_over
+from lightning_pp.tensors.placeholder import fetched
 from lightning_pp.utils.profiling import logger
 
 _COMPARED_BATCHES = 3
@@ -249,7 +250,7 @@ class Session:
         runtime = self.partitioned.runtime if "partitioned" in vars(self) else None
         step = runtime.session.current if runtime and runtime.session else None
         if step is None or step.paused:
-            return call(tensor)
+            return call(fetched(tensor, "A collective"))
         return step.enter(call_operation, f"distributed.{function.__name__}", call, (tensor,), {})
 
     def fail(self, error: BaseException) -> None:

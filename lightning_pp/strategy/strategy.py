@@ -324,7 +324,8 @@ class PipelineShardingStrategy(DDPStrategy):
         self, optimizer: Optimizer, closure: Callable[[], Any], model: nn.Module | None = None, **kwargs: Any
     ) -> Any:
         state = self._state
-        result = state.fitting.precision.step(optimizer, closure, **kwargs)
+        with state.hooks.updating() if state.hooks else contextlib.nullcontext():
+            result = state.fitting.precision.step(optimizer, closure, **kwargs)
         if state.partitioned.timeline.is_recording:
             step = state.trainer.global_step
             state.fitting.save_timeline(self._timelines.pop(step if step in self._timelines else None))

@@ -92,15 +92,16 @@ class Placeholder(StoragelessTensor):
         return sys._getframe(1).f_globals.get("__name__") != nn.RNNBase.__module__ and self.device.type == "cuda"
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        if self.dim() == 0 and (value := history.read(self)) is not None:
+            return repr(value)
         return f"Placeholder({self.label!r}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def __format__(self, format_spec: str) -> str:
-        if format_spec:
-            return format(value_of(self, "Formatting"), format_spec)
-        return repr(self)
+        value = fetched(self, "Formatting") if format_spec else history.read(self) if self.dim() == 0 else None
+        return repr(self) if value is None else format(value, format_spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        value = value_of(self, "Saving")
+        value = fetched(self, "Saving")
         return (nn.Parameter(value, self.requires_grad) if isinstance(self, nn.Parameter) else value).__reduce_ex__(
             protocol
         )
@@ -119,7 +120,7 @@ class Placeholder(StoragelessTensor):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if name in _FETCHES:
-            args = map_leaves(args, Placeholder, lambda tensor: value_of(tensor, f"`{name}`"))
+            args = map_leaves(args, Placeholder, lambda tensor: fetched(tensor, f"`{name}`"))
             return _read_only(func(*args, **kwargs))
         if name in _READS or func is torch.autograd.grad:
             raise _unreadable(cls.first_in(args, kwargs).label, f"`{name}`")
@@ -157,8 +158,10 @@ def is_placeholder(tensor: object) -> bool:
     return isinstance(tensor, Placeholder)
 
 
-def value_of(tensor: Any, action: str) -> Tensor:
-    """A copy of a placeholder's value, which `action` needs."""
+def fetched(tensor: Any, action: str) -> Any:
+    """A copy of a placeholder's value, which `action` needs. Anything else is returned as it is."""
+    if not isinstance(tensor, Placeholder):
+        return tensor
     if (value := history.read(tensor)) is None:
         raise _unreadable(tensor.label, action)
     return value
@@ -228,7 +231,7 @@ def _run(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         action = f"`{func.overloadpacket.__name__}`"
         if any(map(is_placeholder, written)):
             raise _unreadable(source.label, action)
-        args, kwargs = map_leaves((args, kwargs), Placeholder, lambda tensor: value_of(tensor, action))
+        args, kwargs = map_leaves((args, kwargs), Placeholder, lambda tensor: fetched(tensor, action))
         return func(*args, **kwargs)
     for target, layout in zip(written, inferred.written, strict=True):
         if isinstance(target, Placeholder) and not target._pp_neighbours and layout == meta_of(target):

@@ -78,6 +78,11 @@ def test_a_mistake_gives_a_message_that_names_the_key(tmp_path, capsys, old, new
     assert output.out == "" and all(word in output.err for word in words), output.err
 
 
+def test_a_key_that_appends_to_a_list(tmp_path):
+    appending = YAML.replace("  devices", "  callbacks+: [lightning.pytorch.callbacks.LearningRateMonitor]\n  devices")
+    assert appending != YAML and main(["plan", str(write(tmp_path, appending))]) == 0
+
+
 def test_plan_with_a_fixed_class_beside_the_yaml(tmp_path, capsys):
     write(tmp_path, "from tests.utils.projects import Regressor\nclass Mine(Regressor): ...", "beside_the_yaml.py")
     path = write(tmp_path, "model: {depth: 2}\noptimizer: {class_path: torch.optim.SGD, init_args: {lr: 0.1}}")

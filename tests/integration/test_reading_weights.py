@@ -58,7 +58,11 @@ def selected_by_value(model):
 
 
 def formatted(model):
-    return float(f"{model.head.weight.norm():.3f}") + float(f"{model.first.weight.norm():.3f}")
+    return float(f"{model.head.weight.norm():.3f}") + float(f"{model.first.weight.norm()}")
+
+
+def gathered(model):
+    return model.all_gather(model.head.weight.detach().norm() + model.first.weight.detach().norm()).sum()
 
 
 def after_a_write(model):
@@ -70,7 +74,7 @@ def after_a_write(model):
 
 STATISTICS = [
     *(stacked_norms, summed_items, summed_in_place, filled_by_index, as_one_vector, by_torchs_total_norm),
-    *(through_numpy, selected_by_value, formatted),
+    *(through_numpy, selected_by_value, formatted, gathered),
 ]
 
 
@@ -88,6 +92,7 @@ class Logging(Stack):
     [
         ("on_train_batch_end", STATISTICS),
         ("on_before_optimizer_step", [stacked_norms, summed_items]),
+        ("on_before_backward", [stacked_norms]),
         ("on_train_epoch_end", [after_a_write]),
     ],
 )
@@ -107,6 +112,11 @@ class Keeping(Stack):
 
     def on_train_batch_end(self, *_):
         self.norms.append(stacked_norms(self))
+
+    def optimizer_step(self, *args, **kwargs):
+        self.norms.append(stacked_norms(self))
+        super().optimizer_step(*args, **kwargs)
+        self.norms.append(torch.tensor(summed_items(self)))
 
     def on_train_end(self):
         moved = sum((now.detach() - old).norm() for now, old in zip(self.parameters(), self.initial, strict=True))
