@@ -48,7 +48,7 @@ class Laboratory(EagerDispatchMode):
     """`names` says, by `id`, what to call the tensors that are known to outlive a step.
 
     Attributes:
-        written: The first older tensor that the step changed. With `strict`, the step is stopped before it does.
+        written: The first write that a part cannot make for the batch. With `strict`, the step is stopped before it.
         nudged: The reads of totals to which the first row adds `NUDGE`, so that they differ between micro-batches.
     """
 
@@ -94,6 +94,8 @@ class Laboratory(EagerDispatchMode):
         """Every rank comes here before each torch call. A tensor without a `label` is older than the step."""
         if self._writes_allowed:
             return
+        if name == "retain_grad":
+            self._object("the step keeps an activation's gradient (`retain_grad`), which would be one part's")
         if name == "data=" and label(args[0]) is None:
             self._write(self._names.get(id(args[0]), (None, "a tensor"))[1])
             self._journal.save_binding(args[0])
@@ -151,7 +153,10 @@ class Laboratory(EagerDispatchMode):
                 self._journal.save(tensor)
 
     def _write(self, name: str) -> None:
-        self.written = self.written or f"the step changes {name} in place"
+        self._object(f"the step changes {name} in place")
+
+    def _object(self, reason: str) -> None:
+        self.written = self.written or reason
         if self._strict:
             raise Obstacle(self.written)
 

@@ -93,7 +93,7 @@ class Survey(Watcher):
         outputs = call.outputs(result := proceed())
         shapes, floating = [tuple(t.shape) for t in outputs], all(t.is_floating_point() for t in outputs)
         example = self._example(result) if self._leader is None else None
-        tuple_type = type(result) if hasattr(result, "n_fields") else tuple
+        tuple_type = type(result) if hasattr(type(result), "n_fields") else tuple
         for index, tensor in enumerate(outputs):
             if self.label(tensor) is not None or not any(tensor is given for given in call.tensors):
                 self._labels.set(tensor, _Source(shapes[index], call.address, index))

@@ -93,6 +93,7 @@ class Tracer(Watcher):
         self.traced: list[Traced] = []
         self.rewriter = Rewriter(shared.totals, index)
         self._inside: tuple[int, int] | None = None
+        self._unknowns: Labels[bool] | None = None
         self._first, self._blocks = index == 0, 0
         self._eventful = False  # The block that is running does more than treat rows separately.
 
@@ -111,6 +112,12 @@ class Tracer(Watcher):
 
     def opens(self, block: int) -> bool:
         return self.laboratory is not None or block in self.shared.watched
+
+    def left_behind(self, tensors: list[Tensor]) -> None:
+        """Nothing is known about them. That matters once the step computes with one, as it did not in the trial."""
+        self._unknowns = self._unknowns or Labels()
+        for tensor in tensors:
+            self._unknowns.set(tensor, True)
 
     def _input(self, tensor: Tensor) -> Node:
         node = self.shared.labels.get(tensor)
@@ -135,6 +142,10 @@ class Tracer(Watcher):
 
     def _operate(self, call: TorchCall, function: Function, proceed: Proceed) -> Any:
         inputs = [self._input(tensor) for tensor in call.tensors]
+        if self._unknowns and any(
+            self._unknowns.get(t) and n.role is Role.SHARED for t, n in zip(call.tensors, inputs, strict=True)
+        ):
+            self.note_novelty(f"{call.place()} uses a tensor that a block leaves behind on some batches only")
         fact = self._fact(call.address, call.options, [node.dim for node in inputs])
         if (form := operations.form_only(call.name)) is not None and form < len(inputs):
             inputs[form] = Node(self, Role.SHARED, None, 0, form_of(call.tensors[form]))

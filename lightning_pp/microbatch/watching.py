@@ -72,8 +72,6 @@ class Watcher:
             group = kwargs.get("group")
             if not self.in_metric or group is None or group.size() > 1:  # Another replica may have been stopped.
                 raise Obstacle(f"the step calls `{name}`")
-        if name == "retain_grad" and self.laboratory is not None:
-            raise Obstacle("the step keeps an activation's gradient (`retain_grad`), which would be one part's")
         if self.laboratory is not None:
             self.laboratory.before(name, args, kwargs, self.label, followed=not self.hidden)
         if self.hidden:
@@ -104,6 +102,9 @@ class Watcher:
     def copy(self, tensor: Tensor) -> Tensor:
         """A copy for a report, which later in-place changes to `tensor` do not reach."""
         return self.unseen(tensor.clone) if self.computes else tensor
+
+    def left_behind(self, tensors: list[Tensor]) -> None:
+        """An opaque block has made or changed these, besides its output."""
 
     def opens(self, block: int) -> bool:
         """Whether the calls inside a block have to be seen."""

@@ -91,6 +91,8 @@ def _hook_output(hook: Function, index: int, gradients: tuple[Tensor | None, ...
 
 def go_to_block(step: StepRecorder, block: int, args: Args) -> None:
     """End the stage here if it ends before the block, since what follows has to be on the block's rank."""
+    if step.watcher is not None and not step.watcher.computes:
+        return
     call = step.describe("the backward hooks of a block", args, None)
     if step.require(call, block) is PENDING:
         step.entries.append(Entry(call.key, VALUE))
@@ -158,24 +160,39 @@ def _call_block(step: StepRecorder, block: int, forward: Function, args: Args, k
     if entry is PENDING:
         return _record_block(step, block, call, forward, args, kwargs)
     step.run_block(block, None)
+    if not entry.sets_attributes and not entry.block_effects:
+        return step.replay(entry, call)
+    given = len(call.tensors)
     if entry.block_effects:
         add_arguments(step, block, (args, kwargs), call, entry.block_effects)
     output, writes = step.replay(entry, call) if entry.sets_attributes else (step.replay(entry, call), ())
-    if entry.block_effects:
-        repeat_effects(step, block, (args, kwargs), call, entry.block_effects)
+    with step.results.collecting(left := call.tensors[given:]):
+        if entry.block_effects:
+            repeat_effects(step, block, (args, kwargs), call, entry.block_effects)
     for write in writes:
         step.set_attribute(*write)
+    _note_left_behind(step, left + tensors_in(writes))
     return output
 
 
 def _record_block(step: StepRecorder, block: int, call: Call, forward: Function, args: Args, kwargs: Kwargs) -> Any:
     versions, watch = versions_of(call.tensors), BlockWatch(step, block, (args, kwargs))
     output, writes = step.run_block(block, forward, args, kwargs)
+    given = len(call.tensors)
     watch.add_arguments(call, versions)
     output = step.record(call, (output, writes), versions, True)[0] if writes else step.record(call, output, versions)
-    if effects := watch.effects(call):
+    with step.results.collecting(left := call.tensors[given:]):
+        effects = watch.effects(call)
+    if effects:
         step.entries[-1] = step.entries[-1]._replace(block_effects=effects)
+    if effects or writes:
+        _note_left_behind(step, left + tensors_in(writes))
     return output
+
+
+def _note_left_behind(step: StepRecorder, tensors: list[Tensor]) -> None:
+    if step.watcher is not None:
+        step.watcher.left_behind([tensor for tensor in tensors if step.activations.own(tensor) is not None])
 
 
 def _trace_block(step: StepRecorder, block: int, call: Call, forward: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -70,7 +70,7 @@ class StepAccesses:
     """Tells the batch's `order` what one step reads and writes.
 
     Attributes:
-        carried: An attribute that the step read after another micro-batch had set it, as it may not have on all ranks.
+        carried: What the step read after another micro-batch had set it, as it may not have on all ranks.
     """
 
     def __init__(self, order: AccessOrder, local: LocalModel, serial: int, attributes: Attributes) -> None:
@@ -98,6 +98,12 @@ class StepAccesses:
         if (key := (id(module), name)) not in self._attributes.writes:
             self._order.read(key, self._serial)
             self.carried = self.carried or self._order.written(key)
+
+    def is_premature(self, tensors: list[Tensor]) -> bool:
+        """For tensors of which another micro-batch has made some: whether that is a later one."""
+        self.carried = self.carried or "a list or an object that outlives the step"
+        refs = (self._local.refs.get(id(tensor)) for tensor in tensors)
+        return any(ref is not None and ref.serial > self._serial and ref.root is None for ref in refs)
 
     def blame_carried(self) -> None:
         self._order.note_violation(self.carried)

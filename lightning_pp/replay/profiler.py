@@ -230,6 +230,11 @@ class StepProfiler:
         for _, container, _ in state.places:
             for key in parts_of(container) if identity(container) in self._lasting else ():
                 self._touched.setdefault(key, (container, []))[1].append(position)
+        for path, iterator in state.iterators:
+            self._traced.add(self._blocks[position])
+            if path[0] != ARGUMENTS:
+                self._touched.setdefault(id(iterator), (iterator, []))[1].append(position)
+                self._shared[id(iterator)] = f"blocks share the iterator {self._local.name_state(path)}"
         for change in state.changes():
             with contextlib.suppress(*codec.UNPICKLABLE):  # The ranks that skip the block later will know its classes.
                 codec.encode((change.key, change.value), id)

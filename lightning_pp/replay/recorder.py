@@ -65,7 +65,7 @@ class _Abandoned(Exception):
 
 
 class _OutOfOrder(UnsupportedError):
-    """The ranks' steps differ, and one has read what another micro-batch set."""
+    """The step cannot go on, and has read what another micro-batch set."""
 
 
 class StepRecorder:
@@ -127,6 +127,8 @@ class StepRecorder:
                 self.profiler.boundary()
         except Exception as error:
             if self.watcher is None or not self._tolerates(self.watcher, error):
+                if isinstance(error, _OutOfOrder):
+                    raise UnsupportedError(*error.args).with_traceback(error.__traceback__) from None
                 if self._has_address and isinstance(error, (TypeError, ctypes.ArgumentError)):  # From native code.
                     raise UnsupportedError(f"{FOREIGN_ADDRESS} ({error})") from error
                 raise
@@ -222,6 +224,13 @@ class StepRecorder:
     def describe(self, name: Name, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Call:
         call = Call(self.local.refs, self.local.weight_indices, self.activations.serial, self._first_serial)
         self._named = call.sign(name, args, kwargs, self._named)
+        checked = call.foreign and not (self.watcher and self.watcher.in_metric)
+        if checked and self.accesses is not None and self.accesses.is_premature(call.tensors):
+            raise _OutOfOrder(
+                f"Micro-batches cannot overlap, because {self.local.name_call(call.key)} is given a tensor of a later "
+                "one, through a list or an object that outlives the step. Use local variables or module attributes "
+                "instead, or set `num_microbatches=1` and `overlap_accumulation=False`."
+            )
         return call
 
     def reach(self, call: Call, block: int | None = None, around: int | None = None) -> Entry | Pending | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,7 +38,7 @@ _QUIET_WRITERS = frozenset({"batch_norm", "instance_norm", "native_batch_norm", 
 class Results:
     def __init__(self, activations: ActivationStore, cursor: Cursor, local: LocalModel) -> None:
         self._activations, self._cursor, self._local = activations, cursor, local
-        self._made: list[Tensor] | None = None  # During `encode`.
+        self._made: list[Tensor] | None = None  # While they are collected.
         self._replaced = False
         self._forms: dict[_Form, _Form] = {}  # One object for each, which is then sent once.
 
@@ -68,7 +68,10 @@ class Results:
         if isinstance(spec, int):
             return call.tensors[spec] if spec >= 0 else self._local.model_blocks.weights[-1 - spec].tensor
         number, (shape, code, on_device) = spec
-        return self._activations.recall(number, shape, DTYPES[code], self._local.device if on_device else _HOST)
+        tensor = self._activations.recall(number, shape, DTYPES[code], self._local.device if on_device else _HOST)
+        if self._made is not None:
+            self._made.append(tensor)
+        return tensor
 
     def encode(self, result: Any, call: Call) -> tuple[ResultKind, Any, Any, list[Tensor]]:
         """The kind and the payload, the result to hand to the step, and the tensors in it that are new."""
@@ -102,6 +105,15 @@ class Results:
             with contextlib.suppress(codec.UnknownTypeError):
                 return self.decode_value(payload, call)
         return RemoteNode(payload) if type(payload) is str else codec.Unavailable(str(call.name))
+
+    @contextlib.contextmanager
+    def collecting(self, tensors: list[Tensor]) -> Iterator[None]:
+        """Add to `tensors` those that `encode_value` numbers and those that `decode_value` gives."""
+        self._made = tensors
+        try:
+            yield
+        finally:
+            self._made = None
 
     def encode_value(self, value: Any, call: Call) -> bytes:
         return codec.encode(value, lambda tensor: self._spec(tensor, call), call.objects)

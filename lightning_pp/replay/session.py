@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.replay.activations import ActivationStore
+from lightning_pp.replay.audit import Audit
 from lightning_pp.replay.calls import call_operation
 from lightning_pp.replay.coroutine import Environment, Pool, Worker
 from lightning_pp.replay.gradients import OtherGradients
@@ -57,7 +58,7 @@ class ReplaySession:
         self._recorders: dict[int, StepRecorder] = {}
         self._thread: int | None = None
         self._order: AccessOrder | None = None
-        self._gradients = OtherGradients()
+        self._gradients, self._audit = OtherGradients(), Audit(local)
 
     def on_this_thread(self) -> StepRecorder | None:
         """`current`, for a hook that the user's other threads come to as well."""
@@ -91,6 +92,7 @@ class ReplaySession:
             )
         if any(segment.other_gradients for step in self._recorders.values() for segment in step.tape.segments):
             self._gradients.share(all_gather)
+        self._audit.after_batch(all_gather)
 
     def new_run(
         self,

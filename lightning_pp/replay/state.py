@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import io
 import itertools
 import operator
 import random
@@ -53,12 +54,13 @@ class _Kind(enum.Enum):
     TUPLE = enum.auto()
     OBJECT = enum.auto()
     FUNCTION = enum.auto()
+    ITERATOR = enum.auto()
     NATIVE = enum.auto()  # A generator or an array.
 
 
-_LEAF, _TENSOR, _MODULE, _MAPPING, _COLLECTION, _TUPLE, _OBJECT, _FUNCTION, _NATIVE = _Kind
+_LEAF, _TENSOR, _MODULE, _MAPPING, _COLLECTION, _TUPLE, _OBJECT, _FUNCTION, _ITERATOR, _NATIVE = _Kind
 _KINDS: tuple[tuple[Any, _Kind], ...] = (
-    ((*ATOMS, type, types.ModuleType, enum.Enum), _LEAF),
+    ((*ATOMS, type, types.ModuleType, enum.Enum, io.IOBase), _LEAF),
     (Tensor, _TENSOR),
     (nn.Module, _MODULE),
     ((dict, Fields), _MAPPING),
@@ -77,6 +79,8 @@ def _kind_of(cls: Any) -> _Kind:
         if issubclass(cls, classes):
             return kind
     has_fields = cls.__dictoffset__ or _slots_of(cls)
+    if not has_fields and issubclass(cls, Iterator):
+        return _ITERATOR
     return _OBJECT if has_fields and not str(cls.__module__).startswith(_UNFOLLOWED) else _LEAF
 
 
@@ -124,11 +128,13 @@ class State:
 
     Attributes:
         places: The containers, generators and arrays, each with its path and with what it held.
+        iterators: Those whose state cannot be seen.
     """
 
     def __init__(self, roots: Mapping[Any, Any], scopes: Scopes) -> None:
         self.places: list[tuple[Path, Any, Any]] = []
         self.tensors: list[HeldTensor] = []
+        self.iterators: list[tuple[Path, Any]] = []
         self._scopes, self._seen = scopes, {id(root) for root in roots.values()}
         for key, root in roots.items():
             self._enter((key,), root, _kind_of(type(root)), _DEPTH)
@@ -141,6 +147,9 @@ class State:
         elif kind is _NATIVE:
             if access := accessors(value):
                 self.places.append((path, value, access[0]()))
+            return
+        elif kind is _ITERATOR:
+            self.iterators.append((path, value))
             return
         elif kind is _FUNCTION:
             items = (value := self._scopes.of_function(value)).items()

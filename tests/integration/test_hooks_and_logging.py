@@ -143,8 +143,7 @@ class Pictures(Stack):
     def training_step(self, batch, batch_idx):
         self.write(batch[0] * 2)
         predictions = self(batch[0])
-        if batch_idx:
-            self.write(predictions)
+        self.write(predictions)
         return F.mse_loss(predictions, batch[1])
 
 
@@ -161,4 +160,4 @@ def rank_zero_logging():
 
 
 def test_tensor_work_that_only_rank_zero_does():
-    assert launch(3, rank_zero_logging) == [14, 0, 0]
+    assert launch(3, rank_zero_logging) == [16, 0, 0]

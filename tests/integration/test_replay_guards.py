@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import random
 import types
 
@@ -68,6 +69,20 @@ class ArgumentFilledLater(Case):
         return F.mse_loss(self.head(x), y) + context.total + sum(each[:, 0].mean() for each in context.features)
 
 
+class SumAddedLater(Case):
+    class Layer(Residual):
+        def forward(self, x, context):
+            if context.total.shape == (1,):
+                context.total = context.total + self.up(x).square().sum() / 100
+            return super().forward(x)
+
+    def loss(self, x, y):
+        x, context = self.first(x), Context(torch.zeros((1,) if self.late else (1, 1)))
+        for layer in self.layers:
+            x = layer(x, context)
+        return F.mse_loss(self.head(x), y) + context.total.sum()
+
+
 class CacheReadLater(Case):
     class Layer(Residual):
         def forward(self, x, cache):
@@ -127,6 +142,31 @@ class SharedGenerators(Case):
 
     def seen(self):
         return [self.layers[0].python.random(), self.layers[0].numpy.random()]
+
+
+class SharedIterator(Case):
+    overlaps = False
+
+    class Layer(Residual):
+        def forward(self, x):
+            return super().forward(x) * next(self.scales)
+
+    def prepare(self):
+        scales = itertools.cycle([1.0, 0.9, 0.8])
+        for layer in self.layers:
+            layer.scales = scales
+
+
+class StackUsedLater(Case):
+    overlaps = False
+
+    def prepare(self):
+        self.stack = []
+
+    def loss(self, x, y):
+        if self.late:
+            self.stack.append(self.first(x))
+        return super().loss(x, y) + (self.stack.pop().square().mean() if self.late else 0)
 
 
 class SharedNorm(Case):
@@ -318,7 +358,7 @@ def train(case, options):
     return not internals.pipeline_plan(trainer).serial
 
 
-CASES = Case.__subclasses__()
+CASES = [case for case in Case.__subclasses__() if case is not SumAddedLater]  # That one is rewritten when it is cut.
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -327,7 +367,9 @@ def test_equals_plain_pytorch_and_overlaps_where_it_may(case, schedule):
     assert launch(2, train, case, {"num_microbatches": 4, "schedule": schedule}) == [case.overlaps] * 2
 
 
-@pytest.mark.parametrize("case", [ArgumentFilledLater, BufferUpdatedLater, LeafOutsideTheModel, HooksAfterTheCut])
+@pytest.mark.parametrize(
+    "case", [ArgumentFilledLater, SumAddedLater, BufferUpdatedLater, LeafOutsideTheModel, BackwardHooks, HooksAfterTheCut]
+)
 def test_equals_plain_pytorch_on_whole_batches_by_default(case):
     launch(2, train, case, {})
 
@@ -363,8 +405,19 @@ def test_a_subclass_in_the_batch_reaches_all_ranks():
     assert launch(2, tagged_batch) == [True, True]
 
 
-@pytest.mark.parametrize("case", [BufferUpdatedLater, NumberCarriedLater])
-def test_a_late_dependence_is_an_error_if_the_batch_cannot_be_taken_back(case):
+class SharedDataChangedLater(SharedTensorChangedLater):
+    class Layer(Residual):
+        def forward(self, x):
+            if self.late:
+                self.shared.level.data += x.detach().mean(0)
+            return super().forward(x - self.shared.level)
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [(BufferUpdatedLater, "changes `center` while another"), (StackUsedLater, "a tensor of a later one"), (SharedDataChangedLater, "copies have come to differ")],
+)
+def test_a_late_dependence_is_an_error_if_the_batch_cannot_be_taken_back(case, cause):
     options = {"num_microbatches": 4, "schedule": "zero_bubble_v", "microbatch_weight": len}
     for failure in launch(2, train, case, options, may_fail=True):
-        assert "Micro-batches cannot overlap" in failure.message
+        assert cause in failure.message

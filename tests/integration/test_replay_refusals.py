@@ -51,15 +51,6 @@ def checkpoint_over_ranks(self, x, y, _):
     return self.loss(checkpoint_sequential([*self.layers, nn.Identity()] * 2, 2, self.first(x), use_reentrant=True), y)
 
 
-_SHARED = []
-
-
-def global_list(self, x, y, _):
-    _SHARED.clear()
-    _SHARED.append(self.first(x))
-    return self.loss(self.through(_SHARED[0]) + _SHARED[0], y)
-
-
 def late_freezing(self, x, y, index):
     if index:
         self.requires_grad_(False)
@@ -91,7 +82,6 @@ def train_step(step):
         (collective_over_stages, "self.all_gather"),
         (own_profiler, "Start it around `fit`"),
         (checkpoint_over_ranks, "Checkpoint one block at a time"),
-        (global_list, "num_microbatches=1"),
         (mapped, "torch.vmap"),
         (sparse_at_a_cut, "Keep its indices and values"),
         (late_freezing, "on_train_batch_start"),
