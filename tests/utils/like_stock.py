@@ -22,7 +22,7 @@ class Noting(Stack):
 
     def forward(self, x):
         x = self.layers[1](self.layers[0](self.first(x)))
-        return self.head(self.layers[2](x[:, None].expand(-1, 256, -1)).mean(1).tanh())
+        return self.head(self.layers[2](x[:, None].expand(-1, 1024, -1)).mean(1).tanh())
 
     def note(self, *values):
         self.notes += [torch.as_tensor(value).detach().clone() for value in values]
