@@ -194,6 +194,7 @@ class CheckpointManager:
             saved = checkpoint["optimizer_states"][0]
             reader = states.SavedStates(states.unpack(saved, module, optimizer), module)
             states.restore_settings(saved, optimizer)
+            reader.show_in(optimizer)
         except Exception as error:
             raise CheckpointError(f"Cannot load the checkpoint's optimizer state: {describe(error)}") from error
         self._resumed = _Resumed(weakref.ref(optimizer), reader)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,8 +15,9 @@ from lightning_pp.checkpoint.agreement import require_plain, share
 from lightning_pp.checkpoint.lazy_tensor import LazyTensor
 from lightning_pp.checkpoint.sharded_tensor import PartReport, locate_parts
 from lightning_pp.errors import CheckpointError
-from lightning_pp.sharding.groups import nested
-from lightning_pp.sharding.param_shard import SCALAR_STATE, ParamShard, ParamState
+from lightning_pp.sharding.groups import nested, state_tables
+from lightning_pp.sharding.param_shard import SCALAR_STATE, WRAPPER_STATES, ParamShard, ParamState
+from lightning_pp.sharding.state_entry import SavedEntry
 from lightning_pp.utils import trees
 from lightning_pp.utils.torch_compat import has_state_dict_hooks
 
@@ -36,7 +38,35 @@ def pack(module: nn.Module, optimizer: Optimizer, states: dict[str, ParamState])
         groups.append({**settings, "params": list(range(count, count + len(names)))})
         state.update({index: states[name] for index, name in enumerate(names, count) if name and states.get(name)})
         count += len(names)
-    return {"state": state, "param_groups": groups}
+    rest = _without_parameters(optimizer)
+    return {**rest, "state": {**rest.get("state", {}), **state}, "param_groups": groups}
+
+
+def _without_parameters(optimizer: Optimizer) -> dict[str, Any]:
+    """What the optimizer's own `state_dict` has besides the parameters' states, such as a count of its steps."""
+    if type(optimizer).state_dict is Optimizer.state_dict and not has_state_dict_hooks(optimizer):
+        return {}
+    hidden = [
+        (state, {key: state.pop(key) for key in list(state) if isinstance(key, Tensor)})
+        for state, _ in state_tables(optimizer)
+    ]
+    try:
+        rest = dict(optimizer.state_dict())
+    finally:
+        for state, entries in hidden:
+            state.update(entries)
+    # A rank keeps such tensors up to date only for the parameters that it updates.
+    if partial := [key for key, value in rest.items() if key != "param_groups" and _has_large_tensors(value)]:
+        warnings.warn(
+            f"The checkpoint lacks {partial} of {type(optimizer).__name__}'s state dict, whose tensors no rank has "
+            "whole, so it cannot be resumed exactly. Keep such tensors in `optimizer.state[parameter]`.",
+            stacklevel=1,
+        )
+    return {key: value for key, value in rest.items() if key not in partial}
+
+
+def _has_large_tensors(value: Any) -> bool:
+    return any(tensor.numel() > 1 and tensor.is_floating_point() for tensor in trees.tensors_in(value))
 
 
 def locate_states(
@@ -103,6 +133,11 @@ def unpack(saved: dict[str, Any], module: nn.Module, optimizer: Optimizer) -> di
 
 
 def restore_settings(saved: dict[str, Any], optimizer: Optimizer) -> None:
+    """All but the parameters' states."""
+    shared = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
+    if shared or saved.keys() - {"state", "param_groups"}:
+        optimizer.load_state_dict(trees.to_host({**saved, "state": shared}))
+        return
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         group.update(copy.deepcopy({key: value for key, value in saved_group.items() if key != "params"}))
     # As in `load_state_dict`, this lets the optimizer enforce its own settings, such as AdamW's decoupled decay.
@@ -115,16 +150,34 @@ class SavedStates:
 
     def __init__(self, states: dict[str, ParamState], module: nn.Module) -> None:
         self.states = states
-        self._shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
+        self._parameters = dict(module.named_parameters())
+        self._shown: dict[str, tuple[MutableMapping[Any, Any], SavedEntry]] = {}
+
+    def show_in(self, optimizer: Optimizer) -> None:
+        """Hooks that run before the first step can then read, change or remove a parameter's state."""
+        tables = state_tables(optimizer)
+        for name, state in self.states.items():
+            parameter = self._parameters[name]
+            table = next(table.state for table in tables if id(parameter) in table.tensors)
+            table[parameter] = SavedEntry(parameter, {key: state[key] for key in state if key != WRAPPER_STATES})
+            self._shown[name] = table, table[parameter]
+
+    def _is_superseded(self, name: str) -> bool:
+        if name not in self._shown:
+            return False
+        table, entry = self._shown[name]
+        return not entry.is_taken and (table.get(entry.tensor) is not entry or entry.shown() is not None)
 
     def __call__(self, shard: ParamShard) -> ParamState:
         state = dict(self.states.get(shard.name, {}))
+        if self._is_superseded(shard.name):
+            state = {key: value for key, value in state.items() if key == WRAPPER_STATES}
         return trees.map_paths(state, lambda keys, leaf: self._read(shard, keys[0], leaf) if keys else leaf)
 
     def _read(self, shard: ParamShard, key: str | int, saved: object) -> object:
         if not isinstance(saved, Tensor):
             return saved
-        shape = self._shapes[shard.name]
+        shape = self._parameters[shard.name].shape
         if shard.whole or (saved.dim() == 0 and (len(shape) > 0 or key in SCALAR_STATE)):
             return saved.read() if isinstance(saved, LazyTensor) else saved
         if saved.shape != shape:

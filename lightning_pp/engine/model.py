@@ -277,7 +277,7 @@ class PartitionedModel:
 
     def _dissolve(self) -> None:
         """Leave each weight with its owner only, at full precision."""
-        self.stop_optimizer(widen=True)
+        self.stop_optimizer(widen=True, keep_state=True)
         self._unwrap()
         for index, weight in enumerate(self.model_blocks.weights):
             unprotect(weight.tensor)

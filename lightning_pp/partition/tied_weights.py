@@ -83,6 +83,7 @@ class TiedWeights:
                 transfer.send(tie.parameter, [rank for rank in holders if rank != mesh.rank], mesh, mesh.pipeline)
             elif writers and mesh.rank in holders:
                 transfer.receive_into(tie.parameter, writers[0], mesh, mesh.pipeline)
+        self._note_versions()
         self._held = {tie.name: HeldGradients(tie.parameter) for tie in self._hooked if tie.name in self._versions}
 
     @contextlib.contextmanager
@@ -96,7 +97,8 @@ class TiedWeights:
         """Call the hooks, while autograd's gradients are still being taken. Collective."""
         if self._hooked:
             self._release_held()
-        if self._everyones and self._is_audited():
+        written = any(version_of(tie.parameter) != self._versions[tie.name] for tie in self._ties)
+        if self._everyones and (self._is_audited() or any_rank([written], self._mesh.pipeline_host)[0]):
             self._audit()
         self._note_versions()
 
@@ -115,7 +117,7 @@ class TiedWeights:
             held.release()
 
     def _audit(self) -> None:
-        """A write through `.data`, or inside a block, leaves no other trace."""
+        """Compare the copies. Replay passes most of a step's writes on, but not those inside an opaque block."""
         own = {tie.name: _checksum(tie.parameter) for tie in self._ties}
         ranks = all_gather_values(own, self._mesh.pipeline_host)
         for tie in self._everyones:

@@ -47,6 +47,8 @@ class GradAccess(Protocol):
 
     def edit(self, summary: GradSummary, edit: Edit) -> None: ...
 
+    def accumulate(self, summary: GradSummary, grad: Tensor) -> None: ...
+
 
 class GradSummary(Divided):
     """What every rank knows of one parameter's gradient. The proxy and its views share it.
@@ -60,6 +62,7 @@ class GradSummary(Divided):
     def __init__(self, name: str, access: GradAccess, norms: Tensor | None = None) -> None:
         self.name, self.norms, self.edits, self.is_zeroed = name, norms, 0, False
         self._access: GradAccess | None = access
+        self._is_mixed = False
 
     def gather(self) -> Tensor:
         return self._shards().gather(self)
@@ -70,6 +73,18 @@ class GradSummary(Divided):
 
     def edit(self, edit: Edit) -> None:
         self._shards().edit(self, edit)
+
+    def accumulate(self, grad: Tensor) -> None:
+        """Add what a backward pass in a hook has computed."""
+        if self.kept is not None:
+            self.kept.add_(grad)
+        elif not self._is_mixed:
+            self._shards().accumulate(self, grad)
+        self.changed()
+
+    def mix(self) -> None:
+        """This replica has added a gradient of its own to the mean, which has no place in the shards."""
+        self._is_mixed = True
 
     def known_norms(self) -> Tensor:
         if self.norms is None:
@@ -97,6 +112,8 @@ class GradSummary(Divided):
         raise PipelineError(f"The gradient of `{self.name}` {state}. {REMEDY}")
 
     def _shards(self) -> GradAccess:
+        if self._is_mixed:
+            self.refuse("is sharded, so a hook's own backward pass could not add to it. Call `zero_grad()` before that")
         if self._access is None:
             self.refuse("was kept beyond its step or its hook, and is gone. Keep a `.clone()` of it")
         return self._access
@@ -164,6 +181,9 @@ class GradProxy(DividedTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.add_.Tensor and isinstance(args[0], GradProxy):  # Only autograd comes here.
+            args[0].source.accumulate(args[1])
+            return args[0]
         cls.first_in(args, kwargs).source.refuse(f"is sharded over several ranks, so `{func}` is not possible")
 
     def _assign(self, value: Tensor) -> None:

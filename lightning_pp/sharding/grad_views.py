@@ -84,6 +84,9 @@ class GradView:
     def edit(self, summary: GradSummary, edit: Edit) -> None:
         self._refuse(summary)
 
+    def accumulate(self, summary: GradSummary, grad: Tensor) -> None:
+        self._refuse(summary)
+
     def _replace(self, name: str, grad: Tensor | None) -> None:
         raise PipelineError(f"A hook assigned to the gradient of `{name}`, which {self._reason}. {REMEDY}")
 
@@ -103,6 +106,9 @@ class SpentGradView(GradView):
         pass
 
     def store(self, summary: GradSummary, whole: Tensor) -> None:
+        pass
+
+    def accumulate(self, summary: GradSummary, grad: Tensor) -> None:
         pass
 
     def not_zeroed(self) -> list[str]:
@@ -127,7 +133,11 @@ class UnreducedGradView(GradView):
 
 
 class ProxyGradView(GradView):
-    """Proxies that reach the shards. What they do not know they ask the other ranks, which they first `meet`."""
+    """Proxies that reach the shards. What they do not know they ask the other ranks, which they first `meet`.
+
+    Args:
+        spent: The update is over.
+    """
 
     def __init__(
         self,
@@ -135,9 +145,11 @@ class ProxyGradView(GradView):
         params: dict[int, BucketParam],
         source: Gradients,
         meet: Meeting | None,
+        *,
+        spent: bool = False,
     ) -> None:
         super().__init__(parameters, params, "is sharded over several ranks")
-        self._source, self._meet = source, meet
+        self._source, self._meet, self._spent = source, meet, spent
 
     def norms(self) -> Norms:
         """Collective."""
@@ -170,6 +182,14 @@ class ProxyGradView(GradView):
 
     def edit(self, summary: GradSummary, edit: Edit) -> None:
         self._source.edit(self._params[summary.name], edit)
+
+    def accumulate(self, summary: GradSummary, grad: Tensor) -> None:
+        if self._source.spans_replicas and self._spent:
+            summary.mix()
+        elif self._source.spans_replicas:
+            summary.refuse("is sharded, so a hook's own backward pass cannot add to it. Add that term to the loss")
+        elif (param := self._params[summary.name]) is not None and param.listed:
+            self._source.add(param, grad.detach().to_dense())
 
     def _replace(self, name: str, grad: Tensor | None) -> None:
         if grad is not None and self._meet is None:

@@ -88,6 +88,11 @@ class Gradients(ABC):
         new = self._part_of(param, whole).to(self.device, copy=True)
         self.edit(param, lambda part: part.copy_(torch.where(part.to(new.dtype) == new, part, new)))
 
+    def add(self, param: BucketParam, whole: Tensor) -> None:
+        new, had = self._part_of(param, whole).to(self.device, copy=True), self.has(param)
+        self.set_has(param, True)
+        self.edit(param, lambda part: part.add_(new) if had else part.copy_(new))
+
     def norm(self, order: float) -> Tensor:
         """The norm over the whole model. Collective unless it is cached."""
         if order not in self._cached_norms:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +44,7 @@ from lightning_pp.sharding.probe import Needs
 from lightning_pp.sharding.reducers import Zero1Reducer
 from lightning_pp.sharding.refusals import check_needs
 from lightning_pp.sharding.state import ShardedState
+from lightning_pp.sharding.state_entry import StateEntry
 from lightning_pp.sharding.update import Updater
 from lightning_pp.sharding.zero2 import Zero2Reducer
 from lightning_pp.utils.profiling import Phase, phase
@@ -284,7 +285,7 @@ class ShardedOptimizer:
         elif source.complete:
             view = RealGradView(parameters, params, source)
         else:
-            view = ProxyGradView(parameters, params, source, self._meet)
+            view = ProxyGradView(parameters, params, source, self._meet, spent=self._state is StepState.SPENT)
             if with_norms:
                 norms = view.norms()
             elif self._mesh.pipeline_size == 1:
@@ -469,7 +470,9 @@ class ShardedOptimizer:
             self._state_dict_guards.pop().remove()
 
 
-def _refuse_state_dict(optimizer: Optimizer) -> NoReturn:
+def _refuse_state_dict(optimizer: Optimizer) -> None:
+    if not any(isinstance(entry, StateEntry) for entry in optimizer.state.values()):
+        return
     raise PipelineError(
         "The optimizer's state is sharded over the ranks, so `optimizer.state_dict()` would be incomplete. "
         "Call `trainer.save_checkpoint(path)` on all ranks instead."

@@ -18,6 +18,9 @@ ParamState = dict[str, Any]
 SCALAR_STATE = {"step", "mu_product", "eta", "mu"}
 """torch.optim's counters. For a zero-dimensional parameter, only the name tells them from elementwise state."""
 
+WRAPPER_STATES = "wrapper_states"
+"""The key, in the innermost optimizer's state for a parameter, of the states of the optimizers around it."""
+
 
 @dataclass
 class ParamShard:

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.sharding.closure import closure_argument
 from lightning_pp.sharding.groups import Groups, hooks_muted, listed, nested, state_tables
-from lightning_pp.sharding.state_entry import StateEntry
+from lightning_pp.sharding.state_entry import SavedEntry, StateEntry
 from lightning_pp.tensors import swap
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils import rng
@@ -220,7 +220,7 @@ def _shrunk(value: Any, memo: dict[int, Any], device: torch.device, depth: int) 
             corner = value.detach()[tuple(map(slice, _tiny_shape(value)))]
             twin = corner.to(device if value.ndim else value.device, dtype, copy=True)
     elif isinstance(value, StateEntry):
-        twin = {}
+        twin = _shrunk(value.saved, memo, device, depth) if isinstance(value, SavedEntry) else {}
     elif isinstance(value, dict):
         twin = memo[id(value)] = copy.copy(value)
         twin.update({key: _shrunk(item, memo, device, depth) for key, item in value.items()})

@@ -18,12 +18,19 @@ from lightning_pp.sharding.divided import DividedTensor, Meeting, assemble
 from lightning_pp.sharding.groups import StateTable, state_tables
 from lightning_pp.sharding.master_weights import MasterWeights
 from lightning_pp.sharding.param_registry import ParamRegistry
-from lightning_pp.sharding.param_shard import ParamShard, ParamState, StateReader, copied_for, offloaded, sliced
-from lightning_pp.sharding.state_entry import StateEntry, StatePart, StateTensor
+from lightning_pp.sharding.param_shard import (
+    WRAPPER_STATES,
+    ParamShard,
+    ParamState,
+    StateReader,
+    copied_for,
+    offloaded,
+    sliced,
+)
+from lightning_pp.sharding.state_entry import SavedEntry, StateEntry, StatePart, StateTensor
 from lightning_pp.tensors.placeholder import drop, is_placeholder
 from lightning_pp.utils.trees import map_leaves, tensors_in
 
-_WRAPPERS = "wrapper_states"  # In a checkpoint, beside the innermost optimizer's own keys.
 _READ = "a use of the optimizer's sharded state"
 
 Outline = dict[str, tuple[Any, ...]]
@@ -91,7 +98,7 @@ class ShardedState:
             entries = [table.state.get(tensor) for table in tables if id(tensor) in table.tensors]
             states: list[ParamState] = [{} if entry is None else entry.own for entry in entries]
             inner, *outer = states or [{}]
-            return {**inner, _WRAPPERS: outer} if any(outer) else inner
+            return {**inner, WRAPPER_STATES: outer} if any(outer) else inner
 
         shards: list[tuple[Tensor, ParamShard]] = []
         names = self._registry.current_names()
@@ -105,17 +112,17 @@ class ShardedState:
         return shards
 
     def load(self, reader: StateReader) -> None:
+        """Where nothing was saved, the state stays: the optimizer may create it only in its constructor."""
         shards, tables, loaded = self.shards(frozen=True), state_tables(self._optimizer), set()
         for tensor, shard in shards:
-            # Initial state stays, as the optimizer may create it only in its constructor.
-            if not (saved := dict(reader(shard))) and not shard.has_stepped:
-                continue
-            states, param = [saved, *saved.pop(_WRAPPERS, ())], self._registry.params.get(id(tensor))
-            for index in (index for index, table in enumerate(tables) if id(tensor) in table.tensors):
-                state = copied_for(states.pop(0) if states else {}, self._master(tensor), self._registry.group(tensor))
-                entry = tables[index].state[tensor] = self._entry(index, tensor)
-                entry.replace(state if param else offloaded(state, tensor), param)
-                loaded.update([entry.key] if state else [])
+            saved, param = dict(reader(shard)), self._registry.params.get(id(tensor))
+            indices = [index for index, table in enumerate(tables) if id(tensor) in table.tensors]
+            for index, state in zip(indices, [saved, *saved.pop(WRAPPER_STATES, ())], strict=False):
+                if state:
+                    state = copied_for(state, self._master(tensor), self._registry.group(tensor))
+                    entry = tables[index].state[tensor] = self._entry(index, tensor)
+                    entry.replace(state if param else offloaded(state, tensor), param)
+                    loaded.add(entry.key)
         for group in self._groups:
             loaded = loaded.union(*all_gather_values(list(loaded), group))
         for index, table in enumerate(tables):
@@ -143,6 +150,9 @@ class ShardedState:
         param = self._registry.params.get(id(tensor))
         if not isinstance(found, Mapping):
             raise PipelineError(f"The optimizer's state for a parameter is a {type(found).__name__}. Make it a dict.")
+        if isinstance(found, SavedEntry) and found.tensor is tensor and found.shown() is None:
+            found.take()
+            return None
         if not (isinstance(found, StateEntry) and found.tensor is tensor and found.fill == self._fill):
             if not (values := dict(found)):
                 return None

@@ -15,6 +15,7 @@ from lightning_pp.sharding.buckets import BucketParam
 from lightning_pp.sharding.divided import QUERIES, Divided, DividedTensor, call_on_wholes, scalar_edit
 from lightning_pp.sharding.param_shard import ParamState
 from lightning_pp.tensors.storageless import Args, Func, Kwargs, Types, call_plainly
+from lightning_pp.utils.trees import map_leaves
 
 
 class StateEntry(dict[str, Any]):
@@ -56,6 +57,20 @@ class StateEntry(dict[str, Any]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParamState:
         return copy.deepcopy(dict(self.items()), memo)
+
+
+class SavedEntry(StateEntry):
+    """Stands for a checkpoint's state until the first step, when each rank reads its own part unless it was used."""
+
+    def __init__(self, tensor: Tensor, saved: ParamState) -> None:
+        super().__init__(tensor, (0, 0), lambda _: map_leaves(saved, Tensor, self._read))
+        self.saved, self.is_taken = saved, False
+
+    def take(self) -> None:
+        self.is_taken = True
+
+    def _read(self, value: Tensor) -> Tensor:
+        return value.to(self.tensor.device if value.ndim else "cpu", copy=True)
 
 
 def _opening(name: str) -> Callable[..., Any]:

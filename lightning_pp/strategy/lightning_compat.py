@@ -66,6 +66,12 @@ def create_optimizers(model: Any) -> tuple[list[Any], list[Any]]:
     return _module(model, "core.optimizer")._init_optimizers_and_lr_schedulers(model)
 
 
+def plain_optimizer(optimizer: Any) -> Any:
+    """Without Lightning's wrapper. A wrapper of the user's may have an attribute of the same name."""
+    kinds = tuple(package.core.optimizer.LightningOptimizer for package in PACKAGES)
+    return optimizer.optimizer if isinstance(optimizer, kinds) else optimizer
+
+
 def is_mock(model: Any, optimizer: Any) -> bool:
     return isinstance(optimizer, _module(model, "core.optimizer")._MockOptimizer)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from itertools import compress
@@ -46,7 +47,8 @@ class PrecisionSteps:
         self._patches = Patches().set(Patch.GRADIENT_CLIPPING, self._plugin, "clip_gradients", self._clip)
         self._pre_backward = InheritedPreBackward(self._plugin, self._patches)
         # Showing gradients to a hook may need all ranks, and a callback may be on one alone.
-        flags = any_rank([lightning_compat.anyone_overrides(trainer, hook) for hook in _HOOKS], engine.mesh.world_host)
+        flags = [lightning_compat.anyone_overrides(trainer, hook) for hook in _HOOKS]
+        *flags, self._norms_between = any_rank([*flags, _looks_between_batches(trainer)], engine.mesh.world_host)
         self._hooks = set(compress(_HOOKS, flags))
         self._earlier: tuple[Norms | None, bool] | None = None  # From before the batch, and whether they are spent.
         self._earlier_view: GradView | None = None
@@ -119,8 +121,8 @@ class PrecisionSteps:
         if overflow:
             logger.debug("The gradients are not finite, so the update is skipped.")
             engine.discard_gradients()
-        if hooks_follow and self._model.optimizer is not None:
-            self._model.optimizer.show(with_norms=False)
+        if (hooks_follow or self._norms_between) and self._model.optimizer is not None:
+            self._model.optimizer.show(with_norms=self._norms_between)
         return result
 
     def _reduce(self) -> None:
@@ -145,7 +147,7 @@ class PrecisionSteps:
             return
         if phase is GradientPhase.ACCUMULATING:
             self._model.return_tied_gradients()
-            sharded.show(with_norms="on_after_backward" in self._hooks)
+            sharded.show(with_norms="on_after_backward" in self._hooks or self._norms_between)
         elif lightning_compat.accumulating(self._trainer):  # The window's later batches have run already.
             sharded.show_earlier(None, spent=False)
 
@@ -223,6 +225,19 @@ class PrecisionSteps:
             f"{scale.value:g}, so no update was made. {place} Check the data and the learning rate, or use "
             '`precision="bf16-true"`, which has the range of float32.'
         )
+
+
+def _looks_between_batches(trainer: Any) -> bool:
+    """Whether a hook there seems to read gradients. Without their norms at hand, only all ranks together could."""
+    hooks = [
+        getattr(owner, name) for owner in (trainer.lightning_module, *trainer.callbacks) for name in _BETWEEN_BATCHES
+    ]
+    codes = [getattr(inspect.unwrap(hook), "__code__", None) for hook in hooks]
+    for code in filter(None, codes):
+        codes += [constant for constant in code.co_consts if inspect.iscode(constant)]
+        if any(name == "grad" or "grad_norm" in name for name in code.co_names):
+            return True
+    return False
 
 
 def _finite(value: Any) -> bool:

@@ -388,7 +388,7 @@ class PipelineShardingStrategy(DDPStrategy):
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         partitioned = self._state.partitioned
         return self._checkpoints.optimizer_state(
-            partitioned.module, getattr(optimizer, "optimizer", optimizer), partitioned.optimizer, self._mesh
+            partitioned.module, lightning_compat.plain_optimizer(optimizer), partitioned.optimizer, self._mesh
         )
 
     @override

@@ -50,6 +50,8 @@ class HeldTensors:
 
     def _children(self, value: Any) -> Mapping[Any, Any]:
         kind = type(value)
+        if str(kind.__module__).partition(".")[0] == _PACKAGE and not issubclass(kind, (list, tuple, deque)):
+            return {}
         if issubclass(kind, (dict, list, tuple, deque)) and len(value) > _LONGEST:
             return {}
         if issubclass(kind, dict):  # Other keys, such as a parameter or its `id`, differ between ranks.
@@ -58,7 +60,7 @@ class HeldTensors:
             return dict(enumerate(value))
         if kind is types.FunctionType:
             return {index: _contents(cell) for index, cell in enumerate(value.__closure__ or ())}
-        if issubclass(kind, self._opaque) or str(kind.__module__).partition(".")[0] == _PACKAGE:
+        if issubclass(kind, self._opaque):
             return {}
         try:
             return dict(fields_of(value))

@@ -8,7 +8,7 @@ from lightning.pytorch.plugins import Precision
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 from tests.utils.harness import launch
-from tests.utils.like_stock import PIPELINE, SHARDED, UNSHARDED, Noting, like_stock, refused
+from tests.utils.like_stock import PIPELINE, SHARDED, UNSHARDED, Noting, like_stock, refused, train
 
 pytestmark = pytest.mark.usefixtures("shared_workers")
 
@@ -59,6 +59,17 @@ class SkipsNaN(Noting):
             optimizer.step()
 
 
+class Saliency(Noting):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self(x := batch[0].clone().requires_grad_()).sum().backward()
+        self.note(x.grad)
+
+
+def test_a_hooks_own_backward_pass():
+    launch(2, like_stock, Saliency, SHARDED, {**SHARDED, "release_grads": True}, limit=60)
+    launch(2, like_stock, Saliency, SHARDED, accumulate_grad_batches=2, limit=60)
+
+
 @pytest.mark.parametrize("make", [Watching, Clipping, Computing, SkipsNaN])
 def test_hooks_get_what_ddp_gives(make):
     launch(2, like_stock, make, PIPELINE, SHARDED, UNSHARDED, accumulate_grad_batches=2, limit=60)
@@ -66,6 +77,23 @@ def test_hooks_get_what_ddp_gives(make):
 
 class AfterTheUpdate(Noting):
     on_train_batch_end = Watching.look
+
+
+class OnRankZero(Noting):
+    def on_train_batch_end(self, *_):
+        if self.trainer.is_global_zero:
+            self.note(self.head.weight.grad.norm(), self.head.weight.grad.isnan().any())
+
+
+def _on_rank_zero():
+    expected = train(OnRankZero, None).lightning_module.notes
+    for options in (PIPELINE, SHARDED):
+        trainer = train(OnRankZero, options)
+        torch.testing.assert_close(trainer.lightning_module.notes, expected if trainer.is_global_zero else [])
+
+
+def test_one_rank_alone_can_read_norms():
+    launch(2, _on_rank_zero, limit=60)
 
 
 def test_released_gradients_raise():

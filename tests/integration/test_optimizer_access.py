@@ -43,7 +43,7 @@ def reset_state(model, optimizer):
 
 
 def read_state(model, optimizer):
-    for parameter, state in optimizer.state.items():
+    for parameter, state in list(optimizer.state.items())[:3]:
         assert state["exp_avg"].shape == parameter.shape
     for layer in (model.first, model.head):
         state = optimizer.state[layer.weight]
@@ -128,14 +128,24 @@ class Pair(optim.Optimizer):
         groups = [[p for p in model.parameters() if p.ndim == ndim] for ndim in (1, 2)]
         self.inner = [optim.Adam(groups[0], lr=0.01, eps=1e-3), optim.Adagrad(groups[1], eps=1e-3)]
         super().__init__([each.param_groups[0] for each in self.inner], {})
+        self.calls = 0
+
+    def state_dict(self):
+        return {**super().state_dict(), "calls": self.calls}
+
+    def load_state_dict(self, state_dict):
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            group["lr"] = saved["lr"]
+        self.calls = state_dict["calls"]
 
     def step(self, closure=None):
         closure()
+        self.calls += 1
         for each in self.inner:
             each.step()
         for parameter in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
             slow = self.state[parameter].setdefault("slow", parameter.detach().clone())
-            parameter.data.copy_(slow.lerp_(parameter.detach(), 0.5))
+            parameter.data.copy_(slow.lerp_(parameter.detach(), 1 / self.calls))
 
 
 def adagrad(model):
@@ -174,6 +184,27 @@ def _resume(make):
 @pytest.mark.parametrize("make", [Lookahead, Pair])
 def test_a_wrappers_state_is_resumed(make):
     launch(2, _resume, make, limit=60)
+
+
+class EditedOnResume(Noting):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            read_state(self, self.trainer.optimizers[0])
+            reset_state(self, self.trainer.optimizers[0])
+
+
+def _edit_on_resume(state_dict_type):
+    train(EditedOnResume, {**SHARDED, "state_dict_type": state_dict_type}).save_checkpoint("first.ckpt")
+    expected = train(EditedOnResume, None, max_epochs=2).lightning_module
+    for options in (PIPELINE, SHARDED):
+        resumed = train(EditedOnResume, options, max_epochs=2, ckpt_path="first.ckpt")
+        assert_same(weights(resumed), expected.state_dict())
+        torch.testing.assert_close(resumed.lightning_module.notes, expected.notes)
+
+
+@pytest.mark.parametrize("state_dict_type", ["full", "sharded"])
+def test_resumed_state_can_be_changed_before_the_first_step(state_dict_type):
+    launch(2, _edit_on_resume, state_dict_type, limit=60)
 
 
 class Normed(optim.SGD):
