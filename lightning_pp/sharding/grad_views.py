@@ -233,7 +233,7 @@ class RealGradView(GradView):
             storage = self._source.stored(param).untyped_storage()
             self._counts[param.bucket] = storage, storage_use_count(storage)
         for name, tensor in self._parameters.items():
-            tensor.grad = self._source.stored(shown[name]).data if name in shown else None
+            tensor.grad = self._view(shown[name]) if name in shown else None
 
     def close(self) -> None:
         super().close()
@@ -248,6 +248,9 @@ class RealGradView(GradView):
             grad = param.tensor.grad
             self._source.set_has(param, grad is not None)
             if grad is not None:
-                view = self._source.stored(param).data
+                view = self._view(param)
                 if grad.layout != torch.strided or not grad.is_set_to(view):
                     param.tensor.grad = view.copy_(grad.detach().to_dense().clone())
+
+    def _view(self, param: BucketParam) -> Tensor:
+        return self._source.stored(param).view(param.shape).data
