@@ -36,6 +36,7 @@ from lightning_pp.replay.watcher import Watcher
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.tensors.swap import is_dispatch_subclass
 from lightning_pp.utils.patching import MISSING
+from lightning_pp.utils.streams import HomeStream
 from lightning_pp.utils.torch_compat import (
     DisableTorchFunction,
     function_mode_at,
@@ -115,6 +116,7 @@ class StepRecorder:
 
     def run(self, step: Callable[[], Any], worker: Worker) -> Any:
         self._worker, self._outer_hooks = worker, saved_tensors_hooks()
+        self._stream = HomeStream(self.local.device)
         try:
             with self._mode:
                 output = step()
@@ -136,6 +138,7 @@ class StepRecorder:
             if self.tape.last_rank is None:
                 self.entries.append(Entry((ABANDONED,), VALUE))
             output = None
+        self._stream.rejoin()
         self.paused, self.phase, self._pending = True, _ENDED, None
         return output
 
@@ -240,6 +243,7 @@ class StepRecorder:
         """
         placement = self.local.placement
         while True:
+            self._stream.follow(call.tensors)
             if self.phase is _REPLAYING:
                 entry = self.tape.match(call.key, self.activations.refs)
                 if entry is None and self.tape.abandoned:
@@ -262,6 +266,7 @@ class StepRecorder:
             self.phase, self._pending = _REPLAYING, call.key
             self._stop_position = self.cursor.position + (block is not None)
             self.side_effects += 1
+            self._stream.rejoin()
             self._worker.suspend()
 
     def require(self, call: Call, block: int | None = None) -> Entry | Pending:
@@ -292,6 +297,7 @@ class StepRecorder:
         if effects is not None and effects.writes:
             self.side_effects += 1
         kind, payload, result, made = self.results.encode(result, call)
+        self._stream.finish_downloads(call.tensors, made, changed)  # They may be sent before the step waits for them.
         if kind is UNAVAILABLE and type(call.name) is int:
             raise UnsupportedError(
                 f"{local.name_call(call.key)} returned a {type(result).__name__} that cannot be sent to other ranks, "

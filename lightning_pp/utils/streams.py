@@ -1,13 +1,13 @@
 """Keeping our work in order with a step that uses CUDA streams of its own.
 
-A step's own waits cover what it does itself. They cannot cover what we put in between: sends and receives, and writes to
-buckets and their reductions.
+A step's own waits cover what it does itself. They cannot cover what we put in between: sends and receives, and writes
+to buckets and their reductions.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -42,6 +42,13 @@ class HomeStream:
         if self._home is not None:
             self._move_to(self._home)
 
+    def finish_downloads(self, arguments: Sequence[Tensor], made: Iterable[Tensor], changed: Iterable[int]) -> None:
+        """After a call: wait if a non-blocking copy may still be writing a host tensor that it has made or changed."""
+        if self._last is not None and any(tensor.is_cuda for tensor in arguments):
+            results = [*made, *(arguments[index] for index in changed)]
+            if any(result.is_cpu and result.is_pinned() for result in results):
+                self._last.synchronize()
+
     def _move_to(self, stream: torch.Stream) -> None:
         if self._last is not None and stream != self._last:
             stream.wait_stream(self._last)
@@ -52,9 +59,3 @@ def _record_stream(tensors: Iterable[Tensor | None], stream: torch.Stream) -> No
     for tensor in tensors:
         if type(tensor) is Tensor and tensor.is_cuda and tensor.layout is torch.strided:
             tensor.record_stream(stream)
-
-
-def finish_downloads(arguments: Iterable[Tensor], results: Iterable[Tensor]) -> None:
-    """Wait for a call's `results` if a non-blocking copy from the device may still be writing them."""
-    if any(result.is_cpu and result.is_pinned() for result in results) and any(each.is_cuda for each in arguments):
-        torch.accelerator.current_stream().synchronize()

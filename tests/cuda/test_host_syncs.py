@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from tests.fake_cuda.harness import host_syncs, launch_cuda
-from tests.utils.cuda_training import Tied, build, fit_on_cuda, tokens
+from tests.utils.cuda_training import Tied, build, describe, fit_on_cuda, tokens
 from tests.utils.models import Stack, regression
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_workers")]
@@ -41,15 +41,17 @@ def syncs(setting, make=Logging, data=regression):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "setting"),
+    "setting",
     [
-        (2, {"precision": "bf16-true", "pipeline_parallel_size": 2, "activation_checkpointing": True}),
-        (2, {"precision": "bf16-true", "pipeline_parallel_size": 1, "sharding_stage": 2}),
-        (4, {"precision": "bf16-mixed", "pipeline_parallel_size": 2, "gradient_clip_val": 0.1}),
+        {"precision": "bf16-true", "pipeline_parallel_size": 2, "activation_checkpointing": True},
+        {"precision": "bf16-true", "pipeline_parallel_size": 1, "sharding_stage": 2},
+        {"precision": "bf16-mixed", "pipeline_parallel_size": 2, "gradient_clip_val": 0.1},
+        {"precision": "bf16-mixed", "pipeline_parallel_size": 1, "gradient_clip_val": 0.1},
     ],
+    ids=describe,
 )
-def test_there_is_none_in_bf16(ranks, setting):
-    assert launch_cuda(ranks, syncs, setting) == [{}] * ranks
+def test_there_is_none_in_bf16(setting):
+    assert launch_cuda(2, syncs, setting) == [{}, {}]
 
 
 @pytest.mark.parametrize(("parts", "most"), [(1, 0), ("auto", 1)])

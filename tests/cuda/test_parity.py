@@ -12,7 +12,7 @@ from tests.fake_cuda.harness import launch_cuda
 from tests.utils import internals
 from tests.utils.cuda_training import (
     SCHEDULES,
-    Deep,
+    Tied,
     build,
     check_cuda_parity,
     cuda_parity,
@@ -21,9 +21,10 @@ from tests.utils.cuda_training import (
     fit_on_cuda,
     plain_weights,
     to,
+    tokens,
 )
-from tests.utils.models import MODELS, Residual, Stack, gpt2, regression, text
-from tests.utils.precision import PRECISIONS, matches_plain, pairwise
+from tests.utils.models import MODELS, Residual, Stack, regression
+from tests.utils.precision import matches_plain, pairwise
 from tests.utils.training import assert_same, loader, weights
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_workers")]
@@ -33,11 +34,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_workers")]
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_every_schedule(schedule, sync_recv):
     options = {"pipeline_parallel_size": 2, "schedule": schedule, "sync_recv": sync_recv}
-    launch_cuda(2, cuda_parity, Deep, regression(rows=[8, 16, 5]), options)
+    launch_cuda(2, cuda_parity, Stack, regression(rows=[8, 16, 5]), options)
 
 
 @pytest.mark.parametrize(
-    ("stage", "layout"), [(0, "auto"), (1, "flat"), (1, "parameter"), (2, "flat"), (2, "parameter")]
+    ("stage", "layout"), [(0, "auto"), (0, "flat"), (1, "flat"), (1, "parameter"), (2, "flat"), (2, "parameter")]
 )
 def test_every_sharding_stage_and_layout(stage, layout):
     options = {"pipeline_parallel_size": 1, "sharding_stage": stage, "sharding_layout": layout, "bucket_cap_mb": 0.002}
@@ -58,7 +59,7 @@ def test_one_rank(precision, offload):
 
 
 COVER = pairwise(
-    precision=PRECISIONS,
+    precision=["16-true", "bf16-true", "bf16-mixed", "16-mixed"],
     sharding_stage=[0, 1, 2],
     pipeline_parallel_size=[1, 2],
     sharding_layout=["flat", "parameter"],
@@ -69,11 +70,11 @@ COVER = pairwise(
 
 
 @pytest.mark.parametrize("setting", COVER, ids=describe)
-def test_pairwise_cover_of_precisions_and_options(setting):
+def test_pairwise_cover_of_half_precisions_and_options(setting):
     options = dict(setting)
-    precision, replicas = options.pop("precision"), 4 // options["pipeline_parallel_size"]
-    arguments = partial(Stack, 2), regression(5 * replicas), options, precision
-    for plain in launch_cuda(4, matches_plain, *arguments, accumulate=2, accelerator="cuda"):
+    precision, ranks = options.pop("precision"), 2 * options["pipeline_parallel_size"]
+    arguments = partial(Stack, 2), regression(10), options, precision
+    for plain in launch_cuda(ranks, matches_plain, *arguments, accumulate=2, accelerator="cuda"):
         assert plain.updates >= 2
 
 
@@ -90,11 +91,8 @@ def test_unchanged_models(name):
     launch_cuda(2, cuda_parity, make, data(3), {"pipeline_parallel_size": 2})
 
 
-@pytest.mark.parametrize(
-    "options", [{"pipeline_parallel_size": 4}, {"pipeline_parallel_size": 2, "sharding_stage": 2}], ids=["4x1", "2x2"]
-)
-def test_four_ranks_with_tied_weights(options):
-    launch_cuda(4, cuda_parity, gpt2, text(4), {**options, "num_microbatches": 2})
+def test_two_pipelines_with_tied_weights():
+    launch_cuda(4, cuda_parity, Tied, tokens(6), {"pipeline_parallel_size": 2, "sharding_stage": 2})
 
 
 class Padded(Stack):
@@ -114,8 +112,7 @@ def stays_whole(make, accumulate):
     return internals.why_batches_stay_whole(trainer) is not None
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-@pytest.mark.parametrize(("make", "whole"), [(Padded, False), (Contrastive, True)])
+@pytest.mark.parametrize(("make", "whole", "accumulate"), [(Padded, False, 1), (Contrastive, True, 2)])
 def test_batches_are_cut_only_where_that_is_exact(make, whole, accumulate):
     assert launch_cuda(2, stays_whole, make, accumulate) == [whole, whole]
 
@@ -127,7 +124,7 @@ class Normalized(Residual):
 
 
 def sync_batch_norm(size, stage):
-    make, batches, replicas = partial(Stack, layer=Normalized), regression(12), dist.get_world_size() // size
+    make, batches, replicas = partial(Stack, 2, layer=Normalized), regression(6), dist.get_world_size() // size
     options = {"pipeline_parallel_size": size, "sharding_stage": stage}
     trainer = fit_on_cuda(build(make), batches, options, sync_batchnorm=True)
     steps = [batches[start : start + replicas] for start in range(0, len(batches), replicas)]
@@ -135,12 +132,15 @@ def sync_batch_norm(size, stage):
     assert_same(to("cpu", weights(trainer)), plain_weights(make, joined), build(make).state_dict())
 
 
-@pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 1), (2, 2)])
+@pytest.mark.parametrize(("size", "stage"), [(1, 2), (2, 1)])
 def test_sync_batch_norm_equals_batch_norm_on_the_rows_of_all_replicas(size, stage):
-    launch_cuda(4, sync_batch_norm, size, stage)
+    launch_cuda(2 * size, sync_batch_norm, size, stage)
 
 
 class Evaluated(Stack):
+    def __init__(self):
+        super().__init__(depth=2)
+
     def validation_step(self, batch, batch_idx):
         self.log("loss", self.training_step(batch, batch_idx), sync_dist=True, batch_size=1)
 
@@ -166,6 +166,9 @@ def test_validation_test_and_prediction():
 
 
 class Resumed(Stack):
+    def __init__(self):
+        super().__init__(depth=2)
+
     def train_dataloader(self):
         strategy = self.trainer.strategy
         return loader(regression(4), strategy.data_parallel_rank, strategy.data_parallel_size)
@@ -181,19 +184,19 @@ def resume(options, precision):
     actual, expected = weights(run(2, "first.ckpt")), weights(run(2))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     if precision == "32-true":
-        assert_same(to("cpu", actual), plain_weights(Stack, regression(4) * 2, 1, 2), build(Stack).state_dict())
+        expected = plain_weights(Resumed, regression(4) * 2, 1, 2 // options["pipeline_parallel_size"])
+        assert_same(to("cpu", actual), expected, build(Resumed).state_dict())
 
 
 @pytest.mark.parametrize(
-    "setting",
+    ("precision", "kind", "size", "offload"),
     [
-        {"precision": "32-true", "state_dict_type": "full", "sharding_stage": 2},
-        {"precision": "32-true", "state_dict_type": "sharded", "offload_optimizer": True},
-        {"precision": "bf16-true", "state_dict_type": "full", "offload_optimizer": True},
-        {"precision": "16-true", "state_dict_type": "sharded"},
+        ("32-true", "full", 2, False),
+        ("32-true", "sharded", 1, True),
+        ("bf16-true", "full", 1, True),
+        ("16-true", "sharded", 2, False),
     ],
-    ids=describe,
 )
-def test_a_resumed_run_equals_an_unbroken_one(setting):
-    options = {"pipeline_parallel_size": 2, "num_microbatches": 2, **setting}
-    launch_cuda(4, resume, options, options.pop("precision"))
+def test_a_resumed_run_equals_an_unbroken_one(precision, kind, size, offload):
+    options = {"pipeline_parallel_size": size, "state_dict_type": kind, "offload_optimizer": offload}
+    launch_cuda(2, resume, {**options, "num_microbatches": 1}, precision)

@@ -76,7 +76,7 @@ def test_an_error_on_one_rank_reaches_the_other_without_a_timed_wait_on_nccl(siz
 
 
 def nccl_groups():
-    fit(4, Stack(), regression(4), {"pipeline_parallel_size": 2, "num_microbatches": 2})
+    fit(4, Stack(depth=1), regression(2), {"pipeline_parallel_size": 2, "num_microbatches": 1})
     assert not nccl.timed_waits
     return [group.timeout for group in nccl.groups], sum(operation.name == "split" for operation in nccl.log)
 
@@ -97,7 +97,8 @@ class Marking(Stack):
 
 
 def first_uses(options):
-    trainer = fit(4, model := Marking(), regression(12), {"num_microbatches": 2, **options})
+    batches = regression(2 * 4 // options["pipeline_parallel_size"])
+    trainer = fit(4, model := Marking(depth=1), batches, {"num_microbatches": 1, **options})
     steady = [operation for operation in nccl.log[model.issued :] if operation.group is not dist.group.WORLD]
     first = {}
     for operation in nccl.log:

@@ -42,10 +42,30 @@ def two_towers(self, x, y, _):
     return self.loss(x + left, y)
 
 
-@pytest.mark.parametrize("options", [REPLICAS, {**REPLICAS, "sharding_stage": 2}], ids=describe)
+@pytest.mark.parametrize("options", [PIPELINE, REPLICAS, {**REPLICAS, "sharding_stage": 2}], ids=describe)
 @pytest.mark.parametrize("step", [all_layers_aside, two_towers])
 def test_blocks_on_another_stream(step, options):
-    launch_cuda(2, cuda_parity, partial(Step, step), regression(6), options)
+    launch_cuda(2, cuda_parity, partial(Step, step), regression(6 // options["pipeline_parallel_size"]), options)
+
+
+def download(self, x, y, _):
+    host = (x := self.first(x)).detach().to("cpu", non_blocking=True)
+    x = self.through(x)
+    torch.cuda.synchronize()
+    return self.loss(x + host.cuda(), y)
+
+
+def download_into_a_buffer(self, x, y, _):
+    host = torch.empty(x.shape, pin_memory=True)
+    host.copy_((x := self.first(x)).detach(), non_blocking=True)
+    x = self.through(x)
+    torch.cuda.synchronize()
+    return self.loss(x + host.cuda(), y)
+
+
+@pytest.mark.parametrize("step", [download, download_into_a_buffer])
+def test_a_non_blocking_download_that_a_later_stage_reads(step):
+    launch_cuda(2, cuda_parity, partial(Step, step), regression(3), PIPELINE)
 
 
 def on_another_stream(options):

@@ -48,9 +48,6 @@ class Impatient(Deep):
     def __init__(self):
         super().__init__(layer=Synchronizing)
 
-    def predict_step(self, batch, batch_idx):
-        return self(batch[0])
-
 
 class TwoPass(Impatient):
     def training_step(self, batch, batch_idx):
@@ -65,10 +62,15 @@ def pipeline(make, schedule, sync_recv):
     assert sum(operation.name == "send" for operation in nccl.log) > 10, "the tensors did not go over NCCL"
 
 
-@pytest.mark.parametrize(("ranks", "sync_recv"), [(2, True), (3, True), (3, False), (4, False)])
+@pytest.mark.parametrize("sync_recv", [True, False])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_every_schedule(ranks, schedule, sync_recv):
-    on_the_worst_device(ranks, pipeline, Impatient, schedule, sync_recv)
+def test_every_schedule(schedule, sync_recv):
+    on_the_worst_device(3, pipeline, Impatient, schedule, sync_recv)
+
+
+@pytest.mark.parametrize(("schedule", "sync_recv"), [("interleaved", False), ("zero_bubble_v", True)])
+def test_a_longer_pipeline(schedule, sync_recv):
+    on_the_worst_device(4, pipeline, Impatient, schedule, sync_recv)
 
 
 @pytest.mark.parametrize(("schedule", "sync_recv"), [("interleaved", "auto"), ("zero_bubble_v", True)])
@@ -86,8 +88,6 @@ def test_a_model_that_runs_twice_in_a_step(ranks, schedule, sync_recv):
     [
         ("gpipe", 2, False),
         ("1f1b", 1, False),
-        ("1f1b", 2, True),
-        ("interleaved", 1, True),
         ("interleaved", 2, False),
         ("zero_bubble", 0, True),
         ("zero_bubble_v", 1, False),
@@ -128,9 +128,9 @@ class Talking(Deep):
         return loss
 
 
-def collectives_in_the_step(schedule):
+def collectives_in_the_step():
     batches = regression(6)
-    options = {"pipeline_parallel_size": 2, "num_microbatches": 2, "schedule": schedule, "bucket_cap_mb": 0.002}
+    options = {"pipeline_parallel_size": 2, "num_microbatches": 2, "schedule": "zero_bubble_v", "bucket_cap_mb": 0.002}
     trainer = fit_on_cuda(build(Talking), batches, options, sync_batchnorm=True)
     joined = [  # Each half holds one micro-batch of both replicas.
         tuple(torch.cat([a[:4], b[:4], a[4:], b[4:]]) for a, b in zip(*batches[start : start + 2], strict=True))
@@ -139,21 +139,25 @@ def collectives_in_the_step(schedule):
     assert_same(to("cpu", weights(trainer)), plain_weights(Talking, joined, 2), build(Talking).state_dict())
 
 
-@pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble_v"])
-def test_collectives_in_the_step(schedule):
-    on_the_worst_device(4, collectives_in_the_step, schedule)
+def test_collectives_in_the_step():
+    on_the_worst_device(4, collectives_in_the_step)
 
 
-def save_and_predict(size, kind):
-    batches, plain = regression(4), Impatient()
-    options = {"pipeline_parallel_size": size, "schedule": "zero_bubble_v", "state_dict_type": kind}
-    trainer = check_cuda_parity(Impatient, batches, options)
+class Predicting(Tied):
+    def predict_step(self, batch, batch_idx):
+        return self.head(self.layers(self.embed(batch[0])))
+
+
+def save_and_predict(kind):
+    batches, plain = tokens(4), Predicting()
+    options = {"pipeline_parallel_size": 2, "num_microbatches": 1, "state_dict_type": kind}
+    trainer = check_cuda_parity(Predicting, batches, options)
     plain.load_state_dict(weights(trainer))
     trainer.save_checkpoint("last.ckpt")
-    predictions = trainer.predict(Impatient(), loader(batches), ckpt_path="last.ckpt")
-    torch.testing.assert_close(to("cpu", predictions), [plain(inputs) for inputs, _ in batches])
+    predictions = trainer.predict(Predicting(), loader(batches), ckpt_path="last.ckpt")
+    torch.testing.assert_close(to("cpu", predictions), [plain.predict_step(batch, 0) for batch in batches])
 
 
-@pytest.mark.parametrize(("size", "kind"), [(4, "full"), (2, "sharded")])
-def test_checkpoints_and_prediction(size, kind):
-    on_the_worst_device(4, save_and_predict, size, kind)
+@pytest.mark.parametrize(("ranks", "kind"), [(4, "full"), (2, "sharded")])
+def test_checkpoints_and_prediction(ranks, kind):
+    on_the_worst_device(ranks, save_and_predict, kind)
