@@ -29,8 +29,8 @@ from lightning_pp.tensors.fingerprint import fingerprint
 from lightning_pp.tensors.held import HeldTensors, Path, dotted
 from lightning_pp.tensors.history import Node
 from lightning_pp.tensors.placeholder import fill, is_placeholder
-from lightning_pp.tensors.swap import unobserved
-from lightning_pp.utils.torch_compat import OpOverload
+from lightning_pp.tensors.swap import overlap, unobserved
+from lightning_pp.utils.torch_compat import OpOverload, storage_id
 from lightning_pp.utils.trees import map_leaves, tensors_in
 
 _SERVICE = "weights"
@@ -110,6 +110,10 @@ class WeightReader:
         with unobserved():
             goal = history.node_of(tensor)
             return self._value_of(goal) if isinstance(goal, Node) else goal
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        weights, storage = (weight.tensor for weight in self._model.model_blocks.weights), storage_id(tensor)
+        return any(not is_placeholder(w) and storage_id(w) == storage and overlap(w, tensor) for w in weights)
 
     def _value_of(self, goal: Node) -> Tensor | None:
         sources = self._sources(goal, computed=False)

@@ -66,6 +66,9 @@ class Reader(Protocol):
     def read(self, tensor: Tensor) -> Tensor | None:
         """A placeholder's value, if it can be had."""
 
+    def is_weight(self, tensor: Tensor) -> bool:
+        """Whether a real tensor has memory in common with one of the model's weights."""
+
 
 class _View(NamedTuple):
     func: Func
@@ -105,6 +108,11 @@ def recording(reader: Reader) -> Iterator[Recording]:
 
 def read(tensor: Tensor) -> Tensor | None:
     return _recordings[-1].reader.read(tensor) if _recordings else None
+
+
+def must_stay_real(tensor: Tensor) -> bool:
+    """Whether to fetch a placeholder's value when it is written into `tensor`."""
+    return bool(_recordings) and not isinstance(tensor, StoragelessTensor) and _recordings[-1].reader.is_weight(tensor)
 
 
 def keep_writes(weight: Tensor, keep: bool) -> None:

@@ -5,7 +5,8 @@ error, by four rules:
 
     write into a placeholder      nothing happens: the owner makes the same write for real
     compute from a placeholder    the result is a placeholder with the same label
-    write that into a real tensor the tensor, and all that share its memory, become placeholders (contagion)
+    write that into a real tensor the tensor, and all that share its memory, become placeholders (contagion);
+                                  for a weight, the value is read instead
     read a value                  in a hook, it is fetched (see `history`); elsewhere, PipelineError
 
 So whatever is real on a rank is also up to date there, and an average of the weights is divided as the weights are.
@@ -227,7 +228,7 @@ def _run(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         raise _unreadable(source.label, "A collective")
     inferred = infer(func, args, kwargs)
     inputs, written = tensors_in((args, kwargs)), written_by(func, args, kwargs)
-    if inferred is None:
+    if inferred is None or any(map(history.must_stay_real, written)):
         action = f"`{func.overloadpacket.__name__}`"
         if any(map(is_placeholder, written)):
             raise _unreadable(source.label, action)

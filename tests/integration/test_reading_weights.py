@@ -123,6 +123,16 @@ class Keeping(Stack):
         self.notes += [torch.stack(self.norms), torch.tensor(moved.item())]
 
 
+class Copying(Stack):
+    def on_train_batch_end(self, *_):
+        self.layers[3].up.weight.data.lerp_(self.layers[0].up.weight.data, 0.5)
+        self.first.bias.data.add_(self.layers[3].down.bias.data, alpha=0.1)
+
+
+def test_a_weight_is_computed_from_another_ranks():
+    assert_like_stock(Copying, rows, max_epochs=1)
+
+
 class Ending(Stack):
     def on_fit_end(self):
         self.notes += [stacked_norms(self), torch.tensor(summed_items(self)), self(torch.ones(1, 8)).detach()]

@@ -368,7 +368,8 @@ def test_equals_plain_pytorch_and_overlaps_where_it_may(case, schedule):
 
 
 @pytest.mark.parametrize(
-    "case", [ArgumentFilledLater, SumAddedLater, BufferUpdatedLater, LeafOutsideTheModel, BackwardHooks, HooksAfterTheCut]
+    "case",
+    [ArgumentFilledLater, SumAddedLater, BufferUpdatedLater, LeafOutsideTheModel, BackwardHooks, HooksAfterTheCut],
 )
 def test_equals_plain_pytorch_on_whole_batches_by_default(case):
     launch(2, train, case, {})
@@ -415,7 +416,11 @@ class SharedDataChangedLater(SharedTensorChangedLater):
 
 @pytest.mark.parametrize(
     ("case", "cause"),
-    [(BufferUpdatedLater, "changes `center` while another"), (StackUsedLater, "a tensor of a later one"), (SharedDataChangedLater, "copies have come to differ")],
+    [
+        (BufferUpdatedLater, "changes `center` while another"),
+        (StackUsedLater, "a tensor of a later one"),
+        (SharedDataChangedLater, "copies have come to differ"),
+    ],
 )
 def test_a_late_dependence_is_an_error_if_the_batch_cannot_be_taken_back(case, cause):
     options = {"num_microbatches": 4, "schedule": "zero_bubble_v", "microbatch_weight": len}
