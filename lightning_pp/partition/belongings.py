@@ -15,6 +15,7 @@ from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition import transfer
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
+from lightning_pp.partition.redistribute import was_dropped_as_weight
 from lightning_pp.tensors import swap
 from lightning_pp.tensors.placeholder import Placeholder, drop, fill, is_placeholder
 from lightning_pp.tensors.views import View, find_views, remember, remembered
@@ -98,6 +99,10 @@ def would_strand_copies(model_blocks: ModelBlocks, old: Placement, new: Placemen
     following = {id(tensor) for w in weights for tensor in (w, *_state_of(w, states), *remembered(w))}
 
     def found() -> bool:
-        return any(tensor.label in names and id(tensor) not in following for tensor in swap.instances(Placeholder))
+        others = (tensor for tensor in swap.instances(Placeholder) if id(tensor) not in following)
+        return any(tensor.label in names and not was_dropped_as_weight(tensor) for tensor in others)
 
-    return any_rank([found() and gc.collect() >= 0 and found()], mesh.world_host)[0]
+    if has_copies := found():
+        gc.collect()
+        has_copies = found()
+    return any_rank([has_copies], mesh.world_host)[0]

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_pp.distributed.collectives import all_gather_values
 from lightning_pp.distributed.mesh import Mesh
@@ -20,6 +21,13 @@ from lightning_pp.tensors.placeholder import drop, fill, is_placeholder
 from lightning_pp.tensors.views import views_following
 from lightning_pp.utils.profiling import Phase, phase
 
+_dropped = WeakIdKeyDictionary()
+
+
+def was_dropped_as_weight(tensor: Tensor) -> bool:
+    """Of any model in this process. Other placeholders were computed from one of these."""
+    return tensor in _dropped
+
 
 def fill_weight(tensor: Tensor, value: Tensor) -> None:
     with views_following(tensor):
@@ -29,6 +37,7 @@ def fill_weight(tensor: Tensor, value: Tensor) -> None:
 def drop_weight(
     tensor: Tensor, name: str, device: torch.device | None = None, dtype: torch.dtype | None = None
 ) -> None:
+    _dropped[tensor] = None
     with views_following(tensor):
         drop(tensor, name, device=device, dtype=dtype)
 

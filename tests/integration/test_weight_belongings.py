@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.utils.harness import launch
+from tests.utils.harness import launch, launch_fresh
 from tests.utils.like_stock import PIPELINE, SHARDED, Noting, like_stock, refused, train
 from tests.utils.models import regression
 from tests.utils.training import check_parity
@@ -100,7 +100,7 @@ def _moves():
 
 
 def test_the_first_step_moves_weights_of_this_model():
-    assert all(launch(2, _moves, limit=60))
+    assert all(launch_fresh(2, _moves, limit=60))
 
 
 def _hooked(schedule):
