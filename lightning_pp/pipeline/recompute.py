@@ -62,8 +62,14 @@ class Recomputed(Wrapper):
         if self._modules != (modules := list(self._module.modules())):
             self._modules, self._roots = modules, self._scopes.roots(dict(enumerate(modules)))
         with DisableTorchFunction():
+            reached = self._reach()
+        if reached.iterators:  # They cannot be wound back.
+            return self.inner(*args, **kwargs)
+        with DisableTorchFunction():
             before = _snapshot(first[0])
-            state = _State(self._modules, self._reach(), self._constant.get(training, set()), self._device)
+            state = _State(self._modules, reached, self._constant.get(training, set()), self._device)
+
+        del reached
 
         def run(*_: Tensor) -> Any:
             if first:

@@ -20,7 +20,7 @@ from lightning_pp.replay.recorder import StepRecorder
 from lightning_pp.replay.refs import ASIDE, ON_REQUEST
 from lightning_pp.replay.results import versions_of
 from lightning_pp.replay.signature import Call
-from lightning_pp.replay.state import Change, Edit, State, follow, repeat
+from lightning_pp.replay.state import Change, Edit, State, follow, repeat, takes
 from lightning_pp.replay.tape import BlockEffects
 from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.rng import host_state, set_host_state
@@ -115,7 +115,7 @@ def repeat_effects(step: StepRecorder, block: int, arguments: object, call: Call
     for where, data in edits:  # An edit may move what a later one's path leads through.
         with contextlib.suppress(codec.UnknownTypeError):  # The key of a cache.
             path, *rest = codec.decode(where, _no_tensor, local.device)
-            if (container := follow(roots, path, local.scopes)) is not MISSING:  # Or it is the other rank's alone.
+            if takes(container := follow(roots, path, local.scopes), Edit(rest[0])):  # Or it is the other rank's alone.
                 found.append((container, data, path, *rest))
     for container, data, path, code, key, overwrites in found:
         edit, value = Edit(code), MISSING

@@ -252,6 +252,12 @@ def follow(roots: Mapping[Any, Any], path: Path, scopes: Scopes) -> Any:
     return value
 
 
+def takes(container: Any, edit: Edit) -> bool:
+    """Whether it is a place in which such a change can be made."""
+    kind = _NATIVE if edit is Edit.NATIVE else _MAPPING if edit in (Edit.ITEM, Edit.REMOVAL) else _COLLECTION
+    return _kind_of(type(container)) is kind
+
+
 def repeat(container: Any, edit: Edit, key: Any, value: Any) -> None:
     """Make a change that was made on another rank, or once before."""
     if edit is Edit.NATIVE:

@@ -157,8 +157,8 @@ class CutAttempt(Attempt):
         if not self.cuts:
             return None
         problem = next(filter(None, (cut.gradient_problem() for cut in self.cuts)), None)
-        if problem and self.guarded and (not self.rules.lenient or self.has_forfeited()):
-            return problem
+        if self.guarded and (self.has_forfeited() or (problem and not self.rules.lenient)):
+            return problem  # None if a step was stopped by another rank, which then has the reason.
         self._metrics.take_back()
         problems, outputs = [problem], iter(self._outputs)
         for batch, cut, logs in zip(self.work, self.cuts, self._logs, strict=True):

@@ -375,7 +375,7 @@ def test_equals_plain_pytorch_on_whole_batches_by_default(case):
     launch(2, train, case, {})
 
 
-@pytest.mark.parametrize("case", [RecomputedState, FunctionalCall, SettingsInGlobals])
+@pytest.mark.parametrize("case", [RecomputedState, FunctionalCall, SettingsInGlobals, SharedIterator])
 def test_a_recomputation_sees_what_the_call_saw_and_leaves_no_trace(case):
     launch(2, train, case, {"num_microbatches": 4, "activation_checkpointing": True})
 

@@ -1,5 +1,6 @@
 """The sharded optimizer through the Trainer: schedules, optimizers, hooks and recomputation."""
 
+import queue
 from functools import partial
 
 import pytest
@@ -246,7 +247,7 @@ class Counting(Residual):
     calls = 0
 
     def forward(self, x):
-        Counting.calls += 1
+        Counting.calls.put(None)
         return super().forward(x)
 
 
@@ -281,11 +282,11 @@ def test_activation_checkpointing_with_a_key_value_cache(size, schedule, make):
     launch(2, parity, partial(make, use_cache=True), text(4), chosen)
 
 
-def _calls():
-    Counting.calls = 0
-    train(partial(Stack, layer=Counting), regression(2), options(1, 1, activation_checkpointing=True))
-    return Counting.calls
+def _calls(batches):
+    Counting.calls = queue.SimpleQueue()  # A recomputation would leave no trace in a number or a list.
+    train(partial(Stack, layer=Counting), regression(batches), options(1, 1, activation_checkpointing=True))
+    return Counting.calls.qsize()
 
 
 def test_activation_checkpointing_runs_each_block_twice():
-    assert launch(2, _calls) == [4 * 2 * 2] * 2  # Blocks, micro-batches and passes.
+    assert launch(2, _calls, 4)[0] - launch(2, _calls, 2)[0] == 4 * 2 * 2  # Blocks, micro-batches and passes.
