@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_pp.deferred_init.oplog import Deferred
 from lightning_pp.distributed.collectives import all_gather_values, any_rank
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import UnsupportedError
@@ -34,9 +35,9 @@ class WeightViews:
 
     def __init__(self, model_blocks: ModelBlocks, mesh: Mesh) -> None:
         weights = {id(w.tensor): (index, w.name) for index, w in enumerate(model_blocks.weights) if w.is_parameter}
+        kept = {id(t): t for module in model_blocks.model.modules() for t in tensors_in(list(vars(module).values()))}
+        _realize_overlapping(kept)
         views = find_views([weight.tensor for weight in model_blocks.weights if weight.is_parameter])
-        modules = model_blocks.model.modules() if views else ()
-        kept = {id(tensor) for module in modules for tensor in tensors_in(list(vars(module).values()))}
         self._stuck: list[tuple[View, Tensor, str]] = []
         read = set()
         for view in views:
@@ -61,6 +62,15 @@ class WeightViews:
                     f"{problem}, and dividing the model would untie them. Tie weights by assigning the same Parameter "
                     "object to both modules, and take a transposed or sliced view in `forward`."
                 )
+
+
+def _realize_overlapping(tensors: dict[int, Tensor]) -> None:
+    """Deferred tensors have no memory yet, by which they could be found."""
+    for tensor in tensors.values():
+        if isinstance(tensor, Deferred):
+            others = [other for key, other in tensor._pp_cell.tensors.items() if key in tensors and other is not tensor]
+            if any(swap.overlap(tensor, other) for other in others):
+                tensor._pp_cell.realize()
 
 
 def _moved(model_blocks: ModelBlocks, old: Placement, new: Placement) -> list[int]:

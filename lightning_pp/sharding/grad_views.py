@@ -253,4 +253,4 @@ class RealGradView(GradView):
                     param.tensor.grad = view.copy_(grad.detach().to_dense().clone())
 
     def _view(self, param: BucketParam) -> Tensor:
-        return self._source.stored(param).view(param.shape).data
+        return self._source.stored(param).data

@@ -107,6 +107,7 @@ class ShardedOptimizer:
         self._gradients = ReducedGrads(self._reducer, self._collectives, mesh)
         self._state = StepState.IDLE
         self._grad_view: GradView | None = None
+        self._dropped_view: GradView | None = None
         self._shown: Gradients | None = None  # What that view reaches.
         self._kept: set[Bucket] = set()
         self._has_launched = False  # A window's last pass has begun, so buckets may be under way.
@@ -210,6 +211,8 @@ class ShardedOptimizer:
         elif self._registry.is_unfrozen(tensor):
             grad = grad.detach().to(tensor.dtype, copy=True)
             tensor.grad = grad if tensor.grad is None else tensor.grad + grad
+        else:
+            self._registry.note_dropped(tensor)
 
     def add_product(self, tensor: nn.Parameter, a: Tensor, b: Tensor) -> None:
         """Accumulate the matrix product ``a @ b``, without a temporary where the dtypes allow."""
@@ -217,6 +220,8 @@ class ShardedOptimizer:
             self._accumulator.add_product(param, a, b)
         elif self._registry.is_unfrozen(tensor):
             self.add(tensor, product(a, b).reshape(tensor.shape))
+        else:
+            self._registry.note_dropped(tensor)
 
     @phase(Phase.REDUCE_GRADIENTS)
     def finish(self, scale: float, *, check: bool) -> bool:
@@ -225,6 +230,7 @@ class ShardedOptimizer:
             self.hide()
             self._forget_spent()
             self._reducer.finish()
+            self._registry.agree_on_dropped()
             self._gradients.begin_step(scale)
             self._state = StepState.REDUCED
         if not check:
@@ -275,7 +281,7 @@ class ShardedOptimizer:
             return
         if self._state in (StepState.PRE_BACKWARD, StepState.BACKWARD):
             raise PipelineError("Gradients cannot be shown while autograd is writing them. Call `end_batch` first.")
-        parameters, params, norms = parameters or self._registry.visible(), self._registry.params, None
+        parameters, params, norms = self._show_dropped(parameters), self._registry.params, None
         source = self._source()
         view: GradView
         if source is None and self._state is StepState.SPENT:
@@ -304,7 +310,7 @@ class ShardedOptimizer:
         """After a batch, for hooks that Lightning calls before its backward pass: the `norms` from before it."""
         self.hide()
         kind, reason = SpentGradView if spent else GradView, "has this batch in it already, which runs its passes early"
-        view = self._grad_view = kind(self._registry.visible(), self._registry.params, reason)
+        view = self._grad_view = kind(self._show_dropped(None), self._registry.params, reason)
         view.open(norms)
         return view
 
@@ -448,7 +454,19 @@ class ShardedOptimizer:
             )
         return source
 
+    def _show_dropped(self, parameters: dict[str, nn.Parameter] | None) -> dict[str, nn.Parameter]:
+        """Give proxies that raise to the parameters whose gradients are not kept, and return the others."""
+        parameters = parameters or self._registry.visible()
+        dropped = {name: tensor for name, tensor in parameters.items() if self._registry.is_dropped(tensor)}
+        reason = "is not kept, as the optimizer lacks that parameter. Freeze it with `requires_grad_(False)`"
+        self._dropped_view = SpentGradView(dropped, {}, reason)
+        self._dropped_view.open()
+        return {name: tensor for name, tensor in parameters.items() if name not in dropped}
+
     def _close_view(self) -> None:
+        if self._dropped_view is not None:
+            self._dropped_view.close()
+            self._dropped_view = None
         view, self._grad_view, self._shown = self._grad_view, None, None
         if view is not None:
             view.close()

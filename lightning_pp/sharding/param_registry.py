@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import compress
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_pp.distributed.collectives import any_rank
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.sharding.buckets import Bucket, BucketParam, plan
@@ -46,15 +48,16 @@ class ParamRegistry:
         self.positions: dict[str, int] = {}
         self._owned: dict[int, _Owned] = {}
         self._late: set[str] = set()
-        self.own(chunks, late)
         self._optimizer = optimizer
         self._model = model
+        self._dropped_here: set[int] = set()
+        self._dropped: set[int] = set()  # On any rank.
+        self.own(chunks, late)
         self._weights = weights
         self._mesh = mesh
         self._config = config
-        self._flat = config.sharding_layout == "flat" or (
-            config.sharding_layout == "auto" and mesh.shard_count > 1 and is_elementwise(optimizer)
-        )
+        layout = config.sharding_layout
+        self._flat = mesh.shard_count > 1 and (layout == "flat" or (layout == "auto" and is_elementwise(optimizer)))
         self._loads = [0] * mesh.shard_count
         self._groups: dict[int, dict[str, Any]] = {}
         self._unflattened: list[Bucket] = []  # New buckets, into which the weights have not been copied yet.
@@ -62,6 +65,7 @@ class ParamRegistry:
     def own(self, chunks: list[dict[str, nn.Parameter]], late: set[str]) -> None:
         """Take up those of the parameters that are new."""
         self._late |= late
+        self._everyones = [] if self._model is None else list(self._model.parameters())
         for chunk, parameters in enumerate(chunks):
             for name, tensor in parameters.items():
                 if id(tensor) not in self._owned:
@@ -127,7 +131,25 @@ class ParamRegistry:
 
     def clear_unbucketed_grads(self) -> None:
         for tensor in self.unbucketed.values():
-            tensor.grad = None
+            if tensor.grad is not None:
+                self.note_dropped(tensor)
+                tensor.grad = None
+
+    def note_dropped(self, tensor: Tensor) -> None:
+        """It has got a gradient, which nothing keeps."""
+        self._dropped_here.add(id(tensor))
+
+    def agree_on_dropped(self) -> None:
+        """Collective over the world, if the optimizer leaves out a trainable parameter."""
+        keys = [id(tensor) for tensor in self._everyones if id(tensor) not in self._groups and tensor.requires_grad]
+        keys = [key for key in keys if key not in self._dropped]
+        self._dropped.update(
+            compress(keys, any_rank([key in self._dropped_here for key in keys], self._mesh.world_host))
+        )
+
+    def is_dropped(self, tensor: Tensor) -> bool:
+        """Whether it is left out of the optimizer, but has a gradient under DDP."""
+        return id(tensor) in self._dropped and id(tensor) not in self._groups and tensor.requires_grad
 
     def visible(self) -> dict[str, nn.Parameter]:
         """The parameters whose gradients hooks may look at, as all ranks name them."""

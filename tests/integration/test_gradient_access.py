@@ -72,7 +72,16 @@ def test_a_hooks_own_backward_pass():
 
 @pytest.mark.parametrize("make", [Watching, Clipping, Computing, SkipsNaN])
 def test_hooks_get_what_ddp_gives(make):
-    launch(2, like_stock, make, PIPELINE, SHARDED, UNSHARDED, accumulate_grad_batches=2, limit=60)
+    launch(
+        2,
+        like_stock,
+        make,
+        PIPELINE,
+        SHARDED,
+        {**UNSHARDED, "sharding_layout": "flat"},
+        accumulate_grad_batches=2,
+        limit=60,
+    )
 
 
 class AfterTheUpdate(Noting):
@@ -98,6 +107,18 @@ def test_one_rank_alone_can_read_norms():
 
 def test_released_gradients_raise():
     launch(2, refused, AfterTheUpdate, {**SHARDED, "release_grads": True}, "first.weight.*release_grads", limit=60)
+
+
+class PartlyOptimized(Noting):
+    on_before_optimizer_step = Watching.look
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.layers.parameters())
+
+
+@pytest.mark.parametrize("options", [PIPELINE, UNSHARDED], ids=["pipeline", "unsharded"])
+def test_a_gradient_that_is_not_kept_raises(options):
+    launch(2, refused, PartlyOptimized, options, "first.weight.*the optimizer lacks", limit=60)
 
 
 class NeverZeroes(Noting):

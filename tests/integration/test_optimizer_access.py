@@ -218,7 +218,7 @@ class Normed(optim.SGD):
 
 
 def test_an_optimizer_that_looks_across_parameters_works_where_a_rank_has_all():
-    launch(2, like_stock, partial(Optimized, Normed), {**UNSHARDED, "sharding_layout": "auto"}, limit=60)
+    launch(2, like_stock, partial(Optimized, Normed), UNSHARDED, limit=60)
 
 
 @pytest.mark.parametrize("options", [PIPELINE, SHARDED], ids=["pipeline", "sharded"])

@@ -43,6 +43,16 @@ class Viewed(Noting):
         self.late.mul_(0.5)
 
 
+class ViewedInConfigureModel(Noting):
+    def configure_model(self):
+        torch.manual_seed(1)
+        self.first = nn.Sequential(nn.Linear(8, 512), nn.Linear(512, 8))
+        self.corner = self.first[0].weight.detach()[:2, :2]
+
+    def forward(self, x):
+        return super().forward(x) @ self.corner
+
+
 class Tied(Noting):
     def __init__(self):
         super().__init__()
@@ -84,6 +94,7 @@ class TiedAndClipped(Tied):
     [
         (Averaged, [PIPELINE]),
         (Viewed, [PIPELINE, SHARDED]),
+        (ViewedInConfigureModel, [PIPELINE]),
         (TiedAndHooked, [PIPELINE]),
         (TiedAndWritten, [PIPELINE]),
         (TiedAndClipped, [PIPELINE]),

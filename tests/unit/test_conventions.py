@@ -22,7 +22,7 @@ NOT_PRIVATE = {
     "_configure_launcher",
 }
 # Of torch's objects, which share these names with fields of ours.
-FOREIGN_FIELDS = {"data", "grad", "args", "requires_grad", "param_groups", "state"}
+FOREIGN_FIELDS = {"data", "grad", "args", "requires_grad", "param_groups", "state", "__dict__"}
 
 
 def nodes(tree, *kinds):

@@ -10,7 +10,7 @@ from tests.utils.training import assert_same, loader, make_trainer, weights
 
 PIPELINE = {"pipeline_parallel_size": 2, "num_microbatches": 1}
 SHARDED = {"pipeline_parallel_size": 1, "bucket_cap_mb": 0.001}
-UNSHARDED = {"pipeline_parallel_size": 1, "sharding_stage": 0, "sharding_layout": "flat"}
+UNSHARDED = {"pipeline_parallel_size": 1, "sharding_stage": 0}
 
 
 class Noting(Stack):
