@@ -15,6 +15,7 @@ from lightning_pp.errors import UnsupportedError
 from lightning_pp.replay.refs import RemoteTensor, is_here
 from lightning_pp.replay.scopes import Scopes
 from lightning_pp.replay.state import State, note_place, restore
+from lightning_pp.replay.subclasses import dress, is_bare, own_fields
 from lightning_pp.replay.wrappers import Wrapper
 from lightning_pp.utils import trees
 from lightning_pp.utils.rng import HostRngState, host_state, set_host_state, set_torch_states, torch_states
@@ -120,7 +121,7 @@ class _State:
             if tensor.requires_grad or path in constant:
                 self._tensors.append(_Saved(path, container, _alias(tensor), None if tensor.requires_grad else version))
             else:
-                copies[id(tensor)] = copies[id(tensor)] if id(tensor) in copies else tensor.clone()
+                copies[id(tensor)] = copies[id(tensor)] if id(tensor) in copies else _like(tensor, tensor.clone())
                 self._tensors.append(_Saved(path, container, copies[id(tensor)], None))
 
     def large_and_unchanged(self, now: State) -> set[Path]:
@@ -176,7 +177,7 @@ class _State:
         for path, container, tensor, version in (saved for saved in self._tensors if id(saved.container) not in long):
             if version is None and not tensor.requires_grad:
                 # Copied again, because a step that differentiates twice recomputes twice.
-                tensor = copies.setdefault(id(tensor), tensor.clone())
+                tensor = copies.setdefault(id(tensor), _like(tensor, tensor.clone()))
             elif version is not None and version_of(tensor) != version:
                 raise UnsupportedError(
                     f"`{path[-1]}` did not change in the first step but does now, so its block, a "
@@ -192,7 +193,12 @@ def _users_modes() -> list[object]:
 
 def _alias(tensor: Tensor) -> Tensor:
     """Holding the tensor itself would make it seem to outlive the step."""
-    return tensor.detach().requires_grad_(tensor.requires_grad) if is_here(tensor) else tensor
+    return _like(tensor, tensor.detach().requires_grad_(tensor.requires_grad)) if is_here(tensor) else tensor
+
+
+def _like(tensor: Tensor, twin: Tensor) -> Tensor:
+    """`twin`, with the class and the attributes of `tensor`."""
+    return twin if is_bare(tensor) else dress(twin, type(tensor), own_fields(tensor))
 
 
 def _snapshot(value: Any, depth: int = 8, memo: dict[int, Any] | None = None) -> Any:
@@ -203,7 +209,9 @@ def _snapshot(value: Any, depth: int = 8, memo: dict[int, Any] | None = None) ->
     if isinstance(value, _PLAIN) or callable(value) or not depth:
         return value
     if isinstance(value, Tensor):
-        memo[id(value)] = None if type(value) is RemoteTensor else value.detach().requires_grad_(value.requires_grad)
+        memo[id(value)] = (
+            None if type(value) is RemoteTensor else _like(value, value.detach().requires_grad_(value.requires_grad))
+        )
         return memo[id(value)]
     if isinstance(value, (list, tuple)):
         return trees.rebuild(value, enumerate([_snapshot(item, depth - 1, memo) for item in value]))

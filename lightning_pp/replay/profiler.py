@@ -20,7 +20,7 @@ from lightning_pp.replay.costs import cost_of
 from lightning_pp.replay.local_model import ARGUMENTS, LocalModel
 from lightning_pp.replay.refs import ON_REQUEST, POSITION_SHIFT, Cursor
 from lightning_pp.replay.signature import Call
-from lightning_pp.replay.state import State, differences, identity, note_place, part_of, parts_of
+from lightning_pp.replay.state import Edit, State, differences, identity, note_place, part_of, parts_of
 from lightning_pp.utils.python_state import is_same
 from lightning_pp.utils.rng import host_state
 from lightning_pp.utils.torch_compat import forward_hooks_of
@@ -120,7 +120,7 @@ class StepProfiler:
         self._updaters: dict[int, int] = {}  # By `id`, the weights that one of their own blocks changes.
         lasting = State(local.roots_of(None), local.scopes)
         self._lasting = {identity(container): container for _, container, _ in lasting.places}
-        self._mappings = [note_place(*mapping) for mapping in lasting.mappings()]
+        self._mappings = [note_place(*place) for place in lasting.mappings() + lasting.generators()]
         self._before: tuple[Any, ...] = ()
 
     def read(self, call: Call, position: int) -> None:
@@ -221,8 +221,12 @@ class StepProfiler:
         for index, place in enumerate(self._mappings):
             for change in list(differences(*place)):
                 self._mappings[index] = note_place(*place[:2])
-                if isinstance(change.value, (Tensor, int, float)):
-                    label = self._local.name_state(change.path, change.key)
+                label = self._local.name_state(change.path, change.key)
+                if change.edit is Edit.NATIVE:
+                    self._settings.setdefault(id(change.container), (f"the step draws from {label}", []))[1].append(
+                        position
+                    )
+                elif isinstance(change.value, (Tensor, int, float)):
                     self.attribute((identity(change.container), change.key), label, change.old, change.value, position)
 
     def _note_state(self, state: State, position: int) -> None:

@@ -41,6 +41,7 @@ from lightning_pp.utils.trees import Path
 
 _cached: Callable[[Callable[[Any], Any]], Callable[[Any], Any]] = functools.lru_cache(maxsize=4096)
 _DEPTH = 5
+_HOST_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _TORCH_FIELDS = frozenset(vars(nn.Module())) - {BUFFERS}
 _UNFOLLOWED = (*FOREIGN, "lightning.", "lightning_fabric", "pytorch_lightning", "torch.")
 
@@ -67,7 +68,7 @@ _KINDS: tuple[tuple[Any, _Kind], ...] = (
     ((list, deque, set), _COLLECTION),
     (tuple, _TUPLE),
     (types.FunctionType, _FUNCTION),
-    ((random.Random, np.random.RandomState, np.random.Generator, np.ndarray, torch.Generator), _NATIVE),
+    ((*_HOST_GENERATORS, np.ndarray, torch.Generator), _NATIVE),
 )
 
 
@@ -186,6 +187,9 @@ class State:
             for path, place, before in self.places
             if type(before) is dict and _kind_of(type(place)) is _MAPPING and len(before) <= FOLLOWED
         ]
+
+    def generators(self) -> list[tuple[Path, Any]]:
+        return [(path, place) for path, place, _ in self.places if isinstance(place, _HOST_GENERATORS)]
 
     def changes(self) -> list[Change]:
         return [change for place in self.places for change in differences(*place)]

@@ -144,6 +144,16 @@ class SharedGenerators(Case):
         return [self.layers[0].python.random(), self.layers[0].numpy.random()]
 
 
+class GeneratorOfTheStep(Case):
+    overlaps = False
+
+    def prepare(self):
+        self.generator = random.Random(0)
+
+    def loss(self, x, y):
+        return super().loss(x * self.generator.random(), y) * self.generator.random()
+
+
 class SharedIterator(Case):
     overlaps = False
 
@@ -375,7 +385,9 @@ def test_equals_plain_pytorch_on_whole_batches_by_default(case):
     launch(2, train, case, {})
 
 
-@pytest.mark.parametrize("case", [RecomputedState, FunctionalCall, SettingsInGlobals, SharedIterator])
+@pytest.mark.parametrize(
+    "case", [RecomputedState, FunctionalCall, SettingsInGlobals, SharedIterator, SubclassAcrossCuts]
+)
 def test_a_recomputation_sees_what_the_call_saw_and_leaves_no_trace(case):
     launch(2, train, case, {"num_microbatches": 4, "activation_checkpointing": True})
 
