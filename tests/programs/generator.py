@@ -77,6 +77,9 @@ def generate(seed):
         options.pop("schedule", None)
     if options.get("sharding_stage") == 0:
         options.pop("sharding_layout", None)
+    if "checkpointed" in traits and not SEPARABLE.issuperset(traits):
+        # torch's checkpoint recomputes a stateful block from its later state, so its gradient is no reference.
+        options.pop("activation_checkpointing", None)
     if SEPARABLE.issuperset(traits) and draw.random() < 0.4:
         options["num_microbatches"] = draw.randint(1, 3)
     flags = {"accumulate_grad_batches": 2} if draw.random() < 0.25 else {}
