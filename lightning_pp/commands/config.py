@@ -13,7 +13,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_pp.engine.config import PARSERS
-from lightning_pp.strategy.strategy import PipelineShardingStrategy
+from lightning_pp.strategy.strategy import ALIAS, DDP_ALIAS, PipelineShardingStrategy
 from lightning_pp.utils import parsing
 
 _SECTIONS = ("model", "data", "optimizer", "lr_scheduler", "trainer", "seed_everything", "ckpt_path", "fit")
@@ -96,7 +96,9 @@ def strategy_options(strategy: Any) -> dict[str, Any] | None:
     """The options under `trainer.strategy`, or None if it names another strategy."""
     section = class_section(strategy, "trainer.strategy")
     name = _spelling(section.get("class_path", "auto")).rpartition(".")[2]
-    if name not in ("auto", "pp_sharding", PipelineShardingStrategy.__name__.lower()):
+    if name == DDP_ALIAS:
+        return {"batch_per_rank": True}
+    if name not in ("auto", ALIAS, PipelineShardingStrategy.__name__.lower()):
         if difflib.get_close_matches(name, [PipelineShardingStrategy.__name__.lower()], cutoff=0.8):
             raise ValueError(
                 f"`trainer.strategy.class_path` is {section['class_path']!r}. "

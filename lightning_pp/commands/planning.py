@@ -146,6 +146,7 @@ class _Planner:
         """The micro-batches that go through the pipeline together, and the idle share."""
         overlap, whole = estimate.options.overlap_accumulation, estimate.options.num_microbatches == 1
         window = self._project.accumulation if overlap is True or (overlap == "auto" and whole) else 1
+        window = 1 if estimate.dims.lanes > 1 else window
         microbatches = estimate.dims.microbatches(estimate.options, window) * window
         route, costs = estimate.placement.ranks, estimate.placement.costs
         schedule = build_schedule(estimate.schedule, route, microbatches)

@@ -29,6 +29,11 @@ class BatchSharing:
         self._blocks, self._mesh, self._transport = model.model_blocks.blocks, model.mesh, transport
         self._hooked, self._last_hook = self._find_hooked(), RemovableHandle.next_id
 
+    @property
+    def hooked(self) -> list[int]:
+        """The blocks with a forward hook inside."""
+        return self._hooked
+
     def _find_hooked(self) -> list[int]:
         return [index for index, (_, block) in enumerate(self._blocks) if has_inner_hooks(block)]
 
@@ -46,7 +51,8 @@ class BatchSharing:
             raise PipelineError(
                 f"The ranks of a pipeline are at different places in their data: rank {self._mesh.pipeline_ranks[0]} "
                 f"at {DataPosition(*theirs)}, and rank {self._mesh.rank} at {position}. Their loaders must have the "
-                "same length. Divide data by `trainer.strategy.data_parallel_rank`, not by the global rank."
+                "same length. Divide data by `trainer.strategy.data_parallel_rank`, not by the global rank, "
+                'or use `strategy="pp_sharding_ddp"`, under which every rank has batches of its own.'
             )
         if state != own:
             rng.set_host_state(state)

@@ -20,6 +20,7 @@ class Options(ShardingConfig):
     """`PipelineShardingStrategy` says what each means."""
 
     pipeline_parallel_size: int | Auto = option("auto", parsing.count_or_auto)
+    batch_per_rank: bool = option(False, parsing.flag)
     num_microbatches: int | Auto = option("auto", parsing.count_or_auto)
     microbatch_weight: Callable[[Any], Any] | None = option(None, parsing.function)
     overlap_accumulation: bool | Auto = option("auto", parsing.flag_or_auto)
@@ -43,6 +44,7 @@ def parse_options(**kwargs: Any) -> Options:
     _check_stages_per_rank(options)
     _check_split_points(options)
     _check_sharding(options)
+    _check_batch_per_rank(options)
     return options
 
 
@@ -141,3 +143,16 @@ def _check_sharding(options: Options) -> None:
                 f"{key}={value} has no effect with sharding_stage=0, which shards nothing. "
                 f"{remedy} instead, or use sharding_stage 1 or 2."
             )
+
+
+def _check_batch_per_rank(options: Options) -> None:
+    asked = {
+        "num_microbatches": options.num_microbatches not in ("auto", 1),
+        "microbatch_weight": options.microbatch_weight is not None,
+        "overlap_accumulation": options.overlap_accumulation is True,
+    }
+    for key in (key for key in asked if asked[key] and options.batch_per_rank and options.pipeline_parallel_size != 1):
+        raise ValueError(
+            f"{key} contradicts batch_per_rank=True, under which the ranks' whole batches fill the pipeline. Leave it "
+            "out. For smaller micro-batches, lower the batch size and raise the Trainer's accumulate_grad_batches."
+        )

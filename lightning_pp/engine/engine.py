@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
@@ -31,9 +32,9 @@ from lightning_pp.microbatch.solo import Solo
 from lightning_pp.microbatch.watching import Watcher
 from lightning_pp.partition import transfer
 from lightning_pp.partition.placement import Placement
-from lightning_pp.pipeline.executor import BatchState, LocalRun, Run
+from lightning_pp.pipeline.executor import BatchState, LocalRun, Run, Surroundings
 from lightning_pp.pipeline.lowering import Action, ActionKind, lower_way_back
-from lightning_pp.pipeline.planner import Plan, build_program, choose, is_schedulable
+from lightning_pp.pipeline.planner import Plan, build_forward_program, build_program, choose, is_schedulable
 from lightning_pp.pipeline.route import Route, extend_route
 from lightning_pp.pipeline.schedules import splits_backward
 from lightning_pp.replay.profiler import Findings, StepProfile, combine
@@ -100,7 +101,7 @@ class Engine:
         self.phase, self.overflow = GradientPhase.EMPTY, False
         self._session, self._options, self._lockstep = runtime.session, model.options, model.lockstep
         self._solo, self._sharing = Solo(model.model_blocks), BatchSharing(model, runtime.transport)
-        self._eval_profiles: dict[Hashable, StepProfile] = {}
+        self._eval_plans: dict[Hashable, tuple[Placement, Plan]] = {}
         self.watched_blocks: frozenset[int] = frozenset()
         self._steps = 0
         self._buffered = [module for module in model.module.modules() if own_buffers(module)]
@@ -110,8 +111,16 @@ class Engine:
         batch, has_new_hooks = self._sharing.share(batch, position)
         if has_new_hooks:
             logger.debug("A block has a new forward hook, which may let its tensors out. Steps are profiled again.")
-            self._eval_profiles, self.plan = {}, None
+            self._forget_steps()
         return batch
+
+    def _forget_steps(self) -> None:
+        self.plan = None
+        self.model.evaluation.profiles.clear()
+
+    def recall_evaluation(self) -> None:
+        """What an earlier call of the Trainer has learned stays, if the blocks have the same hooks. Collective."""
+        self.model.evaluation.keep_if_same(self.runtime.transport.all_gather(self._sharing.hooked))
 
     def broadcast_buffers(self) -> None:
         """As DDP does, give all replicas the first one's buffers."""
@@ -178,7 +187,8 @@ class Engine:
         rank, split, prefetch = self.mesh.pipeline_rank, self._splits_backward(plan), self._prefetches(plan)
         ordered = self.runtime.transport.direct
         program = build_program(plan.schedule, plan.route, rank, len(factors), most, split, prefetch, ordered)
-        alone, private = len(factors) == 1, plan.route.separates(*plan.profile.draws)
+        # A lane has generators of its own.
+        alone, private = len(factors) == 1, self.model.dims.lanes == 1 and plan.route.separates(*plan.profile.draws)
         batch = BatchState(
             [self._new_run(m, plan.profile, context, alone, private) for m in microbatches], factors, sink, first
         )
@@ -216,7 +226,8 @@ class Engine:
         """Average over the replicas. With a `loss_scale`, also divide by it and look for an overflow."""
         if self.phase is not GradientPhase.REDUCED and self.model.optimizer is not None:
             with self.model.timeline.span("reduce"):
-                self.overflow = self.model.optimizer.finish(loss_scale or 1.0, check=loss_scale is not None)
+                divisor = (loss_scale or 1.0) * self.model.dims.lanes  # Only now, so that hooks see what DDP's do.
+                self.overflow = self.model.optimizer.finish(divisor, check=loss_scale is not None)
             self.phase = GradientPhase.REDUCED
 
     def optimizer_step(self, overlap: bool, /, **kwargs: Any) -> None:
@@ -235,19 +246,50 @@ class Engine:
             self.model.tied_weights.discard()
         self.phase, self.overflow = GradientPhase.EMPTY, False
 
-    def eval_batch(self, microbatch: Microbatch, kind: Hashable, context: Context) -> Any:
-        """The batch is not cut, so the results are those of one device. Each `kind` of step is profiled once."""
+    def eval_batches(
+        self, microbatches: Sequence[Microbatch], kinds: Sequence[Hashable], context: Context
+    ) -> list[Any]:
+        """Whole batches, so the results are those of one device. Each `kind` of step is profiled once."""
         with self._own_stream():
             if self._session is None or self.runtime.has_full_weights:
-                run = self._new_run(microbatch, StepProfile(), context)
-                self.runtime.executor.run([Action(ActionKind.FORWARD, 0, 0)], BatchState([run]))
-                return run.output
+                runs = [self._new_run(microbatch, StepProfile(), context) for microbatch in microbatches]
+                self.runtime.executor.run(
+                    [Action(ActionKind.FORWARD, 0, m) for m in range(len(runs))], BatchState(runs)
+                )
+                return [run.output for run in runs]
+            outputs: list[Any] = []
             with self.runtime.batch(context):
-                if kind in self._eval_profiles:
-                    return self._run_alone(BatchState([self._new_run(microbatch, self._eval_profiles[kind], context)]))
-                self.runtime.wrap()
-                self._eval_profiles[kind], output = self._profile(microbatch, None, self.mesh.pipeline_host)
-                return output
+                for kind, same in itertools.groupby(kinds):
+                    end = len(outputs) + len(list(same))
+                    if kind not in (profiles := self.model.evaluation.profiles):
+                        self.runtime.wrap()
+                        profiles[kind], output = self._profile(
+                            microbatches[len(outputs)], None, self.mesh.pipeline_host
+                        )
+                        outputs.append(output)
+                    outputs += self._run_forward_only(microbatches[len(outputs) : end], kind, len(outputs), context)
+            return outputs
+
+    def _run_forward_only(
+        self, microbatches: Sequence[Microbatch], kind: Hashable, first: int, context: Context
+    ) -> list[Any]:
+        profile, placement = self.model.evaluation.profiles[kind], self.model.placement
+        known = self._eval_plans.get(kind)
+        if known is None or known[0] is not placement or known[1].profile is not profile:
+            known = self._eval_plans[kind] = placement, Plan.make("forward only", profile, placement)
+        if (plan := known[1]).serial or len(microbatches) < 2:
+            runs = (self._new_run(microbatch, profile, context) for microbatch in microbatches)
+            return [self._run_alone(BatchState([run], first=first + index)) for index, run in enumerate(runs)]
+        self.runtime.defer_weight_grads(None)
+        batch = BatchState([self._new_run(m, profile, context, alone=False) for m in microbatches], first=first)
+        prefetch, ordered = self._prefetches(plan), self.runtime.transport.direct
+        program = build_forward_program(
+            plan.route, placement.costs, self.mesh.pipeline_rank, len(batch.runs), prefetch, ordered
+        )
+        self.runtime.executor.run(program, batch)
+        for index in batch.unfinished:
+            self.runtime.forward_on_ring(BatchState([batch.runs[index]], first=first + index), plan.route.ranks)
+        return [run.output for run in batch.runs]
 
     # The first step, and other micro-batches whose route is not known.
 
@@ -271,11 +313,13 @@ class Engine:
         else:
             profile, output = self._profile(microbatch, GradientSink(model), world)
         gradients = model.take_gradients()
+        watcher: object = microbatch.watcher
+        carried = watcher.carried() if isinstance(watcher, Surroundings) else []
         # All replicas must choose alike, so the count is the options' and not this batch's.
         count = max(model.dims.microbatches(self._options), 2)
         if not model.may_move(placement := self._make_plan(profile, count, None)):
             placement = self._make_plan(profile, count, model.placement)
-        model.move(placement, gradients, sums)
+        model.move(placement, gradients, sums, *carried)
         sink, optimizer = self._begin_batch(settings, reduce_early), model.start_optimizer(settings.optimizer)
         if self._lockstep.binding:
             optimizer.take_sums(sums)
@@ -357,7 +401,7 @@ class Engine:
     def take_up(self, optimizer: Optimizer) -> None:
         """Follow the user's changes to the optimizer. With new parameters, the step is profiled again."""
         if self.model.take_up(optimizer, has_gradients=self.phase is not GradientPhase.EMPTY):
-            self._eval_profiles, self.plan = {}, None
+            self._forget_steps()
 
     def watch_blocks(self, blocks: frozenset[int]) -> None:
         """Trace these blocks in training steps, for their watchers' sake. The step is profiled again."""

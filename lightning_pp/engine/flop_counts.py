@@ -17,8 +17,11 @@ def _counts(counter: FlopCounterMode) -> Counter[tuple[str, str]]:
 
 
 @contextlib.contextmanager
-def summed_flops(transport: Transport) -> Iterator[None]:
-    """Collective over the pipeline. Each operator runs on one rank, so the ranks' counts add up."""
+def summed_flops(transport: Transport, calls: int = 1) -> Iterator[None]:
+    """Collective over the pipeline. Each operator runs on one rank, so the ranks' counts add up.
+
+    If the pipeline makes several `calls` in place of each rank's one, their mean counts.
+    """
     counters = [getattr(mode, "counter", None) for mode in dispatch_modes()]
     before = {counter: _counts(counter) for counter in counters if isinstance(counter, FlopCounterMode)}
     yield
@@ -28,3 +31,7 @@ def summed_flops(transport: Transport) -> Iterator[None]:
             operators = {str(operator): operator for operator in counter.flop_registry}
             for (name, operator), count in counts:
                 counter.flop_counts[name][operators[operator]] += count
+    for counter, old in before.items() if calls > 1 else ():
+        for name, totals in counter.flop_counts.items():
+            for operator, count in totals.items():
+                totals[operator] = old[name, str(operator)] + (count - old[name, str(operator)]) // calls

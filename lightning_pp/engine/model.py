@@ -14,6 +14,7 @@ from lightning_pp.deferred_init.oplog import is_deferred
 from lightning_pp.distributed.context import DistributedContext
 from lightning_pp.distributed.lockstep import Lockstep
 from lightning_pp.engine.config import Options
+from lightning_pp.engine.evaluation import Evaluation
 from lightning_pp.engine.parallel_dims import ParallelDims
 from lightning_pp.engine.runtime import RankRuntime
 from lightning_pp.errors import UnsupportedError
@@ -64,6 +65,7 @@ class PartitionedModel:
         self.saved_state: StateReader | None = None
         self.runtime: RankRuntime | None = None
         self._users_optimizer: Optimizer | None = None
+        self.evaluation = Evaluation()
         redistribute.check_same_model(model, mesh.world_host)
         self.model_blocks = dims.model_blocks(model, options)
         self.placement = place(self.model_blocks, dims.candidates[0].ranks, options.split_points or ())
@@ -131,7 +133,7 @@ class PartitionedModel:
         self.model_blocks.find_buffers_again()
         recompute = self.options.activation_checkpointing
         self.runtime = RankRuntime(
-            self.model_blocks, self.placement, self.distributed, self.mesh, self.timeline, recompute
+            self.model_blocks, self.placement, self.distributed, self.mesh, self.timeline, recompute, self.dims.lanes
         )
         self._adopt(self.placement)
         return self.runtime

@@ -19,12 +19,16 @@ _MICROBATCHES_PER_RANK = 4
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """`candidates` are the schedules that the options allow. The first is used until a step has been seen."""
+    """`candidates` are the schedules that the options allow. The first is used until a step has been seen.
+
+    `lanes` is the number of a pipeline's ranks whose batches it takes.
+    """
 
     pipeline_size: int
     replica_count: int
     shard_count: int
     candidates: tuple[Candidate, ...]
+    lanes: int = 1
 
     def coordinate(self, rank: int) -> tuple[int, int]:
         """A rank's replica and its place in that pipeline, for when there may be no mesh yet."""
@@ -45,6 +49,8 @@ class ParallelDims:
 
     def microbatches(self, options: Options, window: int = 1) -> int:
         """The parts to cut a batch into, where `window` batches go through the pipeline together."""
+        if self.lanes > 1:  # They are whole, and go through the pipeline together.
+            return self.lanes
         if options.num_microbatches != "auto":
             return options.num_microbatches
         if self.pipeline_size <= window:
@@ -80,7 +86,8 @@ def resolve_dims(options: Options, model: nn.Module | None, node_size: int, worl
     replicas = world_size // size
     shard_count = 1 if options.sharding_stage == 0 else options.sharding_group_size or replicas
     per_rank = stages // size if stages is not None else per_rank
-    return ParallelDims(size, replicas, shard_count, _candidates(options.schedule, size, per_rank, usual))
+    candidates = _candidates(options.schedule, size, per_rank, usual)
+    return ParallelDims(size, replicas, shard_count, candidates, size if options.batch_per_rank else 1)
 
 
 def needs_model(options: Options, world_size: int) -> bool:

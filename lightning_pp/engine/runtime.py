@@ -29,7 +29,8 @@ from lightning_pp.replay.local_model import LocalModel
 from lightning_pp.replay.patches import patch_torch
 from lightning_pp.replay.profiler import StepProfile
 from lightning_pp.replay.session import ReplaySession
-from lightning_pp.replay.wrappers import Wrapper, wrap_modules
+from lightning_pp.replay.watcher import Watcher
+from lightning_pp.replay.wrappers import Outside, Wrapper, wrap_modules
 from lightning_pp.utils import rng
 from lightning_pp.utils.patching import Patches
 from lightning_pp.utils.torch_compat import call_attribute
@@ -54,6 +55,7 @@ class RankRuntime:
         mesh: Mesh,
         timeline: Timeline,
         recompute: bool,
+        lanes: int = 1,
     ) -> None:
         self._model_blocks, self._context, self._mesh = model_blocks, context, mesh
         self.transport: Transport = context.transport(mesh)
@@ -65,8 +67,9 @@ class RankRuntime:
         self._replayed: list[Wrapper] = []
         self._deferring: StepProfile | None = None
         self._outside_calls = 0
+        self._outside: Outside | None = None
         if mesh.pipeline_size > 1:
-            serves_rank_zero = mesh.replica == 0 and mesh.pipeline_rank != 0
+            serves_rank_zero = lanes > 1 or (mesh.replica == 0 and mesh.pipeline_rank != 0)
             local = LocalModel(model_blocks, placement, mesh.pipeline_rank, mesh.device, serves_rank_zero)
             self.session = ReplaySession(local, self._fetch)
             self.linear_grads = LinearGrads(model_blocks, direct=False, is_recorded=self.session.is_recorded)
@@ -154,6 +157,22 @@ class RankRuntime:
         program = lower_ring(self.transport.rank, self.transport.size, lambda _: batch.runs[0].last_rank, done)
         self.executor.run(program, batch)
 
+    def run_alone(self, step: Callable[[], Any], watcher: Watcher | None = None) -> Any:
+        """A step without gradients that is a batch by itself, and of which nothing is known."""
+        assert self.session is not None
+        with self.batch(contextlib.nullcontext):
+            self.forward_on_ring(BatchState([run := self.session.new_run(step, StepProfile(), watcher=watcher)]))
+        return run.output
+
+    def forget_batch(self) -> None:
+        """Free the tensors that the last batch has kept for other ranks. None of them may still be running it."""
+        if self.session is not None:
+            self.session.begin_batch(Environment(self._mesh.device, contextlib.nullcontext))
+
+    def call_outside_steps_with(self, outside: Outside) -> None:
+        """In place of making a hook's call of a module with the first rank's arguments."""
+        self._outside = outside
+
     def _serve(self) -> None:
         if self.session is not None and self._context.watchdog is not None:
             self._context.watchdog.requests.serve_with(self.session.serve)
@@ -200,6 +219,9 @@ class RankRuntime:
         name, device = type(getattr(forward, "__self__", forward)).__name__, self._mesh.device
         self._outside_calls += 1
         with self._on_all_ranks(f"a call of `{name}` outside a step", _ALL_RANKS), torch.no_grad():
+            if self._outside is not None:
+                with summed_flops(self.transport, calls=self.transport.size):
+                    return self._outside(forward, args, kwargs)
             # What a hook draws at random can differ between ranks: the first rank's arguments and generators count.
             inputs = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is Tensor]
             theirs, state = broadcast(self.transport, inputs, rng.host_state(), device)
@@ -208,9 +230,7 @@ class RankRuntime:
                 if ours is not their and not (ours.shape == their.shape and torch.equal(ours, their)):
                     ours.data = their
             stream = rng.own_torch_stream(self._mesh.pipeline_rank, self._outside_calls, device)
-            with summed_flops(self.transport), self.batch(contextlib.nullcontext), stream:
-                self.forward_on_ring(
-                    BatchState([run := self.session.new_run(partial(forward, *args, **kwargs), StepProfile())])
-                )
+            with summed_flops(self.transport), stream:
+                output = self.run_alone(partial(forward, *args, **kwargs))
             rng.set_torch_states(broadcast(self.transport, None, rng.torch_states(device), device)[1], device)
-        return run.output
+        return output

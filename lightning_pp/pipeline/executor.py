@@ -15,6 +15,7 @@ from lightning_pp.pipeline.lowering import Action, ActionKind
 from lightning_pp.pipeline.split_backward import LinearGrads, Product
 from lightning_pp.pipeline.timeline import WAIT, Timeline
 from lightning_pp.replay.messages import ActivationMessage, GradientMessage
+from lightning_pp.replay.recorder import StepPhase
 from lightning_pp.replay.run import MicrobatchRun
 from lightning_pp.replay.watcher import Watcher
 from lightning_pp.utils.loss import loss_seeds
@@ -83,11 +84,28 @@ class Sink:
         pass
 
 
+class Surroundings:
+    """A step's watcher may be one too, and then surrounds its passes."""
+
+    def around(self, run: MicrobatchRun, backward: bool) -> contextlib.AbstractContextManager[None]:
+        raise NotImplementedError
+
+    def note(self) -> Any:
+        """Builtin values that go with each message of the step, to the other rank's `take_note`."""
+
+    def take_note(self, note: Any) -> None:
+        pass
+
+    def carried(self) -> list[dict[str, Tensor]]:
+        """Tensors, by the names of weights, that must follow those if they move."""
+        return []
+
+
 class BatchState:
     """What a program works on. Its micro-batch `m` is `runs[m]`, and is known to other ranks as `first + m`.
 
     Attributes:
-        factors: Those of the losses. Empty for a forward-only program.
+        factors: Those of the losses. Empty in evaluation, whose backward passes only replay the step's end.
         unfinished: The micro-batches whose step had not ended where the program's route does, in order.
     """
 
@@ -95,6 +113,8 @@ class BatchState:
         self, runs: Sequence[Run], factors: Sequence[float] = (), sink: Sink | None = None, first: int = 0
     ) -> None:
         self.runs, self.factors, self.sink, self.first = runs, factors, sink or Sink(), first
+        watchers = (run.recorder.watcher if isinstance(run, MicrobatchRun) else None for run in runs)
+        self.surroundings = [watcher if isinstance(watcher, Surroundings) else None for watcher in watchers]
         self.unfinished: dict[int, None] = {}
         self.deferred: dict[tuple[int, int], list[Product]] = {}
         self.open_pass = contextlib.ExitStack()
@@ -110,7 +130,7 @@ class Executor:
     ) -> None:
         self._transport, self._linear_grads, self._timeline = transport, linear_grads, timeline
         self._handlers: dict[ActionKind, Callable[[Action, BatchState], object]] = {
-            ActionKind.FORWARD: lambda action, batch: batch.runs[action.microbatch].forward(action.stop_chunk),
+            ActionKind.FORWARD: self._forward,
             ActionKind.BACKWARD: self._backward,
             ActionKind.BACKWARD_INPUT: self._backward,
             ActionKind.BACKWARD_WEIGHT: self._backward_weight,
@@ -150,13 +170,33 @@ class Executor:
                 stack.enter_context(self._timeline.span(WAIT))
             self._handlers[action.kind](action, batch)
 
+    def _forward(self, action: Action, batch: BatchState) -> None:
+        run, surroundings = batch.runs[action.microbatch], batch.surroundings[action.microbatch]
+        if surroundings is None or _replayed(action, batch).recorder.phase is StepPhase.ENDED:
+            run.forward(action.stop_chunk)
+        else:
+            with surroundings.around(_replayed(action, batch), backward=False):
+                run.forward(action.stop_chunk)
+
     def _backward(self, action: Action, batch: BatchState) -> None:
+        run, surroundings = batch.runs[action.microbatch], batch.surroundings[action.microbatch]
+        if run.last_rank is None:
+            batch.unfinished[action.microbatch] = None
+        elif surroundings is not None or not batch.factors:
+            self._forward(action, batch)
+        if not batch.factors:
+            _replayed(action, batch).release(action.stage)
+        elif surroundings is None or run.last_rank is None:
+            self._differentiate(action, batch)
+        else:
+            with surroundings.around(_replayed(action, batch), backward=True):
+                self._differentiate(action, batch)
+
+    def _differentiate(self, action: Action, batch: BatchState) -> None:
         run, sink, linear_grads = batch.runs[action.microbatch], batch.sink, self._linear_grads()
         take: Callable[[Product], bool] = sink.take_product
         if action.kind is ActionKind.BACKWARD_INPUT:
             take = partial(_defer, batch.deferred.setdefault((action.stage, action.microbatch), []))
-        if run.last_rank is None:
-            batch.unfinished[action.microbatch] = None
         batch.begin_pass(action)
         if run.last_rank is not None:
             with linear_grads.handing_to(take) if linear_grads and linear_grads.enabled else contextlib.nullcontext():
@@ -172,12 +212,16 @@ class Executor:
             batch.sink.take_product(products.pop())
 
     def _send_activations(self, action: Action, batch: BatchState) -> None:
-        message = _replayed(action, batch).activations_for(action.peer)
-        self._transport.send(action.peer, _key(_ACTIVATIONS, action, batch), *message.pack())
+        self._send(_ACTIVATIONS, _replayed(action, batch).activations_for(action.peer).pack(), action, batch)
 
     def _send_gradients(self, action: Action, batch: BatchState) -> None:
         message = _replayed(action, batch).gradients_for(action.stage, action.with_tape)
-        self._transport.send(action.peer, _key(_GRADIENTS, action, batch), *message.pack())
+        self._send(_GRADIENTS, message.pack(), action, batch)
+
+    def _send(self, what: str, message: Message, action: Action, batch: BatchState) -> None:
+        surroundings = batch.surroundings[action.microbatch]
+        values = message.values if surroundings is None else (message.values, surroundings.note())
+        self._transport.send(action.peer, _key(what, action, batch), values, message.tensors)
 
     def _receive(
         self,
@@ -186,7 +230,11 @@ class Executor:
         action: Action,
         batch: BatchState,
     ) -> None:
-        _replayed(action, batch).receive(unpack(self._transport.receive(action.peer, _key(what, action, batch))))
+        message = self._transport.receive(action.peer, _key(what, action, batch))
+        if (surroundings := batch.surroundings[action.microbatch]) is not None:
+            surroundings.take_note(message.values[1])
+            message = Message(message.values[0], message.tensors)
+        _replayed(action, batch).receive(unpack(message))
 
     def _prefetch(self, what: str, action: Action, batch: BatchState) -> None:
         self._transport.await_key(action.peer, _key(what, action, batch))

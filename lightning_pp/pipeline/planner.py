@@ -14,7 +14,7 @@ from lightning_pp.partition.placement import Placement, place
 from lightning_pp.pipeline.lowering import Program, for_fewer, lower
 from lightning_pp.pipeline.ordering import order_transfers, pass_times
 from lightning_pp.pipeline.route import Route, find_route
-from lightning_pp.pipeline.schedules import build_schedule, splits_backward
+from lightning_pp.pipeline.schedules import build_forward_schedule, build_schedule, splits_backward
 from lightning_pp.pipeline.simulator import Costs, simulate_schedule
 from lightning_pp.replay.profiler import StepProfile
 from lightning_pp.utils.profiling import logger
@@ -81,6 +81,20 @@ def build_program(
     return for_fewer(program, microbatches)
 
 
+@functools.lru_cache(maxsize=32)
+def build_forward_program(
+    route: Route, costs: tuple[float, ...], rank: int, batches: int, prefetch: bool, ordered: bool
+) -> Program:
+    """A rank's program for the evaluation of some whole batches. `costs` are those of the chunks."""
+    durations, best = Costs(_work(route, costs), 0.0, 0.0), None
+    for schedule in (build_forward_schedule(route.ranks, batches, stride) for stride in (1, 2, 3)):
+        time = simulate_schedule(schedule, route.ranks, durations).makespan
+        best = (time, schedule) if best is None or time < best[0] * _MARGIN else best
+    assert best is not None
+    program = lower(best[1][rank], route, split_backward=False)
+    return order_transfers(program, rank, pass_times(best[1], route.ranks), prefetch=prefetch) if ordered else program
+
+
 def choose(
     candidates: Sequence[Candidate],
     model_blocks: ModelBlocks,
@@ -119,9 +133,13 @@ def is_schedulable(route: Route, placement: Placement) -> bool:
     return len(route.ranks) <= 16 * len(placement.ranks)
 
 
+def _work(route: Route, costs: Sequence[float]) -> list[float]:
+    return [0.0 if chunk is None else costs[chunk] / route.chunks.count(chunk) for chunk in route.chunks]
+
+
 def _costs(route: Route, placement: Placement, profile: StepProfile, split: bool, device: torch.device) -> Costs:
     kind = "cpu" if device.type == "cpu" else "cuda"
-    work = [0.0 if chunk is None else placement.costs[chunk] / route.chunks.count(chunk) for chunk in route.chunks]
+    work = _work(route, placement.costs)
     share = min(profile.linear_share, 1.0)
     extra = share * _DEFERRAL_OVERHEAD[kind] / max(profile.linear_size, 1.0) if split else 0.0
     return Costs(

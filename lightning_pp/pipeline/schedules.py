@@ -95,6 +95,24 @@ def build_schedule(name: str, route: tuple[int, ...], microbatches: int) -> Sche
     return tuple(map(tuple, orders))
 
 
+def build_forward_schedule(route: tuple[int, ...], batches: int, stride: int) -> Schedule:
+    """For evaluation, where a backward pass only takes the step's end back to the earlier ranks.
+
+    Batches follow each other as fast as the busiest rank lets them, and take `stride` ticks from stage to stage. A
+    larger one keeps more of them under way, which evens out stages of different lengths.
+    """
+    _check_route(route)
+    pace, stages = max(Counter(route).values()), len(route)
+
+    def due(item: Pass) -> tuple[int, int]:
+        return pace * item.microbatch + stride * _hops(item, stages), -1 if item.kind is B else item.stage
+
+    passes = sorted(
+        (Pass(kind, stage, m) for kind in (F, B) for stage in range(stages) for m in range(batches)), key=due
+    )
+    return tuple(tuple(item for item in passes if route[item.stage] == rank) for rank in range(max(route) + 1))
+
+
 def _check_name(name: str) -> None:
     if name not in SCHEDULES:
         raise ValueError(f"Unknown schedule {name!r}. Use one of {', '.join(SCHEDULES)}.")

@@ -85,9 +85,14 @@ class MicrobatchRun:
             self.recorder.gradients.collecting(),
         ):
             self._gradients = self._activations.backward(stage, self._gradients, seeds)
-        if all(segment.rank != self.recorder.local.rank for segment in segments[:stage]):
-            self._activations.kept.clear()  # The later stages are done, so none can ask for these any more.
-            attributes.writes.clear()
+        self.release(stage)
+
+    def release(self, stage: int) -> None:
+        """Once the later stages are done, none can ask for the tensors that were kept."""
+        rank = self.recorder.local.rank
+        if self.last_rank is not None and all(segment.rank != rank for segment in self.tape.segments[:stage]):
+            self._activations.kept.clear()
+            self.recorder.attributes.writes.clear()
 
     def activations_for(self, peer: int) -> ActivationMessage:
         segments, output, self._boundary = self.tape.segments, self._boundary, None

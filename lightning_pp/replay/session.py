@@ -82,6 +82,11 @@ class ReplaySession:
         self.local.serial_reasons[:] = [reason]
         return reason
 
+    def forget_order(self) -> str | None:
+        """For a batch whose steps' order is seen to elsewhere. Returns what they have changed out of order."""
+        order, self._order = self._order, None
+        return None if order is None else order.violation
+
     def keep_batch(self, all_gather: Callable[[Any], list[Any]]) -> None:
         """On all ranks of the pipeline together, once it is certain that the training batch is not taken back."""
         if reason := self.note_disorder():

@@ -22,18 +22,25 @@ from lightning_pp.strategy.attempt import Batch
 from lightning_pp.strategy.cutting import Cutting
 from lightning_pp.strategy.host import StepHost
 from lightning_pp.strategy.overlap import Overlap
+from lightning_pp.strategy.per_rank import PerRank
 from lightning_pp.strategy.precision import PrecisionSteps
 
 
 class Fitting:
     def __init__(
-        self, trainer: Trainer, host: StepHost, precision: PrecisionSteps, to_device: Callable[[Any], Any]
+        self,
+        trainer: Trainer,
+        host: StepHost,
+        per_rank: PerRank | None,
+        precision: PrecisionSteps,
+        to_device: Callable[[Any], Any],
     ) -> None:
         self.precision, self._logs = precision, host.logs
         self._trainer, self._engine, self._model, self._to_device = trainer, host.engine, host.engine.model, to_device
         self._ahead: deque[tuple[Any, Batch]] = deque()  # Batches that have run before Lightning came to them.
         self._arrived: Batch | None = None
         self._position: tuple[int, int] | None = None
+        self._per_rank = per_rank
         self._reported = self._told_whole = False
         self.cutting = Cutting(host)
         self.overlap = Overlap(trainer, host)
@@ -65,7 +72,11 @@ class Fitting:
         cutting, dims, options = self.cutting, self._model.dims, self._model.options
         count = dims.microbatches(options, accumulation if self.overlap.on else 1)
         # Overlapping is for whole batches. Those that are cut exactly fill the pipeline by themselves.
-        overlap = self.overlap.on and (count == 1 or cutting.asked_for or cutting.whole is not None)
+        overlap = (
+            self._per_rank is None
+            and self.overlap.on
+            and (count == 1 or cutting.asked_for or cutting.whole is not None)
+        )
         count = count if overlap else dims.microbatches(options)
         later, last = prefetch.rest_of_window(trainer) if overlap else ([], not lightning_compat.accumulating(trainer))
         work = [Batch(args[0], args[1:])]
@@ -85,6 +96,9 @@ class Fitting:
                 "The batch was computed from trainable weights before the step, so its gradient would be lost. "
                 "Move that computation into `training_step`."
             )
+        if self._per_rank is not None:
+            self._report(own := self._per_rank.train(args, settings))
+            return own
         if index % accumulation == 0:  # DDP sends none while it accumulates.
             engine.broadcast_buffers()
         if not cutting.train(work, count, settings) and not self.overlap.train(work, settings):

@@ -23,6 +23,7 @@ from lightning_pp.utils import rng
 
 # The ranks of a pipeline do not always call these together.
 _UNSHARED = ("on_exception", "_batch_transfer")
+_EVALUATION_BATCHES = ("on_validation_batch", "on_test_batch", "on_predict_batch")
 
 
 def held_tensors(model: Any, trainer: Any) -> HeldTensors:
@@ -46,11 +47,16 @@ class Hooks:
     def __init__(self, trainer: Any, engine: Engine) -> None:
         self._trainer, self._mesh, self._transport = trainer, engine.mesh, engine.runtime.transport
         self._reader = WeightReader(engine.model, self._transport, held_tensors(engine.model.module, trainer))
+        self._per_rank, self._uneven = engine.model.dims.lanes > 1, False
         own = [hook for hook in lightning_compat.users_hooks(trainer) if not hook[1].endswith(_UNSHARED)]
         self._hooks = {hook for hooks in all_gather_values(own, self._mesh.world_host) for hook in hooks}
         self._distributed, self._runtime = engine.model.distributed, engine.runtime
         self._open = contextlib.ExitStack()
         self._patches = lightning_compat.surround_hooks(trainer, self._around, partial(fetched, action="`self.log`"))
+
+    def start_loop(self, *, uneven: bool) -> None:
+        """If the ranks of the pipeline may have `uneven` numbers of batches, they cannot meet in the batches' hooks."""
+        self._uneven = uneven
 
     def close(self, *, failed: bool) -> None:
         """At the strategy's teardown. Unless the run has `failed`, the last hooks are still to come."""
@@ -61,7 +67,8 @@ class Hooks:
     def _around(self, owner: str, hook: str) -> Iterator[None]:
         if (owner, hook) == ("module", "teardown"):  # The last hook.
             self._patches.undo()
-        if (owner, hook) not in self._hooks or self._reader.is_open or not self._distributed.usable:
+        apart = self._uneven and hook.startswith(_EVALUATION_BATCHES)
+        if (owner, hook) not in self._hooks or apart or self._reader.is_open or not self._distributed.usable:
             yield
             return
         with self._connected(), self._open:
@@ -69,7 +76,8 @@ class Hooks:
             yield
 
     def _enter(self, hook: str) -> None:
-        self._follow(broadcast(self._transport, None, self._generators(), self._mesh.device)[1])
+        if not self._per_rank:
+            self._follow(broadcast(self._transport, None, self._generators(), self._mesh.device)[1])
         self._open.enter_context(self._reader.during(hook))
 
     @contextlib.contextmanager
@@ -98,7 +106,7 @@ class Hooks:
     def after_training_step(self) -> None:
         """Replicas cannot meet before a hook: rank 0's progress bar may be waiting for them in an earlier one."""
         mesh = self._mesh
-        if self._hooks and mesh.pipeline_rank == 0 and mesh.replica_count > 1:
+        if self._hooks and not self._per_rank and mesh.pipeline_rank == 0 and mesh.replica_count > 1:
             parts = self._generators()
             data = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
             dist.broadcast(data, group=mesh.replicas_host, group_src=0)

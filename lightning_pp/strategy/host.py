@@ -66,7 +66,7 @@ class StepHost:
         )
         roots = [(type(other).__name__, other) for other in others if not lightning_compat.is_lightnings(type(other))]
         roots += [("self", self._model.module), ("trainer", Fields(trainer, ["should_stop"]))]
-        roots += [("optimizer", group) for group in trainer.optimizers[0].param_groups]
+        roots += [("optimizer", group) for optimizer in trainer.optimizers for group in optimizer.param_groups]
         roots += [("scheduler", Fields(config.scheduler, ["last_epoch"])) for config in trainer.lr_scheduler_configs]
         return Snapshot(
             roots,

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 import lightning.pytorch
+from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.distributed import _sync_ddp_if_available as all_reduce
 from lightning.fabric.utilities.rank_zero import rank_zero_module
 from torch.distributed.device_mesh import DeviceMesh
@@ -107,6 +108,27 @@ def hooks_between_batches(trainer: Any) -> list[str]:
     return [f"{type(owner).__name__}.{name}" for owner, name in hooks if not is_lightnings(getattr(owner, name))]
 
 
+def hooks_between_evaluation_batches(trainer: Any, step: str) -> list[str]:
+    """Those that may run the user's code, as the hook of a subclass of Lightning's prediction writer does."""
+    stage, package = step.removesuffix("_step"), package_of(trainer.lightning_module)
+    names = [f"on_{stage}_batch_start", f"on_{stage}_batch_end", *_AROUND_BATCHES[2:]]
+    owners = [(trainer.lightning_module, package.LightningModule), (trainer.datamodule, package.LightningDataModule)]
+    owners += [(callback, package.Callback) for callback in trainer.callbacks if not is_lightnings(type(callback))]
+    found = [
+        (owner, name)
+        for owner, base in owners
+        for name in names
+        if hasattr(owner, name) and hasattr(base, name) and _differs(owner, base, name)
+    ]
+    found += [
+        (callback, name)
+        for callback in trainer.callbacks
+        for name in names[:2]
+        if not is_lightnings(getattr(callback, name))
+    ]
+    return [f"{type(owner).__name__}.{name}" for owner, name in found]
+
+
 def users_hooks(trainer: Any) -> list[tuple[str, str]]:
     """The hooks of the "module" and of the "callbacks" that are not Lightning's own."""
     owners = [("module", trainer.lightning_module), *(("callbacks", callback) for callback in trainer.callbacks)]
@@ -187,6 +209,26 @@ def fetcher(trainer: Any) -> Any:
     return trainer._active_loop._data_fetcher
 
 
+def before_loop_ends(trainer: Any, finish: Callable[[], None]) -> Patches:
+    """Call `finish` after the last batch of the evaluation or prediction that is starting."""
+    loop, patches = trainer._active_loop, Patches()
+
+    def on_run_end() -> Any:
+        patches.undo()
+        finish()
+        return loop.on_run_end()
+
+    return patches.set(Patch.LOOP_END, loop, "on_run_end", on_run_end)
+
+
+def act_as_rank(patches: Patches, trainer: Any, rank: int, applies: Callable[[], bool]) -> None:
+    """Have the Trainer give `rank` as this one's where it `applies`. `rank_zero_only` code runs on the real rank 0."""
+    environment, plain = trainer.strategy.cluster_environment, trainer.strategy.cluster_environment.global_rank
+    patches.set(Patch.OTHER_RANKS_STEP, environment, "global_rank", lambda: rank if applies() else plain())
+    if rank:
+        patches.set(Patch.OTHER_RANKS_STEP, package_of(trainer.lightning_module).utilities.rank_zero_only, "rank", rank)
+
+
 def wrap_iterator(trainer: Any, kind: type) -> Any:
     """The active fetcher's iterator, wrapped once in `kind(iterator, loader)`."""
     if not isinstance((source := fetcher(trainer)).iterator, kind):
@@ -205,6 +247,15 @@ def batch_counts(trainer: Any) -> list[float]:
     return [trainer.num_training_batches] if trainer.training else trainer._active_loop.max_batches
 
 
+def length_of(loader: Any) -> int | None:
+    return sized_len(loader)
+
+
+def is_sequential(trainer: Any) -> bool:
+    """Whether an evaluation's loaders follow each other, and do not give one batch together."""
+    return fetcher(trainer).combined_loader._mode == "sequential"
+
+
 def has_timed_validation(trainer: Any) -> bool:
     return getattr(trainer, "_val_check_time_interval", None) is not None
 
@@ -215,10 +266,10 @@ def avoid_inference_mode(trainer: Any) -> None:
         loop.inference_mode = False
 
 
-def prepare_batch(trainer: Any, batch: Any) -> Any:
-    """What the training loop does to a batch before it asks the strategy to move it."""
+def prepare_batch(trainer: Any, batch: Any, loader: int = 0) -> Any:
+    """What a loop does to a batch before it asks the strategy to move it."""
     batch = trainer.precision_plugin.convert_input(batch)
-    return trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+    return trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=loader)
 
 
 def batches_before_validation(trainer: Any) -> float:

@@ -1,9 +1,10 @@
-"""Looking at the next training batches without taking them from Lightning's loop."""
+"""Looking at the next batches without taking them from Lightning's loop."""
 
 from __future__ import annotations
 
 import copy
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -62,3 +63,16 @@ def rest_of_window(trainer: Trainer) -> tuple[list[Any], bool]:
     wanted = count + (fetcher.length is None)
     items = [*fetcher.batches, *iterator.peek(wanted - len(fetcher.batches))]
     return [batch for batch, _, _ in items[:count]], count == to_update or len(items) < wanted
+
+
+def following_evaluation_batches(trainer: Trainer, loader: int, index: int, most: int) -> Iterator[Any]:
+    """Those after batch `index` of the same loader. Each is loaded only when it is asked for."""
+    fetcher, iterator = lightning_compat.fetcher(trainer), lightning_compat.wrap_iterator(trainer, _Peekable)
+    counts = lightning_compat.batch_counts(trainer)
+    for count in range(
+        1, int(min(most, (counts[loader] if lightning_compat.is_sequential(trainer) else max(counts)) - index - 1)) + 1
+    ):
+        items = [*fetcher.batches, *iterator.peek(max(count - len(fetcher.batches), 0))]
+        if len(items) < count or items[count - 1][2] != loader:
+            return
+        yield items[count - 1][0]

@@ -25,7 +25,7 @@ from lightning_pp.engine.engine import Context, Engine, Microbatch
 from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.engine.parallel_dims import ParallelDims, needs_model, resolve_dims
 from lightning_pp.errors import PipelineError, UnsupportedError
-from lightning_pp.microbatch.cutter import tensors
+from lightning_pp.multibatch.lane import refuse
 from lightning_pp.partition import held_copies, rank_zero_writes
 from lightning_pp.replay.calls import call_operation
 from lightning_pp.sharding.config import check_optimizer
@@ -33,14 +33,17 @@ from lightning_pp.sharding.loss_scaler import LossScaler
 from lightning_pp.sharding.optimizer import ShardedOptimizer
 from lightning_pp.sharding.refusals import check_parameters
 from lightning_pp.strategy import lightning_compat, validation
+from lightning_pp.strategy.evaluating import Evaluating
 from lightning_pp.strategy.fitting import Fitting
 from lightning_pp.strategy.hooks import Hooks, held_tensors
 from lightning_pp.strategy.host import StepHost
-from lightning_pp.strategy.logs import LogCall, LogCollector
+from lightning_pp.strategy.logs import LogCollector
+from lightning_pp.strategy.per_rank import PerRank
 from lightning_pp.strategy.precision import PrecisionSteps
 from lightning_pp.strategy.prediction_writers import write_rows_once
 from lightning_pp.strategy.replica_collectives import sync_metrics_over
 from lightning_pp.tensors.placeholder import fetched
+from lightning_pp.utils.patching import Patches
 from lightning_pp.utils.profiling import logger
 
 _COMPARED_BATCHES = 3
@@ -69,6 +72,9 @@ class Session:
         )
         self._undo = contextlib.ExitStack()
         self.hooks: Hooks | None = None
+        self._per_rank: PerRank | None = None
+        self._evaluating: Evaluating | None = None
+        self._loop_end = Patches()
         self._epoch: int | None = None
         self._trainer: Trainer | None = None  # The module's own may be a later one.
         self._compared = Counter[str]()  # Batches of each loader that were compared with the first rank's.
@@ -136,19 +142,28 @@ class Session:
             yield
         self._built = True
 
-    def start(self, trainer: Trainer, convert: Callable[[nn.Module], Any]) -> None:
+    def start(self, trainer: Trainer, convert: Callable[[nn.Module], Any], to_device: Callable[[Any], Any]) -> None:
         self._trainer = trainer
         self.engine = Engine(self.partitioned, self.partitioned.settle(convert, keep_masters=trainer.state.fn == "fit"))
         self._logs = LogCollector(self.engine)
-        replicas = self.mesh.replicas if self.mesh.pipeline_size > 1 else None
+        self._host, self._to_device = StepHost(trainer, self.engine, self._logs), to_device
+        has_pipeline, per_rank = self.mesh.pipeline_size > 1, self.dims.lanes > 1
+        replicas = self.mesh.replicas if has_pipeline and not per_rank else None
         self._undo.enter_context(sync_metrics_over(self._model, replicas))
-        if replicas is not None:
-            lightning_compat.avoid_inference_mode(trainer)
-            for module in self._model.modules():
-                if isinstance(module, nn.SyncBatchNorm) and module.process_group is None:
-                    module.process_group = replicas
-            open_files_late(self._model)
-            self.hooks = Hooks(trainer, self.engine)
+        if not has_pipeline:
+            return
+        lightning_compat.avoid_inference_mode(trainer)
+        for name, module in self._model.named_modules():
+            if isinstance(module, nn.SyncBatchNorm) and per_rank and trainer.state.fn == "fit":
+                refuse(f"`{name}` is a SyncBatchNorm, at which all would have to meet", "Use plain BatchNorm")
+            if isinstance(module, nn.SyncBatchNorm) and module.process_group is None:
+                module.process_group = replicas
+        open_files_late(self._model)
+        self.engine.recall_evaluation()
+        self.hooks = Hooks(trainer, self.engine)
+        if per_rank:
+            self._per_rank = PerRank(trainer, self._host)
+        else:
             self._undo.enter_context(write_rows_once(trainer, self.engine))
 
     @contextlib.contextmanager
@@ -164,7 +179,7 @@ class Session:
         ):
             yield
 
-    def start_fitting(self, trainer: Trainer, scale: LossScaler | None, to_device: Callable[[Any], Any]) -> None:
+    def start_fitting(self, trainer: Trainer, scale: LossScaler | None) -> None:
         partitioned, optimizer = self.partitioned, trainer.optimizers[0]
         if lightning_compat.is_mock(self._model, optimizer):
             raise UnsupportedError("`configure_optimizers` returned None. Return an optimizer, or call `validate`.")
@@ -175,7 +190,7 @@ class Session:
         elif partitioned.optimizer is not None:
             partitioned.optimizer.zero()
         self._undo.callback((precision := PrecisionSteps(self.engine, trainer, scale)).close)
-        self.fitting = Fitting(trainer, StepHost(trainer, self.engine, self._logs), precision, to_device)
+        self.fitting = Fitting(trainer, self._host, self._per_rank, precision, self._to_device)
         self._undo.enter_context(lightning_compat.finetuning_by_identity(self._model))
 
     def reconnect(self) -> bool:
@@ -196,24 +211,29 @@ class Session:
             partitioned.start_optimizer(self.trainer.optimizers[0])
         return partitioned.optimizer
 
-    def start_loop(self) -> None:
-        validation.check_same_loaders(self.trainer, self.mesh)
-        self.engine.broadcast_buffers()
+    def start_loop(self, step: str, context: Context) -> None:
+        trainer, per_rank = self.trainer, self._per_rank
+        validation.check_same_loaders(trainer, self.mesh, per_rank=per_rank is not None)
+        if per_rank is None or per_rank.rounds.syncs_buffers:
+            self.engine.broadcast_buffers()
         self.partitioned.tied_weights.refresh(frozen=True)  # A hook may have changed only some copies.
+        if per_rank is not None and self.hooks is not None:
+            per_rank.start_loop()
+            self.hooks.start_loop(uneven=not trainer.training and validation.has_uneven_batches(trainer, self.mesh))
+        if not trainer.training and self.mesh.pipeline_size > 1:
+            self._evaluating = Evaluating(trainer, self._host, per_rank, step, context, self._to_device)
+            self._loop_end = lightning_compat.before_loop_ends(trainer, self._finish_evaluating)
+
+    def _finish_evaluating(self) -> None:
+        evaluating, self._evaluating = self._evaluating, None
+        assert evaluating is not None
+        evaluating.finish()
 
     def evaluate(self, name: str, args: tuple[Any, ...], context: Context) -> Any:
-        """A validation, test or prediction step. Under a pipeline, it logs once it has ended on every rank."""
-        step, kind = partial(getattr(self._model, name), *args), (name, *args[2:])
-        if self.engine.runtime.session is None or self.engine.runtime.has_full_weights:
-            return self.engine.eval_batch(Microbatch(step), kind, context)
-        calls: list[LogCall] = []
-        with self._logs.collecting(states=False):
-            output = self.engine.eval_batch(
-                Microbatch(partial(self._logs.into, calls, step), tensors(args[0])), kind, context
-            )
-        for call in calls:
-            call.issue()
-        return output
+        """A validation, test or prediction step."""
+        if self._evaluating is not None:
+            return self._evaluating.step(args)
+        return self.engine.eval_batches([Microbatch(partial(getattr(self._model, name), *args))], [name], context)[0]
 
     def next_batch(self, batch: Any, move: Callable[[Any], Any], loader: int) -> Any:
         self._connected().raise_if_failed()
@@ -224,6 +244,10 @@ class Session:
             self._epoch = trainer.current_epoch
             if ahead := self.fitting.take_batch():
                 return ahead[0]
+        elif self._evaluating is not None and (ahead := self._evaluating.take_batch(loader)):
+            return ahead[0]
+        if self._per_rank is not None:
+            return move(batch)
         # A limit may end the loop before the loader, and only its end has to agree.
         done = fetcher.done and fetcher.length is None
         loop = f"loader {loader} of {trainer.state.stage and trainer.state.stage.value}"
@@ -245,7 +269,8 @@ class Session:
 
     def collective(self, function: Callable[..., Any], tensor: Tensor, group: Any, **options: Any) -> Any:
         """A collective over the replicas. In a step it is one call, which only the rank that computes makes."""
-        group = self.mesh.replicas if group in (None, dist.group.WORLD) else group
+        if group in (None, dist.group.WORLD):
+            group = dist.group.WORLD if self._options.batch_per_rank else self.mesh.replicas
         call = partial(function, group=group, **options)
         runtime = self.partitioned.runtime if "partitioned" in vars(self) else None
         step = runtime.session.current if runtime and runtime.session else None
@@ -261,6 +286,7 @@ class Session:
 
     def finish(self, checkpoints: CheckpointManager) -> None:
         self._undo.close()
+        self._loop_end.undo()
         if self.hooks is not None:
             self.hooks.close(failed=self.trainer.interrupted)
         distributed = self.distributed

@@ -33,7 +33,7 @@ from lightning_pp.strategy import lightning_compat, validation
 from lightning_pp.strategy.replica_collectives import all_gather
 from lightning_pp.strategy.session import Session
 
-ALIAS = "pp_sharding"
+ALIAS, DDP_ALIAS = "pp_sharding", "pp_sharding_ddp"
 
 
 class PipelineShardingStrategy(DDPStrategy):
@@ -42,6 +42,8 @@ class PipelineShardingStrategy(DDPStrategy):
     Args:
         pipeline_parallel_size: Ranks in one pipeline; the rest are data-parallel replicas. "auto" is the largest
             divisor of a node's devices that the model has blocks for.
+        batch_per_rank: Every rank loads batches of its own, and training is that of DDP on all devices. Otherwise a
+            whole pipeline takes one batch, and training is that of DDP with a device for each replica.
         num_microbatches: Parts that a training batch is cut into. "auto" is enough to fill the pipeline, or one if
             cutting would change the result.
         microbatch_weight: Gives a micro-batch's weight in the loss, and has batches cut. None: found from the loss.
@@ -72,6 +74,7 @@ class PipelineShardingStrategy(DDPStrategy):
         self,
         *,
         pipeline_parallel_size: int | str = "auto",
+        batch_per_rank: bool = False,
         num_microbatches: int | str = "auto",
         microbatch_weight: Callable[[Any], Any] | None = None,
         overlap_accumulation: bool | str = "auto",
@@ -125,13 +128,13 @@ class PipelineShardingStrategy(DDPStrategy):
 
     @property
     def data_parallel_size(self) -> int:
-        """The number of replicas, each of which sees its own data."""
-        return self._state.dims.replica_count
+        """The number of replicas, each of which sees its own data. With `batch_per_rank`, that of the ranks."""
+        return self.world_size if self._options.batch_per_rank else self._state.dims.replica_count
 
     @property
     def data_parallel_rank(self) -> int:
-        """This rank's replica."""
-        return self._state.dims.coordinate(self.global_rank)[0]
+        """This rank's replica. With `batch_per_rank`, the rank itself."""
+        return self.global_rank if self._options.batch_per_rank else self._state.dims.coordinate(self.global_rank)[0]
 
     @property
     def pipeline_rank(self) -> int:
@@ -172,6 +175,9 @@ class PipelineShardingStrategy(DDPStrategy):
     def register_strategies(cls, strategy_registry: Any) -> None:
         if ALIAS not in strategy_registry:
             strategy_registry.register(ALIAS, cls, description="Pipeline parallelism with a sharded optimizer")
+        if DDP_ALIAS not in strategy_registry:
+            description = "The same, with a batch for each rank as under DDP"
+            strategy_registry.register(DDP_ALIAS, cls, description=description, batch_per_rank=True)
 
     @property
     def _state(self) -> Session:
@@ -258,10 +264,10 @@ class PipelineShardingStrategy(DDPStrategy):
         default_device, self._default_device = self._default_device, None
         if default_device is not None:
             default_device.move(state.partitioned.module, self.root_device)
-        state.start(trainer, self.precision_plugin.convert_module)
+        state.start(trainer, self.precision_plugin.convert_module, super().batch_to_device)
         if fitting:
             self.setup_optimizers(trainer)
-            state.start_fitting(trainer, self._scale, super().batch_to_device)
+            state.start_fitting(trainer, self._scale)
         self.setup_precision_plugin()
 
     @override
@@ -291,6 +297,8 @@ class PipelineShardingStrategy(DDPStrategy):
     @override
     def process_dataloader(self, dataloader: object) -> object:
         validation.check_sampler(dataloader, self.data_parallel_size, self.world_size)
+        if self._options.batch_per_rank and self._state.distributed is not None and self._state.dims.lanes > 1:
+            validation.check_not_empty(dataloader, self._state.world_host)
         return dataloader
 
     @override
@@ -345,9 +353,19 @@ class PipelineShardingStrategy(DDPStrategy):
 
     @override
     def on_train_start(self) -> None:
-        self._state.start_loop()
+        self._state.start_loop("training_step", self.precision_plugin.train_step_context)
 
-    on_validation_start = on_test_start = on_predict_start = on_train_start
+    @override
+    def on_validation_start(self) -> None:
+        self._state.start_loop("validation_step", self.precision_plugin.val_step_context)
+
+    @override
+    def on_test_start(self) -> None:
+        self._state.start_loop("test_step", self.precision_plugin.test_step_context)
+
+    @override
+    def on_predict_start(self) -> None:
+        self._state.start_loop("predict_step", self.precision_plugin.predict_step_context)
 
     # Collectives. `barrier` and `broadcast` keep meaning the whole world.
 

@@ -52,6 +52,12 @@ def describe_plan(model: PartitionedModel, plan: Plan | None, run: Batching) -> 
         f"lightning_pp: {mesh.pipeline_size} pipeline rank(s) x {mesh.replica_count} replica(s), {schedule}"
         f"sharding stage {options.sharding_stage}",
         *stage_lines(model.model_blocks, model.placement),
+    ]
+    if model.dims.lanes > 1:
+        size = f" {run.rows * mesh.world_size * run.accumulation} = {run.rows} rows x" if run.rows else ":"
+        factors = f"{mesh.world_size} ranks x {run.accumulation} accumulated"
+        return "\n".join([*lines, f"  A whole batch from each rank, as under DDP; global batch size{size} {factors}"])
+    lines += [
         f"  {run.parts} micro-batch(es) per batch",
         f"  {decision(run.parts, run.exact)}",
     ]
@@ -66,6 +72,7 @@ def describe_plan(model: PartitionedModel, plan: Plan | None, run: Batching) -> 
         lines.append("  Lightning's sampler shuffles the training data as under DDP, even if the loader does not.")
     if mesh.pipeline_size > 1:
         lines.append("  A dataset that divides itself between ranks must go by `trainer.strategy.data_parallel_rank`.")
+        lines.append('  For a batch on each rank, as under DDP and FSDP, use `strategy="pp_sharding_ddp"`.')
     return "\n".join(lines)
 
 
@@ -81,12 +88,12 @@ def plan_warnings(model: PartitionedModel, plan: Plan | None, run: Batching) -> 
         warnings.append(f"{blocks} block(s) leave some of {size} pipeline ranks idle. Lower `pipeline_parallel_size`.")
     if plan is None or run.whole is not None:
         return warnings
-    if plan.serial and (run.parts > 1 or run.overlap):
+    if plan.serial and (run.parts > 1 or run.overlap or model.dims.lanes > 1):
         warnings.append(
             f"Micro-batches run one after another, because {plan.serial}, and a stage ends in between. "
             "Memory is divided, but there is no speed-up. Move that work to a hook or one stage."
         )
-    elif run.parts < size and not (run.overlap and run.accumulation > 1):
+    elif model.dims.lanes == 1 and run.parts < size and not (run.overlap and run.accumulation > 1):
         warnings.append(f"{run.parts} micro-batch(es) leave the pipeline's ranks idle much of the time. {_remedy(run)}")
     return warnings
 
@@ -108,7 +115,8 @@ def _remedy(run: Batching) -> str:
         )
     return (
         "Meanwhile one rank of the pipeline works at a time. To fill it, set the Trainer's `accumulate_grad_batches` "
-        'and leave `overlap_accumulation` at "auto", or set it to True.'
+        'and leave `overlap_accumulation` at "auto", or set it to True. Or use `strategy="pp_sharding_ddp"`, which '
+        "fills it with a batch from each rank."
     )
 
 

@@ -16,7 +16,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_pp.distributed.collectives import all_agree, all_gather_values
+from lightning_pp.distributed.collectives import all_agree, all_gather_values, any_rank
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.engine.config import Options
 from lightning_pp.errors import PipelineError, UnsupportedError
@@ -35,6 +35,7 @@ _SAME_LENGTH = (
     "Give every rank the same number of batches, or cap them with `limit_train_batches` or `limit_val_batches`; "
     "divide data by `trainer.strategy.data_parallel_rank`, not by the global rank."
 )
+_PER_RANK = '`strategy="pp_sharding_ddp"`, under which every rank has batches of its own'
 _SHARED_FLAGS = (
     "precision",
     "accumulate_grad_batches",
@@ -139,7 +140,8 @@ def check_sampler(loader: Any, replicas: int, world_size: int) -> None:
         raise UnsupportedError(
             f"A loader's sampler divides the data between all {world_size} ranks, but only {replicas} replica(s) take "
             "data, so the rest would be left out. Leave the sampler to Lightning, or give it "
-            "`num_replicas=trainer.strategy.data_parallel_size, rank=trainer.strategy.data_parallel_rank`."
+            "`num_replicas=trainer.strategy.data_parallel_size, rank=trainer.strategy.data_parallel_rank`. "
+            f"Or keep it, and use {_PER_RANK}."
         )
 
 
@@ -163,7 +165,7 @@ def warn_of_dropped_data(loaders: Sequence[Any], own: Any, shared: Any, mesh: Me
             f"An iterable dataset gives ranks {mesh.pipeline_ranks[0]} and {mesh.rank} different batches, but they are "
             "stages of one pipeline, which takes the first one's: the other ranks' data is dropped. If the dataset "
             "divides itself by the global rank, use `trainer.strategy.data_parallel_rank` and `data_parallel_size` "
-            "instead. If it only shuffles or augments differently on each rank, nothing is lost.",
+            f"instead, or {_PER_RANK}. If it only shuffles or augments differently on each rank, nothing is lost.",
             stacklevel=1,
         )
     return ours != theirs
@@ -175,17 +177,34 @@ def _comparable(leaf: Any) -> object:
     return leaf if isinstance(leaf, str) else str(leaf)
 
 
-def check_same_loaders(trainer: Trainer, mesh: Mesh) -> None:
+def check_not_empty(loader: Any, group: dist.ProcessGroup) -> None:
+    """With a batch for each rank. Lightning skips the loop of a rank without batches, whose stages the others need."""
+    empty = lightning_compat.length_of(loader) == 0
+    if all(any_rank([empty, not empty], group)):
+        raise UnsupportedError(
+            "A loader has the length 0 on some ranks, but those have to compute their stages of the other ranks' "
+            "batches. Give every rank at least one batch, or use an iterable without a length."
+        )
+
+
+def has_uneven_batches(trainer: Trainer, mesh: Mesh) -> bool:
+    """Whether the ranks of a pipeline may have different numbers of batches in the loop that is starting."""
+    counts = lightning_compat.batch_counts(trainer)
+    return not all_agree(repr(counts), mesh.pipeline_host) or lightning_compat.fetcher(trainer).length is None
+
+
+def check_same_loaders(trainer: Trainer, mesh: Mesh, *, per_rank: bool) -> None:
     """At a loop's start, because a rank whose loader is empty never comes to a batch, where the other checks are.
 
-    Replicas may evaluate on different amounts of data, but the ranks of a pipeline may not.
+    Replicas may evaluate on different amounts of data, but the ranks of a pipeline only with a batch `per_rank`.
     """
     fetcher, counts = lightning_compat.fetcher(trainer), lightning_compat.batch_counts(trainer)
     own = _describe_loaders(counts, sized=fetcher.length is not None, empty=fetcher.done and not fetcher.fetched)
     if trainer.training:
         _check_same("training loaders have different lengths", own, mesh.world_host)
         own = _describe_loaders(trainer.num_val_batches if trainer.enable_validation else [])
-    _check_same("evaluation loaders have different lengths", own, mesh.pipeline_host)
+    if not per_rank:
+        _check_same("evaluation loaders have different lengths", own, mesh.pipeline_host, f" Or use {_PER_RANK}.")
 
 
 def check_training_batch(trainer: Trainer, mesh: Mesh, *, new_epoch: bool) -> None:
@@ -206,10 +225,10 @@ def _describe_loaders(counts: Sequence[float], *, sized: bool = True, empty: boo
 
 
 @phase(Phase.VALIDATE_SETUP)
-def _check_same(problem: str, own: str, group: dist.ProcessGroup) -> None:
+def _check_same(problem: str, own: str, group: dist.ProcessGroup, remedy: str = "") -> None:
     if not all_agree(own, group):
         (rank, first), *others = zip(dist.get_process_group_ranks(group), all_gather_values(own, group), strict=True)
         other, theirs = next((other, theirs) for other, theirs in others if theirs != first)
         raise PipelineError(
-            f"The ranks' {problem}: {first} on rank {rank}, and {theirs} on rank {other}. {_SAME_LENGTH}"
+            f"The ranks' {problem}: {first} on rank {rank}, and {theirs} on rank {other}. {_SAME_LENGTH}{remedy}"
         )

@@ -23,6 +23,8 @@ class Patch(enum.Enum):
     STEP_COLLECTIVES = enum.auto()
     LOG_CALLS = enum.auto()
     TRAINER_VIEW = enum.auto()
+    OTHER_RANKS_STEP = enum.auto()
+    LOOP_END = enum.auto()
     FILE_WRITES = enum.auto()
     HOOK_CALLS = enum.auto()
     PREDICTION_WRITERS = enum.auto()

@@ -15,7 +15,7 @@ def test_defaults():
         **dict.fromkeys(["sync_recv", "sharding_layout", "overlap_accumulation"], "auto"),
         **dict.fromkeys(["microbatch_weight", "split_points", "sharding_group_size", "bucket_cap_mb"]),
         **dict.fromkeys(["all_reduce_dtype", "reduce_scatter_dtype", "grad_dtype"]),
-        **dict.fromkeys(["release_grads", "offload_optimizer"], False),
+        **dict.fromkeys(["release_grads", "offload_optimizer", "batch_per_rank"], False),
         "activation_checkpointing": False,
         "sharding_stage": 1,
         "state_dict_type": "full",

@@ -10,10 +10,10 @@ import random
 import pytest
 
 from lightning_pp.pipeline.lowering import ActionKind, lower_ring, lower_way_back
-from lightning_pp.pipeline.planner import build_program
+from lightning_pp.pipeline.planner import build_forward_program, build_program
 from lightning_pp.pipeline.route import Route
 from lightning_pp.pipeline.schedules import SCHEDULES, splits_backward, stage_ranks
-from lightning_pp.pipeline.simulator import ScheduleError, simulate_blocking
+from lightning_pp.pipeline.simulator import Costs, ScheduleError, simulate, simulate_blocking
 
 EVERY_SIZE = bool(os.environ.get("LIGHTNING_PP_ALL_SCHEDULES"))
 
@@ -97,3 +97,22 @@ def test_without_sync_recv_receives_are_posted_earlier(name):
     late, early = (programs(name, stage_ranks(name, 4, 2), 12, prefetch=prefetch) for prefetch in (False, True))
     assert all(lead(a) <= lead(b) for a, b in zip(late, early, strict=True))
     assert sum(map(lead, late)) < sum(map(lead, early))
+
+
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_forward_only_programs_finish(prefetch):
+    for rng, ranks, count in (case for name in SCHEDULES for case in routes(name)):
+        costs, route = tuple(rng.uniform(1, 3) for _ in ranks), Route.through(ranks)
+        found = [build_forward_program(route, costs, rank, count, prefetch, True) for rank in range(max(ranks) + 1)]
+        simulate(found)
+        simulate_blocking([found])
+
+
+@pytest.mark.parametrize("size", [2, 4, 8])
+@pytest.mark.parametrize("name", ["1f1b", "interleaved", "zero_bubble_v"])
+def test_forward_only_programs_keep_the_ranks_busy(name, size):
+    ranks = stage_ranks(name, size, 2)
+    found = [
+        build_forward_program(Route.through(ranks), (1.0,) * len(ranks), r, 8 * size, False, False) for r in range(size)
+    ]
+    assert simulate(found, Costs(1.0, 0.0, 0.0)).idle_share < 0.15

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_pp.replay.profiler import has_inner_hooks
 from lightning_pp.strategy import lightning_compat as compat
+from lightning_pp.utils.patching import Patches
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -251,3 +252,36 @@ def test_the_users_hooks_are_found_and_surrounded(model, package):
     with compat.surround_hooks(trainer, around, lambda value: value + 1):
         trainer.fit(model, DataLoader(torch.ones(2, 1)))
     assert set(hooks) < set(seen) and trainer.callback_metrics["value"] == 2
+
+
+def test_an_evaluations_loaders_and_its_end(model):
+    def note_start():
+        patches.append(compat.before_loop_ends(model.trainer, lambda: model.seen.append("finish")))
+        model.seen.append(compat.is_sequential(model.trainer))
+
+    patches, model.on_validation_start = [], note_start
+    model.on_validation_epoch_end = lambda: model.seen.append("end")
+    (trainer := make_trainer(model)).validate(model, loader := DataLoader(torch.ones(3, 1)), verbose=False)
+    assert model.seen == [True, "finish", "end"] and "on_run_end" not in vars(trainer.validate_loop)
+    assert (compat.length_of(loader), compat.length_of(iter([]))) == (3, None)
+
+
+def test_hooks_between_evaluation_batches(model, package):
+    class Writer(package.callbacks.BasePredictionWriter):
+        pass
+
+    model.on_test_batch_end = lambda *_: None
+    (trainer := make_trainer(model, callbacks=[Writer(), package.callbacks.Timer()])).strategy.connect(model)
+    found = [
+        compat.hooks_between_evaluation_batches(trainer, f"{name}_step") for name in ("validation", "test", "predict")
+    ]
+    assert found == [[], ["Model.on_test_batch_end"], ["Writer.on_predict_batch_end"]]
+
+
+def test_acting_as_another_rank(model, package):
+    (trainer := make_trainer(model, strategy="ddp", devices=1)).strategy.connect(model)
+    on_rank_zero = package.utilities.rank_zero_only(lambda: True)
+    with Patches() as patches:
+        compat.act_as_rank(patches, trainer, 3, lambda: True)
+        assert (trainer.global_rank, trainer.is_global_zero, on_rank_zero()) == (3, False, None)
+    assert trainer.is_global_zero and on_rank_zero()

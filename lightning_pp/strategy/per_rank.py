@@ -1,0 +1,117 @@
+"""`batch_per_rank` under a pipeline: the steps of all its ranks go through it together."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import io
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from lightning_pp.engine.batch_sharing import DataPosition
+from lightning_pp.engine.engine import BatchSettings, Microbatch
+from lightning_pp.microbatch.calls import Obstacle
+from lightning_pp.microbatch.side_effects import Snapshot
+from lightning_pp.multibatch.lane import refuse
+from lightning_pp.multibatch.rounds import Round, Rounds
+from lightning_pp.strategy import lightning_compat
+from lightning_pp.strategy.attempt import Batch
+from lightning_pp.strategy.host import StepHost
+from lightning_pp.strategy.logs import LogCall
+from lightning_pp.utils import rng
+from lightning_pp.utils.patching import Patch
+
+
+class PerRank:
+    """For one run of the Trainer, and for calls of the model after it."""
+
+    def __init__(self, trainer: Any, host: StepHost) -> None:
+        runtime = host.engine.runtime
+        assert runtime.session is not None
+        self.rounds = Rounds(runtime.session, runtime.transport, self._acting_as)
+        self._trainer, self._host, self._engine, self._mesh = trainer, host, host.engine, host.engine.mesh
+        self._snapshot: Snapshot | None = None
+        self._muted = False
+        runtime.call_outside_steps_with(self._call)
+
+    @property
+    def snapshot(self) -> Snapshot:
+        self._snapshot = self._snapshot or self._host.snapshot(thorough=False)
+        return self._snapshot
+
+    def start_loop(self) -> None:
+        """Hooks may have added modules and objects, which only a new snapshot finds."""
+        self._snapshot = None
+
+    def begin(self, loop: str, steps: Sequence[Any]) -> Round:
+        draws = rng.host_state()
+        self._engine.share_batch(None, DataPosition(loop, 0, False))
+        rng.set_host_state(draws)
+        return self.rounds.begin(self.snapshot, steps)
+
+    def train(self, arguments: tuple[Any, ...], settings: BatchSettings) -> Batch:
+        host, engine = self._host, self._engine
+        if self.rounds.syncs_buffers:
+            engine.broadcast_buffers()
+        current, module = self.begin("training", [arguments]), self._trainer.lightning_module
+        jobs, logs = current.jobs(), defaultdict[int, list[LogCall]](list)
+        steps = [partial(host.logs.into, logs[job.rank], module.training_step, *job.arguments) for job in jobs]
+        microbatches = [Microbatch(step, job.tensors, 1.0, job.watcher) for step, job in zip(steps, jobs, strict=True)]
+        with current.running():
+            outputs = engine.train_batch(microbatches, settings)
+        for _, call in host.logs.from_backward:
+            refuse(
+                f"`{call.name}` is logged in the backward pass, of which each rank runs only its own stages",
+                "Log it in `on_before_optimizer_step`",
+            )
+        engine.runtime.keep_batch()
+        self.rounds.keep(current, settings.context, updates=settings.last)
+        own = [job.rank for job in jobs].index(self._mesh.pipeline_rank)
+        return Batch(arguments[0], arguments[1:], output=outputs[own], logs=logs[self._mesh.pipeline_rank])
+
+    def _call(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A module's call from a hook. Each rank has arguments of its own, and DDP would not broadcast the buffers."""
+        current, logs = self.rounds.begin(self.snapshot, [(args, kwargs)], is_step=False), self._host.logs
+        with current.running():
+            for rank, (their_args, their_kwargs), _, watcher in current.jobs():
+                calls: list[LogCall] = []
+                step = partial(logs.into, calls, partial(forward, *their_args, **their_kwargs))
+                output = self._engine.runtime.run_alone(step, watcher)
+                if rank == self._mesh.pipeline_rank:
+                    own, own_calls = output, calls
+        self.rounds.keep(current, contextlib.nullcontext, updates=self.rounds.syncs_buffers)
+        for call in own_calls:
+            call.issue()
+        return own
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        """This rank's own steps do not write to loggers and files either."""
+        self._muted = True
+        try:
+            yield
+        finally:
+            self._muted = False
+
+    @contextlib.contextmanager
+    def _acting_as(self, rank: int) -> Iterator[None]:
+        """Another rank's step sees that rank's number. That rank does the step's printing, writing and logging."""
+        host, is_own, plain_print = self._host, rank == self._mesh.pipeline_rank, builtins.print
+
+        def in_step() -> bool:
+            return host.logs.pending() is not None
+
+        def mute_print(*values: Any, **options: Any) -> None:
+            if not in_step() or isinstance(options.get("file"), io.StringIO):
+                plain_print(*values, **options)
+
+        with host.logs.collecting(states=False) as patches, host.watching_trainer(mute=self._muted or not is_own):
+            if not is_own:
+                lightning_compat.act_as_rank(patches, self._trainer, self._mesh.pipeline_ranks[rank], in_step)
+                patches.set(Patch.OTHER_RANKS_STEP, builtins, "print", mute_print)
+            try:
+                yield
+            except Obstacle as obstacle:
+                refuse(str(obstacle), "Do that in a hook")
