@@ -1,7 +1,11 @@
 """A batch for each rank, and pipelined evaluation, against stock DDP on the same devices."""
 
+from unittest import mock
+
 import pytest
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from tests.fake_cuda.harness import launch_cuda
 from tests.utils.like_ddp import Noting, like_ddp
@@ -24,6 +28,13 @@ class Summing(Noting):
         self.notes.append(self.total.cpu())
 
 
+def compare(options):
+    """In double precision, since normalising four rows magnifies rounding."""
+    # Lightning builds DDP on a stream that it does not wait for.
+    with mock.patch.object(DDPStrategy, "_setup_model", lambda _, model: DistributedDataParallel(model)):
+        return like_ddp(Summing, options=options, accelerator="cuda", max_epochs=1, precision="64-true")
+
+
 @pytest.mark.parametrize(
     ("ranks", "options", "worst"),
     [
@@ -33,6 +44,4 @@ class Summing(Noting):
     ],
 )
 def test_training_and_validation(ranks, options, worst):
-    assert all(
-        launch_cuda(ranks, like_ddp, Summing, options=options, accelerator="cuda", max_epochs=1, worst=worst, limit=60)
-    )
+    assert all(launch_cuda(ranks, compare, options, worst=worst, limit=60))
