@@ -24,7 +24,7 @@ from lightning_pp.checkpoint.manager import CheckpointManager
 from lightning_pp.deferred_init.default_device import DefaultDevice
 from lightning_pp.distributed.collectives import any_rank
 from lightning_pp.distributed.context import DistributedContext
-from lightning_pp.distributed.mesh import Mesh, backend_timeout
+from lightning_pp.distributed.mesh import Mesh, backend_timeout, is_direct
 from lightning_pp.engine.config import PARSERS, check_devices, parse_options, parse_timeout
 from lightning_pp.engine.self_test import check_torch
 from lightning_pp.errors import PipelineError, UnsupportedError
@@ -368,6 +368,25 @@ class PipelineShardingStrategy(DDPStrategy):
         self._state.start_loop("predict_step", self.precision_plugin.predict_step_context)
 
     # Collectives. `barrier` and `broadcast` keep meaning the whole world.
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if (group := self._instead_of_nccl()) is None:
+            return super().barrier(*args, **kwargs)
+        dist.barrier(group)
+        torch.accelerator.current_stream(self.root_device).synchronize()  # As NCCL's barrier does.
+
+    @override
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        if (group := self._instead_of_nccl()) is None:
+            return super().broadcast(obj, src)
+        dist.broadcast_object_list(box := [obj], src, group)
+        return box[0]
+
+    def _instead_of_nccl(self) -> dist.ProcessGroup | None:
+        """A rank that waits in NCCL occupies its device, and could not serve a weight to the rank that it waits for."""
+        context = self._current.distributed if self._current else None
+        return context.world_host if context and context.usable and is_direct(self.root_device) else None
 
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:

@@ -167,3 +167,13 @@ def take_an_address():
 def test_the_address_of_another_ranks_tensor_is_refused():
     for failure in launch_cuda(2, take_an_address, may_fail=True):
         assert failure and "raw pointers" in failure.message
+
+
+def late_skip(self, x, y, batch_idx):
+    """The first step does not show that the last stage needs `early`, so it has to ask for it."""
+    early = self.first(x)
+    return self.loss(self.through(early * 2) + (early.detach() if batch_idx == 1 else 0), y)
+
+
+def test_a_stage_fetches_a_tensor_that_was_not_sent():
+    launch_cuda(2, cuda_parity, partial(Step, late_skip), regression(3), {**TWO, "num_microbatches": 4})

@@ -18,13 +18,14 @@ from tests.utils.cuda_training import (
     build,
     check_cuda_parity,
     cuda_parity,
+    cuda_trainer,
     describe,
     fit_on_cuda,
     plain_weights,
     to,
     tokens,
 )
-from tests.utils.models import Residual, regression
+from tests.utils.models import Residual, Stack, regression
 from tests.utils.training import assert_same, loader, weights
 
 pytestmark = [pytest.mark.fake_cuda, pytest.mark.usefixtures("shared_workers")]
@@ -161,3 +162,35 @@ def save_and_predict(kind):
 @pytest.mark.parametrize(("ranks", "kind"), [(4, "full"), (2, "sharded")])
 def test_checkpoints_and_prediction(ranks, kind):
     on_the_worst_device(ranks, save_and_predict, kind)
+
+
+class Peeking(Stack):
+    """Rank 0 asks another rank for a weight, while that rank is already waiting for it."""
+
+    def on_train_epoch_end(self):
+        strategy, self.norm = self.trainer.strategy, None
+        if self.global_rank == 0:
+            self.head.bias.tolist()
+        strategy.barrier()
+        self.norm = strategy.broadcast(self.head.weight.norm().item() if self.global_rank == 0 else None)
+
+
+def peek():
+    trainer = check_cuda_parity(Peeking, regression(2), {"pipeline_parallel_size": 2, "num_microbatches": 1})
+    assert trainer.lightning_module.norm == pytest.approx(weights(trainer)["head.weight"].norm().item())
+
+
+def test_a_hook_reads_a_weight_on_rank_zero_before_a_barrier_or_a_broadcast():
+    on_the_worst_device(2, peek)
+
+
+def a_batch_for_each_rank(size):
+    ranks, options = dist.get_world_size(), {"pipeline_parallel_size": size, "batch_per_rank": True}
+    trainer, batches = cuda_trainer(options), tokens(3 * ranks)
+    trainer.fit(build(Tied), loader(batches, dist.get_rank(), ranks))
+    assert_same(to("cpu", weights(trainer)), plain_weights(Tied, batches, 1, ranks), build(Tied).state_dict())
+
+
+@pytest.mark.parametrize(("ranks", "size"), [(3, 3), (4, 2)])
+def test_a_batch_for_each_rank(ranks, size):
+    on_the_worst_device(ranks, a_batch_for_each_rank, size)

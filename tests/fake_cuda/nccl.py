@@ -46,6 +46,7 @@ class Operation(NamedTuple):
 
 worst_device = False  # Every operation blocks the host until all of its ranks have issued it.
 patience = timedelta(seconds=40)  # After so long, the worst device calls that a deadlock.
+_queue = threading.RLock()  # The worst device's only queue. An operation occupies it until it ends.
 groups: list[ProcessGroupNCCL] = []  # All that this process has made.
 log: list[Operation] = []  # Since the start of the launch.
 timed_waits: list[tuple[Operation, timedelta]] = []  # NCCL aborts the group when such a wait expires.
@@ -242,7 +243,8 @@ class ProcessGroupNCCL(dist.ProcessGroup):
             work.outputs = list(outputs)
         if worst_device:
             try:
-                self.finish(work, patience)
+                with _queue:
+                    self.finish(work, patience)
             except RuntimeError as error:
                 error.args = (f"Deadlock in {operation}: {error}",) if "Timed out" in str(error) else error.args
                 raise
@@ -353,6 +355,12 @@ def _reduction(opts: Any) -> Callable[[list[Tensor]], Tensor]:
         return total / len(parts) if op == ReduceOp.AVG else total
 
     return reduce
+
+
+def wait_for_queue() -> None:
+    """On the worst device, no other thread gets a result while an operation is under way."""
+    with _queue:
+        pass
 
 
 def finish_all() -> None:

@@ -16,6 +16,7 @@ from tests.fake_cuda import nccl
 
 _DEVICES = 8
 _CUDA_TYPE = 1  # c10::DeviceType::CUDA
+_sync_debug_mode = "default"
 
 
 def _index(device: Device = None) -> int:
@@ -76,13 +77,18 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def _warn_of_sync(cause: bytes) -> bool:
-    warn(f"called a synchronizing CUDA operation: {cause.decode()}", stacklevel=2)
-    return True
+def _set_sync_debug_mode(mode: str) -> None:
+    global _sync_debug_mode
+    _sync_debug_mode = mode
 
 
-_Observer = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
-_SYNC_OBSERVERS = {"default": None, "warn": _Observer(_warn_of_sync), "error": _Observer(lambda cause: False)}
+@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
+def _on_sync(cause: bytes) -> bool:
+    """The host is about to wait for the device. Returns whether it may."""
+    nccl.wait_for_queue()
+    if _sync_debug_mode == "warn":
+        warn(f"called a synchronizing CUDA operation: {cause.decode()}", stacklevel=2)
+    return _sync_debug_mode != "error"
 
 
 def _install_storages() -> None:
@@ -108,6 +114,7 @@ def _install_storages() -> None:
 def install(library: ctypes.CDLL) -> None:
     library.fake_cuda_allocated_bytes.restype = library.fake_cuda_peak_bytes.restype = ctypes.c_int64
     library.fake_cuda_teach_gloo()
+    library.fake_cuda_observe_syncs(_on_sync)
     replacements = {
         "_initialized": True,
         "_lazy_init": _nothing,
@@ -129,7 +136,7 @@ def install(library: ctypes.CDLL) -> None:
         "synchronize": _synchronize,
         "is_current_stream_capturing": lambda: False,
         "_sleep": _nothing,
-        "set_sync_debug_mode": lambda mode: library.fake_cuda_observe_syncs(_SYNC_OBSERVERS[mode]),
+        "set_sync_debug_mode": _set_sync_debug_mode,
         "empty_cache": _nothing,
         "memory_allocated": lambda device=None: library.fake_cuda_allocated_bytes(),
         "max_memory_allocated": lambda device=None: library.fake_cuda_peak_bytes(),
