@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -43,8 +44,8 @@ class Recomputed(Wrapper):
     """Keeps only a block's arguments for the backward pass.
 
     The second call sees what the first did: the arguments, the block's buffers and the Python state that it can
-    reach, the random generators, and torch's flags and function modes. Its changes to them are dropped, so a cache is
-    not filled twice, and running statistics count a batch once.
+    reach, context variables, the random generators, and torch's flags and function modes. Its changes to them are
+    dropped, so a cache is not filled twice, and running statistics count a batch once.
     """
 
     def __init__(self, module: nn.Module, attribute: str, device: torch.device) -> None:
@@ -71,6 +72,7 @@ class Recomputed(Wrapper):
             state = _State(self._modules, reached, self._constant.get(training, set()), self._device)
 
         del reached
+        variables = contextvars.copy_context()
 
         def run(*_: Tensor) -> Any:
             if first:
@@ -78,7 +80,7 @@ class Recomputed(Wrapper):
                 return self.inner(*positional, **named)
             with state.revisited():
                 positional, named = _snapshot(before)
-                return self.inner(*positional, **named)
+                return variables.copy().run(self.inner, *positional, **named)
 
         # The tensors are checked for in-place changes. `checkpoint` would save only their devices' generators.
         output = checkpoint(run, *tensors_in((args, kwargs)), use_reentrant=False, preserve_rng_state=False)

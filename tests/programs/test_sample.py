@@ -27,3 +27,8 @@ def test_a_wrong_result_is_noticed():
     program = Program(0, (2, 1), 4, (4,) * 2, "SGD", {"batch_norm": Spot(0, 1, 0)}, {"num_microbatches": 2}, {})
     outcome = run(program)
     assert outcome.kind == "wrong" and "is off by" in outcome.detail
+
+
+def test_a_recomputed_block_sees_the_context_variables_of_its_call():
+    traits, options = {"context_variable": Spot(1, 3, 0)}, {"activation_checkpointing": True}
+    assert run(Program(0, (2, 1), 4, (4,) * 2, "SGD", traits, options, {})) == Outcome("equal")
