@@ -61,10 +61,10 @@ def test_a_language_model_has_one_only_to_check_the_count_of_a_cut_batchs_target
     assert sum(each.total() for each in found) <= most, found
 
 
-@pytest.mark.parametrize(("precision", "most"), [("16-true", 1), ("16-mixed", 3)])
-def test_float16_has_to_look_for_an_overflow(precision, most):
+@pytest.mark.parametrize("precision", ["16-true", "16-mixed"])
+def test_float16_has_one_to_look_for_an_overflow(precision):
     for found in launch_cuda(2, syncs, {"precision": precision, "pipeline_parallel_size": 2}):
-        assert 1 <= found.total() <= most, found
+        assert found.total() == 1, found
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
