@@ -17,6 +17,7 @@ from lightning_pp.replay.refs import RemoteTensor, is_here
 from lightning_pp.replay.scopes import Scopes
 from lightning_pp.replay.state import State, note_place, restore
 from lightning_pp.replay.subclasses import dress, is_bare, own_fields
+from lightning_pp.replay.thread_locals import LocalSettings
 from lightning_pp.replay.wrappers import Wrapper
 from lightning_pp.utils import trees
 from lightning_pp.utils.rng import HostRngState, host_state, set_host_state, set_torch_states, torch_states
@@ -44,8 +45,8 @@ class Recomputed(Wrapper):
     """Keeps only a block's arguments for the backward pass.
 
     The second call sees what the first did: the arguments, the block's buffers and the Python state that it can
-    reach, context variables, the random generators, and torch's flags and function modes. Its changes to them are
-    dropped, so a cache is not filled twice, and running statistics count a batch once.
+    reach, context variables, thread-local settings, the random generators, and torch's flags and function modes. Its
+    changes to them are dropped, so a cache is not filled twice, and running statistics count a batch once.
     """
 
     def __init__(self, module: nn.Module, attribute: str, device: torch.device) -> None:
@@ -72,13 +73,13 @@ class Recomputed(Wrapper):
             state = _State(self._modules, reached, self._constant.get(training, set()), self._device)
 
         del reached
-        variables = contextvars.copy_context()
+        variables, settings = contextvars.copy_context(), LocalSettings()
 
         def run(*_: Tensor) -> Any:
             if first:
                 positional, named = first.pop()
                 return self.inner(*positional, **named)
-            with state.revisited():
+            with state.revisited(), settings.revisited():
                 positional, named = _snapshot(before)
                 return variables.copy().run(self.inner, *positional, **named)
 

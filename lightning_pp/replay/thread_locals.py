@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import operator
 import sys
 import threading
 import types
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from lightning_pp.utils.patching import MISSING, fields_of
@@ -57,6 +59,30 @@ _census = _Census()
 def _fields(local: threading.local) -> dict[str, Any]:
     """Those of the thread that asks."""
     return threading.local.__getattribute__(local, "__dict__")
+
+
+class LocalSettings:
+    """The numbers, strings and flags in this thread's `threading.local` objects, to be seen again on any thread."""
+
+    def __init__(self) -> None:
+        self._values = [
+            (local, name, value)
+            for local in _census.take()
+            for name, value in _fields(local).items()
+            if isinstance(value, (int, float, str))
+        ]
+
+    @contextlib.contextmanager
+    def revisited(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for local, name, value in self._values:
+                fields = _fields(local)
+                if name not in fields:
+                    undo.callback(fields.pop, name, None)
+                else:
+                    undo.callback(fields.__setitem__, name, fields[name])
+                fields[name] = value
+            yield
 
 
 class ThreadLocals:

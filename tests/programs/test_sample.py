@@ -29,6 +29,8 @@ def test_a_wrong_result_is_noticed():
     assert outcome.kind == "wrong" and "is off by" in outcome.detail
 
 
-def test_a_recomputed_block_sees_the_context_variables_of_its_call():
-    traits, options = {"context_variable": Spot(1, 3, 0)}, {"activation_checkpointing": True}
-    assert run(Program(0, (2, 1), 4, (4,) * 2, "SGD", traits, options, {})) == Outcome("equal")
+@pytest.mark.parametrize("layout", [(2, 1), (1, 2)])
+@pytest.mark.parametrize("trait", ["context_variable", "thread_local"])
+def test_a_recomputed_block_sees_the_settings_of_its_call(trait, layout):
+    traits, options = {trait: Spot(1, 3, 0)}, {"activation_checkpointing": True}
+    assert run(Program(0, layout, 4, (4,) * 2, "SGD", traits, options, {})) == Outcome("equal")

@@ -6,6 +6,7 @@ A trait gets the model and its `Spot`: two blocks, and the step from which it ac
 import contextvars
 import copy
 import random
+import threading
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -195,6 +196,22 @@ def context_variable(m, spot):
     m.code.calls[spot.late] = call
     for index in spot[:2]:
         inside(m.blocks[index], spot, lambda block, h, _: h * _SCALE.get())
+
+
+_SETTINGS = threading.local()
+
+
+@separable
+def thread_local(m, spot):
+    def call(block, *arguments):
+        _SETTINGS.scale = 0.5
+        try:
+            return block(*arguments)
+        finally:
+            _SETTINGS.scale = 1.0
+
+    m.code.calls[spot.late] = call
+    inside(m.blocks[spot.late], spot, lambda block, h, _: h * getattr(_SETTINGS, "scale", 1.0))
 
 
 # Losses.
