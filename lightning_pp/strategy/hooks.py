@@ -92,13 +92,18 @@ class Hooks:
     @contextlib.contextmanager
     def _connected(self) -> Iterator[None]:
         """`on_fit_end` comes after the strategy's teardown."""
-        with contextlib.ExitStack() as stack:
-            if self._distributed.watchdog is None:
-                stack.callback(self._runtime.rest)
-                stack.callback(self._distributed.unwatch)
-                stack.push(lambda _, error, __: error and self._distributed.fail(error))
-                self._distributed.watch(self._mesh.pipeline_host)
+        if self._distributed.watchdog is not None:
             yield
+            return
+        self._distributed.watch(self._mesh.pipeline_host)
+        try:  # Unlike `watched`, this ends without a barrier, since the hook may destroy the process group.
+            yield
+        except BaseException as error:
+            self._distributed.fail(error)
+            raise
+        finally:
+            self._distributed.unwatch()
+            self._runtime.rest()
 
     # In steps only rank 0 draws from the user's generators. Ranks that have its seeds catch up with it before a hook,
     # as DDP's ranks, which all draw, stay in step.
