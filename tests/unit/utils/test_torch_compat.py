@@ -353,3 +353,8 @@ def test_save_opens_its_file_with_this_class(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.serialization, compat.FILE_WRITER, lambda name: opened.append(name) or plain(name))
     torch.save(1, path := str(tmp_path / "file.pt"))
     assert opened == [path]
+
+
+def test_only_a_constructed_optimizer_has_state_dict_hooks():
+    assert compat.has_state_dict_hooks(torch.optim.SGD([torch.ones(1)]))
+    assert not compat.has_state_dict_hooks(object.__new__(torch.optim.SGD))
