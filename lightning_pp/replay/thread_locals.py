@@ -62,14 +62,14 @@ def _fields(local: threading.local) -> dict[str, Any]:
 
 
 class LocalSettings:
-    """The numbers, strings and flags in this thread's `threading.local` objects, to be seen again on any thread."""
+    """What this thread's `threading.local` objects hold, but for this package's own, to be seen again on any thread."""
 
     def __init__(self) -> None:
         self._values = [
-            (local, name, value)
+            (local, name, _own_copy(value))
             for local in _census.take()
+            if not type(local).__module__.startswith("lightning_pp.")
             for name, value in _fields(local).items()
-            if isinstance(value, (int, float, str))
         ]
 
     @contextlib.contextmanager
@@ -81,8 +81,12 @@ class LocalSettings:
                     undo.callback(fields.pop, name, None)
                 else:
                     undo.callback(fields.__setitem__, name, fields[name])
-                fields[name] = value
+                fields[name] = _own_copy(value)
             yield
+
+
+def _own_copy(value: Any) -> Any:
+    return value.copy() if type(value) in _CONTAINERS and len(value) <= _LONG else value
 
 
 class ThreadLocals:

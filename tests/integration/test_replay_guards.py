@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import random
+import threading
 import types
 
 import numpy as np
@@ -251,6 +252,21 @@ class SettingsInGlobals(Case):
         return super().loss(x, y + target)
 
 
+LOCAL = threading.local()
+
+
+class TensorOfTheThread(Case):
+    class Layer(Residual):
+        def forward(self, x):
+            return super().forward(x + LOCAL.shift)
+
+    def loss(self, x, y):
+        LOCAL.shift = x / 10
+        loss = super().loss(x, y)
+        LOCAL.shift = 0.0
+        return loss
+
+
 class LeafOutsideTheModel(Case):
     class Layer(Residual):
         def forward(self, x):
@@ -386,7 +402,7 @@ def test_equals_plain_pytorch_on_whole_batches_by_default(case):
 
 
 @pytest.mark.parametrize(
-    "case", [RecomputedState, FunctionalCall, SettingsInGlobals, SharedIterator, SubclassAcrossCuts]
+    "case", [RecomputedState, FunctionalCall, SettingsInGlobals, SharedIterator, SubclassAcrossCuts, TensorOfTheThread]
 )
 def test_a_recomputation_sees_what_the_call_saw_and_leaves_no_trace(case):
     launch(2, train, case, {"num_microbatches": 4, "activation_checkpointing": True})
