@@ -105,6 +105,12 @@ class Mesh:
         self.shard_host = self._group_along(sharded, 1, host=True, apart="votes")
         self.replicate_group = self._group_along(sharded, 0, apart="gradients")
         self.shard_rank = self.shard_group.rank()
+        self._twins = {
+            dist.group.WORLD: self.world_host,
+            self.pipeline: self.pipeline_host,
+            self.replicas: self.replicas_host,
+            self.shard_group: self.shard_host,
+        }
 
     def _group_along(self, grid: np.ndarray, dim: int, *, host: bool = False, apart: str = "") -> ProcessGroup:
         """Each gloo group has a polling thread, so the same ranks share one, unless their traffic is kept `apart`."""
@@ -117,7 +123,19 @@ class Mesh:
     def new_group(self, members: Sequence[Sequence[int]], *, host: bool = False) -> ProcessGroup:
         """This rank's group among `members`, which divide the world."""
         self.groups.append(group := own_group(members, self.timeout, host=host))
-        if not host and is_direct(self.device) and group.size() > 1:
+        if not host and is_direct(self.device):
             # NCCL connects on first use, in a call that no other rank's failure can end. Now all are known to be here.
+            # A group of one needs it too: until it has had a tensor, its barrier guesses a device from the rank.
+            group.bound_device_id = self.device
             dist.all_reduce(torch.zeros(1, device=self.device), group=group)
         return group
+
+    def meet_on_host(self, group: ProcessGroup | None) -> None:
+        """Call this before a collective on `group` that a user's hook can start. None is the world.
+
+        A rank that waits in NCCL occupies its device, and could not serve a weight to a rank that it is waiting for.
+        """
+        if self.pipeline_size > 1 and is_direct(self.device):
+            twin = self._twins.get(group or dist.group.WORLD)
+            if twin is not None and twin.size() > 1:
+                dist.barrier(twin)

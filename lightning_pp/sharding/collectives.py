@@ -119,6 +119,7 @@ class Collectives:
         for group in (self._mesh.shard_group, self._mesh.pipeline):
             if group.size() > 1:
                 parts = [torch.empty_like(value) for _ in range(group.size())]
+                self._mesh.meet_on_host(group)
                 dist.all_gather(parts, value, group=group)
                 value = torch.cat(parts)
         return value

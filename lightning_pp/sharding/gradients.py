@@ -172,6 +172,7 @@ class ReplicaGrads(Gradients):
         parts = [torch.empty_like(value) for _ in range(self._mesh.pipeline_size)]
         if len(parts) == 1:
             return value.unsqueeze(0)
+        self._mesh.meet_on_host(self._mesh.pipeline)
         dist.all_gather(parts, value, group=self._mesh.pipeline)
         return torch.stack(parts)
 

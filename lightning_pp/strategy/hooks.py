@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_pp.distributed.collectives import all_gather_values
+from lightning_pp.distributed.collectives import all_gather_values, any_rank
 from lightning_pp.engine.engine import Engine
 from lightning_pp.engine.weight_reader import WeightReader
 from lightning_pp.pipeline.broadcast import broadcast
@@ -24,6 +24,7 @@ from lightning_pp.utils import rng
 # The ranks of a pipeline do not always call these together.
 _UNSHARED = ("on_exception", "_batch_transfer")
 _EVALUATION_BATCHES = ("on_validation_batch", "on_test_batch", "on_predict_batch")
+_EPOCH_ENDS = ("on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end")
 
 
 def held_tensors(model: Any, trainer: Any) -> HeldTensors:
@@ -70,10 +71,22 @@ class Hooks:
         apart = self._uneven and hook.startswith(_EVALUATION_BATCHES)
         if (owner, hook) not in self._hooks or apart or self._reader.is_open or not self._distributed.usable:
             yield
+            self._join_epoch_reduction(hook)
             return
         with self._connected(), self._open:
             self._enter(hook)
             yield
+            self._join_epoch_reduction(hook)
+
+    def _join_epoch_reduction(self, hook: str) -> None:
+        """One rank, or its progress bar, may have read the epoch's logged values, and be waiting to reduce them.
+
+        Under DDP the others join it after the epoch's last hook, but here they would wait for it in that hook.
+        """
+        if self._per_rank and hook in _EPOCH_ENDS and any(name == hook for _, name in self._hooks):
+            were_read = lightning_compat.compute_epoch_values(self._trainer)
+            if not any_rank([were_read], self._mesh.world_host)[0]:  # A later hook may still update a metric.
+                lightning_compat.forget_epoch_values(self._trainer)
 
     def _enter(self, hook: str) -> None:
         if not self._per_rank:

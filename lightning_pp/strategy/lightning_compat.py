@@ -166,6 +166,19 @@ def surround_hooks(trainer: Any, around: Callable[[str, str], Any], logged: Call
     return patches
 
 
+def compute_epoch_values(trainer: Any) -> bool:
+    """Reduce what has been logged for the epoch, as `callback_metrics` does. Returns whether that had begun."""
+    had_begun = any(logged._computed is not None for logged in trainer._results.values())
+    trainer._results.metrics(on_step=False)
+    return had_begun
+
+
+def forget_epoch_values(trainer: Any) -> None:
+    """The next reader reduces them again."""
+    for logged in trainer._results.values():
+        logged._computed = None
+
+
 def is_lightnings(code: Any) -> bool:
     return str(getattr(code, "__module__", None)).partition(".")[0] in ("lightning", "pytorch_lightning")
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.tensors.placeholder import fetched
 from lightning_pp.utils.patching import Patch, Patches
 
@@ -39,12 +40,14 @@ def all_gather(tensor: Tensor, group: dist.ProcessGroup, sync_grads: bool) -> Te
 class ReplicaGather:
     """torchmetrics' gather, with the replicas as its default group. A copy of a metric shares it."""
 
-    def __init__(self, replicas: dist.ProcessGroup) -> None:
-        self._replicas, self._world = replicas, dist.group.WORLD
+    def __init__(self, mesh: Mesh, replicas: dist.ProcessGroup | None) -> None:
+        self._mesh, self._replicas, self._world = mesh, replicas, dist.group.WORLD
 
     def __call__(self, result: Tensor, group: Any = None) -> list[Tensor]:
         default = group in (None, self._world) and self._world is dist.group.WORLD
-        return gather_all_tensors(fetched(result, "A metric"), self._replicas if default else group)
+        result, group = fetched(result, "A metric"), self._replicas if default else group
+        self._mesh.meet_on_host(group)
+        return gather_all_tensors(result, group)
 
     def __deepcopy__(self, memo: Any) -> ReplicaGather:
         return self
@@ -53,10 +56,10 @@ class ReplicaGather:
         return type(None), ()
 
 
-def sync_metrics_over(model: nn.Module, replicas: dist.ProcessGroup | None) -> Patches:
+def sync_metrics_over(model: nn.Module, mesh: Mesh, replicas: dist.ProcessGroup | None) -> Patches:
     """Make `replicas` the group of the model's metrics for good, and of any others until the patch is undone."""
-    gather = None if replicas is None else ReplicaGather(replicas)
+    gather = ReplicaGather(mesh, replicas) if mesh.pipeline_size > 1 else None
     for module in model.modules():
         if isinstance(module, Metric) and (module.dist_sync_fn is None or type(module.dist_sync_fn) is ReplicaGather):
-            module.dist_sync_fn = gather
+            module.dist_sync_fn = None if replicas is None else gather
     return Patches().set(Patch.METRIC_SYNC, torchmetrics.metric, "gather_all_tensors", gather or gather_all_tensors)

@@ -149,7 +149,7 @@ class Session:
         self._host, self._to_device = StepHost(trainer, self.engine, self._logs), to_device
         has_pipeline, per_rank = self.mesh.pipeline_size > 1, self.dims.lanes > 1
         replicas = self.mesh.replicas if has_pipeline and not per_rank else None
-        self._undo.enter_context(sync_metrics_over(self._model, replicas))
+        self._undo.enter_context(sync_metrics_over(self._model, self.mesh, replicas))
         if not has_pipeline:
             return
         lightning_compat.avoid_inference_mode(trainer)
@@ -271,8 +271,13 @@ class Session:
         """A collective over the replicas. In a step it is one call, which only the rank that computes makes."""
         if group in (None, dist.group.WORLD):
             group = dist.group.WORLD if self._options.batch_per_rank else self.mesh.replicas
-        call = partial(function, group=group, **options)
         runtime = self.partitioned.runtime if "partitioned" in vars(self) else None
+
+        def call(value: Tensor) -> Any:
+            if runtime is not None and self._connected().usable:
+                self.mesh.meet_on_host(group)
+            return function(value, group=group, **options)
+
         step = runtime.session.current if runtime and runtime.session else None
         if step is None or step.paused:
             return call(fetched(tensor, "A collective"))

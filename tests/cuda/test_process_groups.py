@@ -88,6 +88,18 @@ def test_nccls_watchdog_fires_after_the_strategys_timeout_and_no_group_is_split_
         assert splits == 0
 
 
+def group_devices():
+    fit(2, Stack(depth=1), regression(1), {"pipeline_parallel_size": 2, "num_microbatches": 1})
+    ours = [group for group in nccl.groups if group is not dist.group.WORLD]
+    return {(group.size(), group.bound_device_id.index, group.device.index) for group in ours}
+
+
+@pytest.mark.fake_cuda
+@pytest.mark.usefixtures("shared_workers")
+def test_every_group_knows_its_device_so_that_a_barrier_does_not_guess_one():
+    assert launch_cuda(2, group_devices) == [{(1, rank, rank), (2, rank, rank)} for rank in range(2)]
+
+
 class Marking(Stack):
     """Notes how many NCCL operations there have been when the second batch starts."""
 

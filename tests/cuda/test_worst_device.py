@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import torchmetrics
 from torch import nn
 
 from tests.fake_cuda import nccl
@@ -182,6 +183,35 @@ def peek():
 
 def test_a_hook_reads_a_weight_on_rank_zero_before_a_barrier_or_a_broadcast():
     on_the_worst_device(2, peek)
+
+
+class Reporting(Stack):
+    """All ranks read the last one's weight. That one has nothing to ask for, so it is first at each collective."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean, self.seen = torchmetrics.MeanMetric(), []
+
+    def on_before_optimizer_step(self, optimizer):
+        strategy, bias = self.trainer.strategy, self.head.bias.detach()
+        strategy.grad_norm(3 + 0 * bias.sum().item())
+        self.mean.update(bias.sum())
+        total = self.mean.compute()
+        self.seen.append([total, self.all_gather(bias.sum()).mean(), strategy.reduce(bias.sum())])
+        self.mean.reset()
+
+
+def report(batch_per_rank):
+    options = {"pipeline_parallel_size": 2, "num_microbatches": 1}
+    model, options = build(Reporting), {"batch_per_rank": True} if batch_per_rank else options
+    expected = model.head.bias.sum().item()
+    cuda_trainer(options).fit(model, loader(regression(2)))
+    assert [value.item() for value in model.seen[0]] == pytest.approx([expected] * 3)
+
+
+@pytest.mark.parametrize("batch_per_rank", [False, True])
+def test_a_hook_reads_a_weight_before_a_norm_a_metric_or_a_collective(batch_per_rank):
+    on_the_worst_device(2, report, batch_per_rank)
 
 
 def a_batch_for_each_rank(size):

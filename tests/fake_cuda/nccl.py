@@ -130,7 +130,7 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         self.ranks = list(options.global_ranks_in_group or range(size))
         self.stream = torch.cuda.Stream()
         self.pending: list[Work] = []
-        self._device: torch.device | None = None
+        self.device: torch.device | None = None
         if options.split_from is not None:
             options.split_from.perform_nocolor_split()
         self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, self.timeout)
@@ -161,7 +161,7 @@ class ProcessGroupNCCL(dist.ProcessGroup):
     _set_sequence_number_for_group = _set_group_name = _set_group_desc = _ignore
 
     def eager_connect_single_device(self, device: torch.device) -> None:
-        self.bound_device_id = self._device = device
+        self.bound_device_id = self.device = device
 
     def perform_nocolor_split(self, device: torch.device | None = None) -> None:
         """A split is a collective of the parent, for the new group's members and for all others."""
@@ -205,9 +205,9 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         """Check a tensor as NCCL does, and return its memory, flat and on the host."""
         if not tensor.is_cuda:
             raise RuntimeError(f"{name}: No backend type associated with device type {tensor.device.type}")
-        self._device = self._device or tensor.device
-        if tensor.device != self._device:
-            raise RuntimeError(f"{name}: a tensor is on {tensor.device}, but this group is bound to {self._device}")
+        self.device = self.device or tensor.device
+        if tensor.device != self.device:
+            raise RuntimeError(f"{name}: a tensor is on {tensor.device}, but this group is bound to {self.device}")
         if tensor.dtype in (torch.int16, torch.uint16, torch.uint32, torch.uint64):
             raise TypeError(f"{name}: Input tensor data type is not supported for NCCL process group: {tensor.dtype}")
         host = torch.ops.fake_cuda.borrow(tensor, self.stream.stream_id, writes, f"NCCL's {name}")

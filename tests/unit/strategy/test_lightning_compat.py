@@ -254,6 +254,18 @@ def test_the_users_hooks_are_found_and_surrounded(model, package):
     assert set(hooks) < set(seen) and trainer.callback_metrics["value"] == 2
 
 
+def test_an_epochs_values_are_computed_and_forgotten(model):
+    def at_the_end():
+        model.log("value", 1.0)
+        model.seen = [compat.compute_epoch_values(model.trainer) for _ in range(2)]
+        compat.forget_epoch_values(model.trainer)
+        model.seen.append(compat.compute_epoch_values(model.trainer))
+
+    model.on_train_epoch_end = at_the_end
+    make_trainer(model).fit(model, DataLoader(torch.ones(2, 1)))
+    assert model.seen == [False, True, False]
+
+
 def test_an_evaluations_loaders_and_its_end(model):
     def note_start():
         patches.append(compat.before_loop_ends(model.trainer, lambda: model.seen.append("finish")))
