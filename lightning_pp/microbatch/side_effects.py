@@ -32,6 +32,7 @@ from lightning_pp.utils.python_state import (
     is_users_function,
     names_in,
     put,
+    refill,
 )
 from lightning_pp.utils.torch_compat import BUFFERS, PARAMETERS, own_buffers, own_modules, own_parameters, version_of
 
@@ -153,7 +154,7 @@ class Snapshot:
                 for change in _differences(location, copy):
                     put(container, change.key, change.old)
             else:
-                _refill(container, copy)
+                refill(container, copy)
         for (_, get, set_state), saved in zip(self._states, self._saved, strict=True):
             if not equal_states(get(), saved):
                 set_state(saved)
@@ -176,8 +177,8 @@ class Snapshot:
                 found.append((change, functools.partial(put, container, change.key, change.new)))
                 put(container, change.key, change.old)
             elif id(container) in self._copies:
-                found.append((change, functools.partial(_refill, container, list(container))))
-                _refill(container, self._copies[id(container)][1])
+                found.append((change, functools.partial(refill, container, list(container))))
+                refill(container, self._copies[id(container)][1])
         for (location, get, set_state), saved in zip(self._states, self._saved, strict=True):
             if not equal_states(state := get(), saved):
                 found.append((Change(location), functools.partial(set_state, state)))
@@ -187,6 +188,10 @@ class Snapshot:
     def mappings(self) -> list[tuple[Location, dict[Any, Any]]]:
         """The dicts and the objects' attributes, each with its items. Those are a new dict after each change."""
         return [(at, copy) for at, copy in self._copies.values() if isinstance(copy, dict) and not at.silent]
+
+    def sequences(self) -> list[tuple[Location, list[Any]]]:
+        """The same for the lists, deques and sets."""
+        return [(at, copy) for at, copy in self._copies.values() if isinstance(copy, list) and not at.silent]
 
     def _save_values(self) -> None:
         self._saved = [get() for _, get, _ in self._states]
@@ -309,11 +314,6 @@ class Snapshot:
             self._hold(Location(scope, "", False, 0))
         for name in names_in(function.__code__) & scope.keys():
             self._visit(scope[name], f"`{name}`", False, depth - 1)
-
-
-def _refill(container: Any, items: list[Any]) -> None:
-    container.clear()
-    (container.update if isinstance(container, set) else container.extend)(items)
 
 
 def _is_metric(value: Any) -> bool:

@@ -1,7 +1,8 @@
 """Each rank's attributes, on all ranks of its pipeline: the numbers, strings, tensors, arrays and generators in them.
 
 A rank sends what has changed with each batch. So wherever its step runs, the step finds that rank's counters, running
-sums and carried state. Lists, globals and large constant tensors are not sent: `lane.py` checks what is read of them.
+sums and carried state. Globals, large constant tensors, and lists that are long or hold tensors are not sent: `lane.py`
+checks what is read of them.
 """
 
 from __future__ import annotations
@@ -21,11 +22,11 @@ from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.replay import codec
 from lightning_pp.replay.local_model import LocalModel
 from lightning_pp.utils.patching import MISSING
-from lightning_pp.utils.python_state import accessors, put
+from lightning_pp.utils.python_state import accessors, put, refill
 from lightning_pp.utils.torch_compat import own_buffers, version_of
 from lightning_pp.utils.trees import leaves, tensors_in
 
-_MOST_ITEMS = 256  # Of a dict or a tuple.
+_MOST_ITEMS = 256  # Of a dict, a list or a tuple.
 _TINY = 1 << 12  # Elements. Up to so many are sent with every batch, since a write through `.data` leaves no trace.
 _SMALL = 1 << 16  # A larger tensor is sent once it has changed, or if it is a buffer.
 _ATOMS = (type(None), bool, int, float, complex, bytes, torch.dtype, torch.device, np.number, np.bool_)
@@ -61,6 +62,7 @@ class Mirror:
         self._local = local
         self._values: list[Update] = [{} for _ in range(local.size)]
         self._places: dict[Place, tuple[Any, dict[Any, Any]]] = {}  # The container, and its items when last read.
+        self._lists: dict[Slot, tuple[Any, list[Any]]] = {}  # The same for lists, deques and sets.
         self._mutable: dict[Slot, tuple[Any, list[int]]] = {}  # This rank's value, and its tensors' versions.
         self._varying: set[Slot] = set()  # Those that are mutable, or have differed between the ranks.
         self._buffers = {id(own_buffers(module)) for module in local.modules}
@@ -84,6 +86,7 @@ class Mirror:
                 del self._mutable[slot]
             elif slot not in update and (_size(value) <= _TINY or versions != _versions(value)):
                 update[slot] = value
+        update.update(self._read_lists(snapshot))
         for slot, value in update.items():
             if isinstance(value, _GENERATORS) and (access := accessors(value)):
                 update[slot] = _Generator(access[0]())
@@ -112,6 +115,19 @@ class Mirror:
                 if leaves(value, _MUTABLE):
                     self._mutable[slot] = value, _versions(value)
                 yield slot, _Mark.UNSENT if new and _size(value) > _SMALL else value
+
+    def _read_lists(self, snapshot: Snapshot) -> Iterator[tuple[Slot, Any]]:
+        """Each is one value, a tuple, in a place of its own."""
+        before, self._lists, counts = self._lists, {}, Counter[str]()
+        for location, items in snapshot.sequences():
+            if location.owned:
+                slot = (f"{location.name}[]", counts[location.name]), 0
+                counts[location.name] += 1
+                self._lists[slot] = location.container, items
+                if items is not before.get(slot, (None, None))[1]:
+                    plain = len(items) <= _MOST_ITEMS and self._is_data(tuple(items)) and not leaves(items, _MUTABLE)
+                    yield slot, tuple(items) if plain else _Mark.UNSENT
+        yield from ((slot, _Mark.UNSENT) for slot in before.keys() - self._lists.keys())
 
     def _is_data(self, value: Any) -> bool:
         if type(value) is tuple:
@@ -149,6 +165,8 @@ class Mirror:
         for slot in self._varying:
             place, key = slot
             value = values.get(slot, _Mark.ABSENT)
+            if slot in self._lists and type(value) is tuple:
+                yield partial(refill, self._lists[slot][0], value)
             if value is _Mark.UNSENT or place not in self._places or values.get((place, None)) is not True:
                 continue
             if type(value) is _Weight:

@@ -33,6 +33,11 @@ from lightning_pp.utils.python_state import SMALL, put
 from lightning_pp.utils.torch_compat import DisableTorchFunction, version_of
 
 ActingAs = Callable[[int], contextlib.AbstractContextManager[object]]
+_ADVICE = (
+    "With `batch_per_rank`, `num_microbatches` does not help: every rank runs each rank's step. Put what differs between "
+    "the ranks into the batch, or into an attribute of the module: a number, a tensor or a short list of numbers. "
+    f"Or use {REMEDY}."
+)
 
 
 class Job(NamedTuple):
@@ -168,7 +173,7 @@ class Round:
                 yield
         except Exception as error:
             if type(error) is PipelineError or "read-only" in str(error):
-                add_context(error, f"With `batch_per_rank`, every rank runs each rank's step. Else use {REMEDY}.")
+                add_context(error, _ADVICE)
             raise
         finally:
             session.forget_order()  # Lanes share nothing.

@@ -31,7 +31,8 @@ class Window:
 
     Attributes:
         problem: Why the batches may not have had their effects in order.
-        irreversible: The steps have changed a tensor of which the snapshot has no copy.
+        irreversible: The steps have done what cannot be taken back. They have changed a tensor of which the snapshot
+            has no copy, or drawn random numbers, which must come before those that a dataset draws for later batches.
         written: The names of the tensors that were changed in place.
     """
 
@@ -96,6 +97,7 @@ class Turn(Guard):
                     put(container, key, old)
             self._ended = run.recorder.phase is StepPhase.ENDED
             if draws != (rng.host_state(), rng.torch_states(window.device)):
+                window.irreversible = True
                 window.note("the step draws random numbers")
 
     def _tripwire(self, value: object, name: str) -> Tripwire:

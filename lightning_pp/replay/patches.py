@@ -100,7 +100,7 @@ def patch_torch(session: ReplaySession, pipeline_ranks: Collection[int]) -> Patc
                 raise UnsupportedError(
                     f"The step calls a collective ({name}) on a process group that includes other stages of its own "
                     "pipeline, as the default group does. Use `self.all_gather` or `self.trainer.strategy.reduce`, "
-                    "which work across replicas."
+                    "which work across replicas. With `batch_per_rank`, move it to a hook."
                 )
             return method(group, *args, **kwargs)
 

@@ -314,6 +314,12 @@ class ShardedOptimizer:
         view.open(norms)
         return view
 
+    def withhold(self, reason: str) -> None:
+        """Until `hide`, a hook that uses a gradient gets an error. `reason` says what that gradient is."""
+        self.hide()
+        self._grad_view = GradView(self._show_dropped(None), self._registry.params, reason)
+        self._grad_view.open()
+
     def hide(self) -> None:
         """Take over what hooks have done to the gradients, and leave every `.grad` None."""
         if (view := self._grad_view) is not None:

@@ -5,23 +5,28 @@ from __future__ import annotations
 import builtins
 import contextlib
 import io
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
 from lightning_pp.engine.batch_sharing import DataPosition
 from lightning_pp.engine.engine import BatchSettings, Microbatch
+from lightning_pp.errors import PipelineError, add_context
 from lightning_pp.microbatch.calls import Obstacle
 from lightning_pp.microbatch.side_effects import Snapshot
-from lightning_pp.multibatch.lane import refuse
+from lightning_pp.multibatch.lane import REMEDY, refuse
 from lightning_pp.multibatch.rounds import Round, Rounds
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.attempt import Batch
 from lightning_pp.strategy.host import StepHost
 from lightning_pp.strategy.logs import LogCall
 from lightning_pp.utils import rng
-from lightning_pp.utils.patching import Patch
+from lightning_pp.utils.patching import Patch, Patches
 
 
 class PerRank:
@@ -98,20 +103,45 @@ class PerRank:
     @contextlib.contextmanager
     def _acting_as(self, rank: int) -> Iterator[None]:
         """Another rank's step sees that rank's number. That rank does the step's printing, writing and logging."""
-        host, is_own, plain_print = self._host, rank == self._mesh.pipeline_rank, builtins.print
+        host, is_own, number = self._host, rank == self._mesh.pipeline_rank, self._mesh.pipeline_ranks[rank]
 
         def in_step() -> bool:
             return host.logs.pending() is not None
 
-        def mute_print(*values: Any, **options: Any) -> None:
-            if not in_step() or isinstance(options.get("file"), io.StringIO):
-                plain_print(*values, **options)
-
         with host.logs.collecting(states=False) as patches, host.watching_trainer(mute=self._muted or not is_own):
             if not is_own:
-                lightning_compat.act_as_rank(patches, self._trainer, self._mesh.pipeline_ranks[rank], in_step)
-                patches.set(Patch.OTHER_RANKS_STEP, builtins, "print", mute_print)
+                lightning_compat.act_as_rank(patches, self._trainer, number, in_step)
+                _act_as_process(patches, number, in_step)
             try:
                 yield
             except Obstacle as obstacle:
                 refuse(str(obstacle), "Do that in a hook")
+            except Exception as error:
+                if not is_own and not isinstance(error, PipelineError):
+                    add_context(
+                        error,
+                        f"With `batch_per_rank`, rank {self._mesh.rank} also runs rank {number}'s step, and this is "
+                        f"from there. If it needs what only rank {number} has, such as a writer or a client, move "
+                        f"that to a hook such as `on_train_batch_end`, or use {REMEDY}.",
+                    )
+                raise
+
+
+def _act_as_process(patches: Patches, rank: int, applies: Callable[[], bool]) -> None:
+    """Where it `applies`, torch gives `rank` as this process's, and nothing is printed or saved."""
+    plain_print, plain_save, plain_rank = builtins.print, torch.save, dist.get_rank
+
+    def mute_print(*values: Any, **options: Any) -> None:
+        if not applies() or isinstance(options.get("file"), io.StringIO):
+            plain_print(*values, **options)
+
+    def mute_save(obj: object, f: Any, *args: Any, **options: Any) -> None:
+        if not applies() or not isinstance(f, (str, os.PathLike)):
+            plain_save(obj, f, *args, **options)
+
+    def get_rank(group: dist.ProcessGroup | None = None) -> int:
+        return rank if applies() and group in (None, dist.group.WORLD) else plain_rank(group)
+
+    patches.set(Patch.OTHER_RANKS_STEP, builtins, "print", mute_print)
+    patches.set(Patch.OTHER_RANKS_STEP, torch, "save", mute_save)
+    patches.set(Patch.OTHER_RANKS_STEP, dist, "get_rank", get_rank)

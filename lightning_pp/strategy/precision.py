@@ -145,7 +145,9 @@ class PrecisionSteps:
         sharded, phase = self._model.optimizer, self._engine.phase
         if sharded is None or self._hooks.isdisjoint(("on_after_backward", *_BETWEEN_BATCHES)):
             return
-        if phase is GradientPhase.ACCUMULATING:
+        if phase is GradientPhase.ACCUMULATING and self._model.dims.lanes > 1:
+            sharded.withhold("is the sum of several ranks' until the window's last batch, because of `batch_per_rank`")
+        elif phase is GradientPhase.ACCUMULATING:
             self._model.return_tied_gradients()
             sharded.show(with_norms="on_after_backward" in self._hooks or self._norms_between)
         elif lightning_compat.accumulating(self._trainer):  # The window's later batches have run already.
@@ -164,7 +166,8 @@ class PrecisionSteps:
         if sharded is not None and not self._hooks.isdisjoint(hooks):
             if phase is GradientPhase.ACCUMULATING:
                 self._model.return_tied_gradients()
-            self._earlier = sharded.norms(), window_start
+            summed = phase is GradientPhase.ACCUMULATING and self._model.dims.lanes > 1  # DDP has each rank's own.
+            self._earlier = None if summed else sharded.norms(), window_start
 
     def _check_zeroed(self) -> None:
         view = self._earlier_view

@@ -58,6 +58,11 @@ def put(container: Any, key: Any, value: Any) -> None:
         container[key] = value
 
 
+def refill(container: Any, items: Iterable[Any]) -> None:
+    container.clear()
+    (container.update if isinstance(container, set) else container.extend)(items)
+
+
 def is_same(old: Any, new: Any) -> bool:
     return old is new or (type(old) in ATOMS and type(old) is type(new) and old == new)
 

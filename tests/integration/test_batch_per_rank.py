@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import random
+from collections import deque
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_pp import PipelineShardingStrategy, UnsupportedError, check, plan
+from lightning_pp.errors import PipelineError
 from lightning_pp.pipeline.schedules import SCHEDULES
 from lightning_pp.tensors.placeholder import is_placeholder
 from tests.utils import models
@@ -194,6 +196,33 @@ class Scheduled(Noting):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+class Scaled(nn.Linear):
+    """A block that other ranks do not look into, and whose output depends on the rank."""
+
+    def __init__(self, width):
+        super().__init__(width, width)
+        self.factors = [1.0]
+
+    def forward(self, x):
+        return super().forward(x).tanh() * self.factors[0] + 0.1 * dist.get_rank()
+
+
+class Listing(Validating):
+    """Lists of numbers: filled by a hook, and by the step."""
+
+    def __init__(self):
+        super().__init__(layer=Scaled)
+        self.recent = deque([1.0], maxlen=3)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        for layer in self.layers if batch_idx else ():
+            layer.factors[0] = random.uniform(0.5, 1.5)
+
+    def training_step(self, batch, batch_idx):
+        self.recent.append((loss := self.loss(batch)).item())
+        return loss / max(self.recent)
+
+
 MODULES = {
     "batch norm": partial(Validating, layer=normalised),
     "contrastive": Contrastive,
@@ -207,6 +236,7 @@ MODULES = {
     "calling in hooks": CallingInHooks,
     "clamping": Clamping,
     "scheduled": Scheduled,
+    "listing": Listing,
 }
 
 
@@ -380,6 +410,7 @@ class Talking(Noting):
     def training_step(self, batch, batch_idx):
         line = f"{self.global_rank} {float(batch[0].sum()):.3f}"
         print(line)
+        torch.save(line, f"saved-{dist.get_rank()}")
         self.file.write(line)
         with open(f"opened-{self.global_rank}", "a") as file:
             file.write(line)
@@ -394,7 +425,7 @@ def fit_and_listen(trainer, model):
     paths = [Path(f"{name}-{dist.get_rank()}") for name in ("kept", "opened")]
     texts = [path.read_text() for path in paths]
     paths[1].unlink()
-    return heard.getvalue(), texts
+    return heard.getvalue(), texts, torch.load(f"saved-{dist.get_rank()}")
 
 
 def test_a_step_prints_and_writes_once():
@@ -487,6 +518,41 @@ def synchronised():
     return nn.SyncBatchNorm.convert_sync_batchnorm(Noting(layer=normalised))
 
 
+class WritingOnRankZero(Noting):
+    def setup(self, stage):
+        self.writer = io.BytesIO() if self.global_rank == 0 else None
+
+    def loss(self, batch):
+        if self.global_rank == 0:
+            self.writer.write(b"step")
+        return super().loss(batch)
+
+
+class ReadingGradients(Noting):
+    """Under DDP, each rank has a gradient of its own until the window's last batch."""
+
+    def read(self):
+        try:
+            self.notes.append(float(self.head.weight.grad.norm()) > 0)
+        except PipelineError as error:
+            self.notes.append("on_before_optimizer_step" in str(error) and "refused")
+
+    def on_before_backward(self, loss):
+        if self.notes:
+            self.read()
+
+    def on_after_backward(self):
+        self.read()
+
+
+def read_gradients_in_a_window():
+    return run(ReadingGradients, fit, {}, accumulate_grad_batches=2, max_steps=1)[1][1]
+
+
+def test_the_ranks_summed_gradients_are_not_shown_as_one_ranks():
+    assert launch(2, read_gradients_in_a_window) == [["refused", "refused", True]] * 2
+
+
 def fit_ours(make):
     run(make, fit, {})
 
@@ -501,6 +567,7 @@ def fit_ours(make):
         (Counting, "changes a tensor older than itself in place"),
         (Iterating, "reads from `self.extra`"),
         (WatchingBackward, "`self.notes` is changed in the backward pass"),
+        (WritingOnRankZero, "needs what only rank 0 has"),
         (synchronised, "SyncBatchNorm"),
     ],
 )

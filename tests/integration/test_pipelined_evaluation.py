@@ -152,6 +152,11 @@ class Refilling(IterableDataset):
         return BATCHES
 
 
+class Augmenting(Stream):
+    def __iter__(self):
+        return ([x * random.random(), y] for x, y in self.batches)
+
+
 def batches():
     return loader([list(batch) for batch in regression(rows=[8, 3] * (BATCHES // 2))])
 
@@ -221,6 +226,14 @@ def test_several_loaders_without_a_length():
 )
 def test_steps_that_could_tell_are_taken_back(make):
     like_one_device(make)
+
+
+def augmented():
+    return DataLoader(Augmenting(regression(BATCHES)), batch_size=None)
+
+
+def test_a_dataset_and_a_step_that_both_draw_keep_their_order():
+    assert launch(2, like_ddp, Drawing, partial(validate, data=augmented), own_seeds=True)[0]
 
 
 def test_a_hook_between_batches_keeps_them_apart():
