@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 from lightning_pp.replay.profiler import StepProfile
 
@@ -33,6 +34,11 @@ class Evaluation:
 
     def of_loop(self, name: str) -> Loop:
         return self._loops.setdefault(name, Loop())
+
+    def trace(self, blocks: frozenset[int]) -> None:
+        for kind, profile in self.profiles.items():
+            if profile.opaque & blocks:
+                self.profiles[kind] = replace(profile, opaque=profile.opaque - blocks)
 
     def keep_if_same(self, circumstances: object) -> None:
         if circumstances != self._circumstances:

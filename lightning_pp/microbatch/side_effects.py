@@ -117,6 +117,10 @@ class Snapshot:
             self._enter(root, name, True, _DEPTH if isinstance(root, nn.Module) else 2)
         self._save_values()
 
+    def of(self, module: nn.Module) -> Snapshot:
+        """A new one, of a part of the model."""
+        return Snapshot([("", module)], self._opaque)
+
     def refresh(self) -> list[Change]:
         """Take the snapshot again, at little more than the cost of a comparison. Returns what was set meanwhile."""
         changes = []

@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_pp.microbatch.side_effects import Snapshot
+from lightning_pp.microbatch.side_effects import Change, Snapshot
 from lightning_pp.replay import codec
 from lightning_pp.replay.local_model import LocalModel
 from lightning_pp.utils.patching import MISSING
@@ -125,9 +125,19 @@ class Mirror:
                 counts[location.name] += 1
                 self._lists[slot] = location.container, items
                 if items is not before.get(slot, (None, None))[1]:
-                    plain = len(items) <= _MOST_ITEMS and self._is_data(tuple(items)) and not leaves(items, _MUTABLE)
-                    yield slot, tuple(items) if plain else _Mark.UNSENT
+                    yield slot, tuple(items) if self._is_plain(items) else _Mark.UNSENT
         yield from ((slot, _Mark.UNSENT) for slot in before.keys() - self._lists.keys())
+
+    def sends(self, change: Change) -> bool:
+        container = change.location.container
+        if not change.location.owned or len(container) > _MOST_ITEMS:
+            return False
+        if change.key is MISSING:
+            return self._is_plain(container)
+        return type(change.key) in (str, int) and (change.new is MISSING or self._is_data(change.new))
+
+    def _is_plain(self, items: Collection[Any]) -> bool:
+        return len(items) <= _MOST_ITEMS and self._is_data(values := tuple(items)) and not leaves(values, _MUTABLE)
 
     def _is_data(self, value: Any) -> bool:
         if type(value) is tuple:

@@ -23,6 +23,7 @@ from lightning_pp.multibatch.guarded_step import Guard, GuardedStep
 from lightning_pp.multibatch.lane import REMEDY, Draws, Lane, OlderTensors, Setting, refuse, refuse_weight_change
 from lightning_pp.multibatch.mirror import Mirror
 from lightning_pp.multibatch.tripwire import Tripwire
+from lightning_pp.multibatch.unsent import Report, Unsent
 from lightning_pp.multibatch.window import Turn, Window
 from lightning_pp.pipeline.broadcast import all_gather, copy_of, tensors_of
 from lightning_pp.replay.refs import is_here
@@ -34,9 +35,9 @@ from lightning_pp.utils.torch_compat import DisableTorchFunction, version_of
 
 ActingAs = Callable[[int], contextlib.AbstractContextManager[object]]
 _ADVICE = (
-    "With `batch_per_rank`, `num_microbatches` does not help: every rank runs each rank's step. Put what differs between "
-    "the ranks into the batch, or into an attribute of the module: a number, a tensor or a short list of numbers. "
-    f"Or use {REMEDY}."
+    "With `batch_per_rank`, `num_microbatches` does not help: every rank runs each rank's step. Put what differs "
+    "between the ranks into the batch, or into an attribute of the module: a number, a tensor or a short list of "
+    f"numbers. Or use {REMEDY}."
 )
 
 
@@ -61,15 +62,19 @@ class Rounds:
         self._session, self._transport, self._acting_as = session, transport, acting_as
         self._mirror, self._older = Mirror(session.local), OlderTensors()
         self._buffers = BlockBuffers(session.local.model_blocks)
+        self.unsent = Unsent(session.local)
+        self._snapshot: Snapshot | None = None
+        self._by_steps: set[tuple[int, Any]] = set()  # What this rank's last steps have changed.
         self._stand_ins: dict[int, tuple[dict[Any, Any], list[Callable[[], object]]]] = {}
 
     @phase(Phase.SHARE_BATCH)
     def begin(self, snapshot: Snapshot, steps: Sequence[Any], *, is_step: bool = True) -> Round:
         """Collective. `steps` has the arguments of each step that this rank wants run."""
         local, mirror = self._session.local, self._mirror
-        snapshot.refresh()
-        own = list(steps), mirror.changes(snapshot), rng.host_state(), rng.torch_states(local.device)
-        offers, updates, *draws = zip(*all_gather(self._transport, own, local.device), strict=True)
+        report = self._refresh(snapshot)
+        own = list(steps), report, mirror.changes(snapshot), rng.host_state(), rng.torch_states(local.device)
+        offers, reports, updates, *draws = zip(*all_gather(self._transport, own, local.device), strict=True)
+        self.unsent.take(reports)
         mirror.take(list(updates))
         if self.syncs_buffers and is_step and any(offers):
             mirror.broadcast_buffers()
@@ -84,9 +89,19 @@ class Rounds:
             lanes.append(Lane(rank, setting, overlay, mirror.mirrored(rank), Draws(*states)))
         return Round(list(offers), lanes, setting, self._session)
 
+    def _refresh(self, snapshot: Snapshot) -> Report:
+        """A new snapshot does not know what has changed since the last round. The old one does."""
+        old, self._snapshot = self._snapshot or snapshot, snapshot
+        changes = [change for change in old.refresh() if change.identity not in self._by_steps]
+        report = self.unsent.report(itertools.filterfalse(self._mirror.sends, changes), snapshot)
+        if old is not snapshot:
+            snapshot.refresh()
+            self.unsent.forget()
+        return report
+
     def keep(self, current: Round, context: Callable[[], Any], *, updates: bool) -> None:
         """Make this rank's steps count. `updates` says that an optimizer step follows."""
-        current.commit(context)
+        self._by_steps = {change.identity for change in current.commit(context)}
         self._mirror.settle()
         self.syncs_buffers = updates or (self.syncs_buffers and not any(current.offers))
         if not self.syncs_buffers:
@@ -193,7 +208,9 @@ class Round:
         """Those that this rank's steps have made."""
         return [*self._own.changes, *self._setting.snapshot.changes()]
 
-    def commit(self, context: Callable[[], Any]) -> None:
+    def commit(self, context: Callable[[], Any]) -> list[Change]:
+        """Returns what this rank's steps have set."""
+        changes = self._own.changes
         self._own.check_reads()
         self._own.install()
         for lane in self._lanes:
@@ -201,3 +218,4 @@ class Round:
         for method, (args, kwargs) in (call for watcher in self._watchers for call in watcher.metric_calls):
             with context():
                 method(*args, **kwargs)
+        return changes

@@ -54,7 +54,12 @@ class PerRank:
         draws = rng.host_state()
         self._engine.share_batch(None, DataPosition(loop, 0, False))
         rng.set_host_state(draws)
-        return self.rounds.begin(self.snapshot, steps)
+        current = self.rounds.begin(self.snapshot, steps)
+        if traced := self.rounds.unsent.blocks:
+            self._engine.model.evaluation.trace(traced)
+            if traced != self._engine.watched_blocks:
+                self._engine.watch_blocks(traced)
+        return current
 
     def train(self, arguments: tuple[Any, ...], settings: BatchSettings) -> Batch:
         host, engine = self._host, self._engine

@@ -528,6 +528,36 @@ class WritingOnRankZero(Noting):
         return super().loss(batch)
 
 
+SETTINGS = {"factor": 1.0}
+
+
+class Configured(nn.Linear):
+    def __init__(self, width):
+        super().__init__(width, width)
+        self.activation, self.masks = torch.tanh, [torch.ones(width)]
+
+    def forward(self, x):
+        return self.activation(super().forward(x)) * self.masks[0] * SETTINGS["factor"]
+
+
+class Configuring(Noting):
+    """After the first step, a hook changes what blocks use. The ranks differ if `apart` names it."""
+
+    def __init__(self, apart=None):
+        super().__init__(layer=Configured)
+        self.apart, SETTINGS["factor"] = apart, 1.0
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        odd = {self.apart: self.global_rank}
+        SETTINGS["factor"] = 0.9 + odd.get("global", 0)
+        self.layers[0].activation = [torch.sin, torch.cos][odd.get("function", 0)]
+        self.layers[0].masks[0] = torch.full((8,), 0.5 + odd.get("list", 0))
+
+
+def test_hooks_may_change_blocks_alike_on_all_ranks():
+    launch(2, like_ddp, Configuring, max_epochs=1)
+
+
 class ReadingGradients(Noting):
     """Under DDP, each rank has a gradient of its own until the window's last batch."""
 
@@ -568,6 +598,9 @@ def fit_ours(make):
         (Iterating, "reads from `self.extra`"),
         (WatchingBackward, "`self.notes` is changed in the backward pass"),
         (WritingOnRankZero, "needs what only rank 0 has"),
+        (partial(Configuring, "global"), "Put what differs between the ranks"),
+        (partial(Configuring, "function"), "Put what differs between the ranks"),
+        (partial(Configuring, "list"), "that differs between the ranks"),
         (synchronised, "SyncBatchNorm"),
     ],
 )
