@@ -25,6 +25,11 @@ def is_direct(device: torch.device) -> bool:
     return device.type != "cpu" and dist.get_backend() != "gloo"
 
 
+def has_one_queue(device: torch.device) -> bool:
+    """Whether all streams share a hardware queue, so that nothing can be copied from the device while a send waits."""
+    return os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1" and is_direct(device)
+
+
 def backend_timeout(backend: str, timeout: timedelta) -> timedelta:
     """NCCL's watchdog counts from the enqueue and aborts the process. Our waits name the cause, so they end first."""
     return timeout if backend == "gloo" else timeout + _NCCL_MARGIN

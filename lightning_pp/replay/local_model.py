@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_pp.distributed.mesh import has_one_queue
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
 from lightning_pp.replay.refs import RefTable
@@ -23,6 +24,7 @@ class LocalModel:
 
     Attributes:
         serves_rank_zero: Whether it keeps a step's last results, in case code that only rank 0 runs asks for them.
+        sends_all: Whether it sends all that another rank could ask for, since its device might not get to answer.
         serial_reasons: Why micro-batches were found to depend on each other, which a profiled step may not show.
     """
 
@@ -30,7 +32,7 @@ class LocalModel:
         self, model_blocks: ModelBlocks, placement: Placement, rank: int, device: torch.device, serves_rank_zero: bool
     ) -> None:
         self.model_blocks, self.placement, self.rank, self.device = model_blocks, placement, rank, device
-        self.serves_rank_zero = serves_rank_zero
+        self.serves_rank_zero, self.sends_all = serves_rank_zero, has_one_queue(device)
         self.size = max(placement.ranks) + 1
         self.weight_indices = {id(weight.tensor): index for index, weight in enumerate(model_blocks.weights)}
         self.modules = list(model_blocks.model.modules())

@@ -434,20 +434,22 @@ class StepRecorder:
 
     def seal(self) -> StageOutput | None:
         """Make a segment of the stage that has run. Unless the step has ended, returns what the next stage gets."""
-        activations, output = self.activations, None
+        activations, output, everything = self.activations, None, self.local.sends_all
         withheld: dict[int, bool] = {}
         delivered: dict[int, Tensor] = {}
         if self.phase is _ENDED:
             lasting = activations.alive()
             if self.profiler:
                 self.profiler.outlive([ref.number for ref in lasting])
-            delivered = {n: value for n, value in self.last_results.items() if n in self.profile.requested}
+            delivered = {
+                n: value for n, value in self.last_results.items() if everything or n in self.profile.requested
+            }
             for ref in lasting:
                 here = ref.stage == activations.stage or activations.resolve(ref, required=False)
                 if here and (tensor := ref()) is not None and not is_dispatch_subclass(tensor):
                     delivered[ref.number] = values_of(tensor)
         else:
-            output, withheld = activations.leave(lambda number: self.profile.wanted(number, self._stop_position))
+            output, withheld = activations.leave(lambda n: everything or self.profile.wanted(n, self._stop_position))
             self.last_results = {}
             self._check_progress()
         number, spoiled = self.cursor.next_number, list(activations.spoiled)

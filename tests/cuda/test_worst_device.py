@@ -3,6 +3,9 @@
 That is the worst that CUDA may do: one hardware queue, and a synchronisation after every call.
 """
 
+import io
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +13,7 @@ import torch.nn.functional as F
 import torchmetrics
 from torch import nn
 
+from lightning_pp.distributed.requests import Requests
 from tests.fake_cuda import nccl
 from tests.fake_cuda.harness import launch_cuda
 from tests.utils.cuda_training import (
@@ -183,6 +187,28 @@ def peek():
 
 def test_a_hook_reads_a_weight_on_rank_zero_before_a_barrier_or_a_broadcast():
     on_the_worst_device(2, peek)
+
+
+class Changing(Stack):
+    """Later steps need what the first did not: an early tensor on the last stage, and a late one on rank 0 alone."""
+
+    def training_step(self, batch, batch_idx):
+        x = (early := self.first(batch[0])) * 2
+        for layer in self.layers:
+            x = layer(x)
+        loss = F.mse_loss(self.head(x + early if batch_idx == 1 else x), batch[1])
+        if batch_idx == 2 and self.global_rank == 0:
+            print(loss.item(), file=io.StringIO())
+        return loss
+
+
+def never_asking():
+    with mock.patch.object(Requests, "fetch", side_effect=AssertionError("a rank was asked for a tensor")):
+        cuda_parity(Changing, regression(3), {"pipeline_parallel_size": dist.get_world_size(), "num_microbatches": 4})
+
+
+def test_a_stage_gets_a_tensor_that_the_first_step_did_not_need():
+    on_the_worst_device(3, never_asking)
 
 
 class Reporting(Stack):

@@ -62,6 +62,8 @@ def _call_on_gpu(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 def _call(function: Callable[..., Any], worst: bool, /, *args: Any, **kwargs: Any) -> Any:
     nccl.worst_device = worst
+    if worst:  # The launch puts the environment back.
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     nccl.log.clear()
     nccl.timed_waits.clear()
     result = function(*args, **kwargs)

@@ -99,6 +99,13 @@ def test_optimizers(model):
     assert compat.is_mock(model, compat.create_optimizers(model)[0][0])
 
 
+def test_only_lightnings_wrapper_is_taken_off_an_optimizer(model, package):
+    optimizer = model.configure_optimizers()
+    optimizer.optimizer = model.configure_optimizers()
+    assert compat.plain_optimizer(optimizer) is optimizer
+    assert compat.plain_optimizer(package.core.optimizer.LightningOptimizer(optimizer.optimizer)) is optimizer.optimizer
+
+
 def test_the_hooks_before_an_optimizer_step(model):
     model.trainer, calls = make_trainer(model), mock.Mock()
     model.trainer.strategy.connect(model)
