@@ -42,7 +42,7 @@ from lightning_pp.sharding.param_shard import ParamShard, StateReader
 from lightning_pp.sharding.pending_gathers import PendingGathers
 from lightning_pp.sharding.probe import Needs
 from lightning_pp.sharding.reducers import Zero1Reducer
-from lightning_pp.sharding.refusals import check_needs
+from lightning_pp.sharding.refusals import Switches, check_needs
 from lightning_pp.sharding.state import ShardedState
 from lightning_pp.sharding.state_entry import StateEntry
 from lightning_pp.sharding.update import Updater
@@ -125,7 +125,7 @@ class ShardedOptimizer:
         self._gathers.wait()
         check_optimizer(optimizer, self._config)
         hides = check_needs(optimizer, self._config, self._mesh) not in (Needs.ITS_POSITION, Needs.ALL_PARAMETERS)
-        self.optimizer = optimizer
+        self.optimizer, self._switches = optimizer, Switches(optimizer, self._config, self._mesh)
         self._registry.use(optimizer)
         self._registry.refresh({} if masters is None else masters)
         self._updater = Updater(optimizer, self._weights, self._gradients, self._collectives, hides_others=hides)
@@ -359,6 +359,7 @@ class ShardedOptimizer:
                     if (result := hook(optimizer, args, kwargs)) is not None:
                         args, kwargs = result
         self.hide()
+        self._switches.check()
         guard = overlap and not self._updater.post_hooks() and self._gathers.can_guard(buckets)
         guard = guard and not any(map(self._weights.has_views, buckets))  # Asked now, as the gathers make views.
         with _untracked():
@@ -366,6 +367,7 @@ class ShardedOptimizer:
             with self._optimizer_state.for_update(self._gets_state):
                 gathers = self._updater.update(args[1:], kwargs)
             self._gathers.expect(gathers, guard=guard)
+        self._switches.accept()
         self._gradients.forget_norms()
         self.zero()
         if hooks := self._updater.post_hooks():

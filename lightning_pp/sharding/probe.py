@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import enum
+import io
 import random
 import warnings
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from torch.optim import Optimizer
 
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.sharding.closure import closure_argument
+from lightning_pp.sharding.counters import counts, skip_steps
 from lightning_pp.sharding.groups import Groups, hooks_muted, listed, nested, state_tables
 from lightning_pp.sharding.state_entry import SavedEntry, StateEntry
 from lightning_pp.tensors import swap
@@ -33,6 +35,8 @@ _SIDE = 6  # Of a tiny parameter.
 # Of the gradients, step by step. Clipping shows only with large ones, and an estimate of the step size takes a while.
 _SCALES = (1e-2, 1e-2, 1e-2, 1.0, 1e3, 1e-4, 1.0)
 _NON_FINITE = (torch.nan, torch.inf)  # One further step for each.
+# A second, shorter run skips ahead after its first steps, to just before a step that most periods divide.
+_EARLY_STEPS, _LATE_STEP = 2, 120_000
 _OBJECT_DEPTH = 3
 _TOLERANCE = 1e-3
 
@@ -47,10 +51,13 @@ class Needs(enum.IntEnum):
     UNKNOWN = enum.auto()  # The optimizer fails on tiny parameters.
     ITS_POSITION = enum.auto()  # The other parameters must be in the groups, though without gradients.
     ALL_DRAWS = enum.auto()  # Its random numbers depend on how many were drawn for the other parameters.
+    ALL_WEIGHTS = enum.auto()  # It keeps something that it computes from the weights that other ranks are updating.
     ALL_PARAMETERS = enum.auto()
+    OUTSIDE_STATE = enum.auto()  # Its step changes something that the trial cannot put back.
 
 
-def find_needs(optimizer: Optimizer, device: torch.device) -> Needs:
+def find_needs(optimizer: Optimizer, device: torch.device, *, sharded: bool = False) -> Needs:
+    """If it is `sharded`, the weights that a rank does not update are there, but out of date."""
     tensors = list(listed(optimizer).values())
     with (
         torch.inference_mode(False),
@@ -62,12 +69,13 @@ def find_needs(optimizer: Optimizer, device: torch.device) -> Needs:
         warnings.simplefilter("ignore")
         for tensor in tensors:
             stack.enter_context(_tiny(tensor, device))
-        return _Trial(optimizer, tensors, device).needs()
+        return _Trial(optimizer, tensors, device).needs(sharded)
 
 
 class _Trial:
     def __init__(self, optimizer: Optimizer, tensors: list[Tensor], device: torch.device) -> None:
         self._optimizer, self._tensors, self._device = optimizer, tensors, device
+        self._keeps_nan = False  # After the last run's first step, in an attribute.
         generator = torch.Generator().manual_seed(0)
 
         def draw(shape: Sequence[int]) -> Tensor:
@@ -85,20 +93,23 @@ class _Trial:
         for step, (value, index) in enumerate(zip(_NON_FINITE, self._trained, strict=False), len(_SCALES)):
             self._gradients[step][index].view(-1)[0] = value
 
-    def needs(self) -> Needs:
+    def needs(self, sharded: bool) -> Needs:
         trained, before = self._trained, rng.torch_states(self._device)
-        together = self._run(trained, hide=False)
+        together, kept_nan = self._run(trained, hide=False), self._keeps_nan
         if len(together) < len(_SCALES):
             return Needs.UNKNOWN
+        late = self._run(trained, hide=False, late=True)
         if rng.torch_states(self._device) != before:
             return Needs.ALL_DRAWS
         parts = [trained[::2], trained[1::2], random.Random(0).sample(trained, len(trained) // 2)]
         for needs, hide in ((Needs.ITSELF, True), (Needs.ITS_POSITION, False)):
-            if all(_agree(together, self._run(part, hide=hide), part) for part in parts if part):
-                return needs
-        return Needs.ALL_PARAMETERS
+            agrees = all(_agree(together, self._run(part, hide=hide), part) for part in parts if part)
+            if agrees and _agree(late, self._run(parts[0], hide=hide, late=True), parts[0]):
+                return Needs.ALL_WEIGHTS if sharded and self._keeps_nan and not kept_nan else needs
+        repeats = _agree(together, self._run(trained, hide=False), trained)
+        return Needs.ALL_PARAMETERS if repeats else Needs.OUTSIDE_STATE
 
-    def _run(self, part: list[int], *, hide: bool) -> Trace:
+    def _run(self, part: list[int], *, hide: bool, late: bool = False) -> Trace:
         """Train the parameters in `part` as a rank would that has only those. The trace ends at an exception."""
         optimizer, tensors, trace = self._optimizer, self._tensors, []
         own, absent = [tensors[index] for index in part], set(self._trained) - set(part)
@@ -110,11 +121,16 @@ class _Trial:
                 hooks_muted(optimizer),
                 Groups(optimizer).only(own) if hide else contextlib.nullcontext(),
             ):
-                for gradients in self._gradients:
+                for step, gradients in enumerate(self._gradients[: len(_SCALES)] if late else self._gradients, 1):
+                    before = counts(optimizer) if late and step == _EARLY_STEPS else None
                     for index, tensor in zip(part, own, strict=True):
                         tensor.grad = gradients[index].to(self._device, tensor.dtype, copy=True)
                     optimizer.step(**closure_argument(optimizer, own, lambda: torch.ones((), device=self._device)))
                     trace.append(self._observe())
+                    if step == 1:
+                        self._keeps_nan = self._finds_nan()
+                    if before is not None:  # The largest gradients come at the late step itself.
+                        skip_steps(optimizer, before, _LATE_STEP - 1 - _SCALES.index(max(_SCALES)))
         except UnsupportedError:
             raise
         except Exception as error:
@@ -123,6 +139,13 @@ class _Trial:
             for tensor in own:
                 tensor.grad = None
         return trace
+
+    def _finds_nan(self) -> bool:
+        """The weights that a run leaves out are NaN, and so is whatever is computed from them."""
+        weights, optimizers = {tensor.untyped_storage().data_ptr() for tensor in self._tensors}, nested(self._optimizer)
+        kept = tensors_in([list(vars(each).values()) for each in optimizers])
+        plain = (tensor for tensor in kept if type(tensor) is Tensor and tensor.layout == torch.strided)
+        return any(tensor.untyped_storage().data_ptr() not in weights and tensor.isnan().any() for tensor in plain)
 
     def _observe(self) -> list[list[Tensor]]:
         tables = [table.state for table in state_tables(self._optimizer)]
@@ -231,8 +254,8 @@ def _shrunk(value: Any, memo: dict[int, Any], device: torch.device, depth: int) 
     else:
         try:
             twin = memo[id(value)] = copy.copy(value)
-        except Exception:  # Such as a file or a process group.
-            return value
+        except Exception:  # Such as a file or a process group. What the trial took from a generator would be gone.
+            return None if isinstance(value, Iterator) and not isinstance(value, io.IOBase) else value
         if twin is not value and isinstance(fields := getattr(twin, "__dict__", None), dict):
             twin.__dict__ = {name: _shrunk(item, memo, device, depth - 1) for name, item in fields.items()}
     memo[id(value)] = twin

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 
 import torch
@@ -12,8 +13,10 @@ from lightning_pp.distributed.collectives import all_reduce_max
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.sharding.config import ShardingConfig, is_elementwise
-from lightning_pp.sharding.groups import listed
+from lightning_pp.sharding.groups import listed, nested
 from lightning_pp.sharding.probe import Needs, find_needs
+
+_REMEDY = "`pipeline_parallel_size=1, sharding_stage=0`, where each rank has all parameters"
 
 
 def check_needs(optimizer: Optimizer, config: ShardingConfig, mesh: Mesh) -> Needs:
@@ -22,27 +25,73 @@ def check_needs(optimizer: Optimizer, config: ShardingConfig, mesh: Mesh) -> Nee
         return Needs.ITSELF
     if mesh.pipeline_size == mesh.shard_count == 1:
         return Needs.ALL_PARAMETERS
-    found = find_needs(optimizer, torch.device("cpu") if config.offload_optimizer else mesh.device)
-    needs, name = Needs(int(all_reduce_max([found], mesh.world_host)[0])), type(optimizer).__name__
-    remedy = "`pipeline_parallel_size=1, sharding_stage=0`, where each rank has all parameters"
-    if needs is Needs.ALL_PARAMETERS:
-        raise UnsupportedError(
-            f"{name}'s update of one parameter depends on the others, as with a global norm, a shared step size or "
-            f"skipping on NaN, but a rank has only some of them. Use {remedy}, or turn that feature off. For clipping, "
-            "the Trainer's `gradient_clip_val` works."
-        )
-    if needs is Needs.ALL_DRAWS and config.sharding_layout != "parameter":
-        raise UnsupportedError(
-            f"{name} draws random numbers, and a rank that has only some parameters would draw others. Use {remedy}. "
-            "If other draws will do and it updates each parameter on its own, say so by `sharding_layout='parameter'`."
-        )
+    needs = Needs(int(all_reduce_max([_find(optimizer, config, mesh)], mesh.world_host)[0]))
+    _refuse(type(optimizer).__name__, needs, config)
     if needs is Needs.UNKNOWN and mesh.rank == 0:
         warnings.warn(
-            f"{name} cannot be tried on tiny parameters, so it is taken to update each parameter on its own. If it "
-            f"looks across them, as for a global norm, the result is wrong unless you use {remedy}.",
+            f"{type(optimizer).__name__} cannot be tried on tiny parameters, so it is taken to update each parameter "
+            f"on its own. If it looks across them, as for a global norm, the result is wrong unless you use {_REMEDY}.",
             stacklevel=1,
         )
     return needs
+
+
+class Switches:
+    """Tries the optimizer again when the user has turned one of its settings on or off. Needs no communication."""
+
+    def __init__(self, optimizer: Optimizer, config: ShardingConfig, mesh: Mesh) -> None:
+        self._optimizer, self._config, self._mesh = optimizer, config, mesh
+        self._is_exempt = is_elementwise(optimizer) or mesh.pipeline_size == mesh.shard_count == 1
+        self._accepted: set[frozenset[tuple[int, str]]] = set()
+        self.accept()
+
+    def accept(self) -> None:
+        """After an update: what the optimizer sets by itself was part of its trial."""
+        if not self._is_exempt:
+            self._accepted.add(self._turned_on())
+
+    def check(self) -> None:
+        if not self._is_exempt and self._turned_on() not in self._accepted:
+            _refuse(type(self._optimizer).__name__, _find(self._optimizer, self._config, self._mesh), self._config)
+            self.accept()
+
+    def _turned_on(self) -> frozenset[tuple[int, str]]:
+        tables = [table for each in nested(self._optimizer) for table in (vars(each), *each.param_groups)]
+        return frozenset(
+            (number, key)
+            for number, table in enumerate(tables)
+            for key, value in table.items()
+            if type(value) in (bool, int, float) and 0 < abs(value) < math.inf and key != "lr" and key[:1] != "_"
+        )
+
+
+def _find(optimizer: Optimizer, config: ShardingConfig, mesh: Mesh) -> Needs:
+    device = torch.device("cpu") if config.offload_optimizer else mesh.device
+    return find_needs(optimizer, device, sharded=mesh.shard_count > 1)
+
+
+def _refuse(name: str, needs: Needs, config: ShardingConfig) -> None:
+    if needs is Needs.OUTSIDE_STATE:
+        raise UnsupportedError(
+            f"{name}'s step changes state outside the optimizer, such as a global counter, so it cannot be tried for "
+            f"whether it looks across parameters. Keep that state in an attribute of the optimizer, or use {_REMEDY}."
+        )
+    if needs is Needs.ALL_WEIGHTS:
+        raise UnsupportedError(
+            f"{name}'s step computes something from all weights, such as an average, but other ranks are still "
+            f"updating some of them. Keep that in `self.state[parameter]`, compute it in a hook, or use {_REMEDY}."
+        )
+    if needs is Needs.ALL_PARAMETERS:
+        raise UnsupportedError(
+            f"{name}'s update of one parameter depends on the others, as with a global norm, a shared step size or "
+            f"skipping on NaN, but a rank has only some of them. Use {_REMEDY}, or turn that feature off. For "
+            "clipping, the Trainer's `gradient_clip_val` works."
+        )
+    if needs is Needs.ALL_DRAWS and config.sharding_layout != "parameter":
+        raise UnsupportedError(
+            f"{name} draws random numbers, and a rank that has only some parameters would draw others. Use {_REMEDY}."
+            " If other draws will do and it updates each parameter on its own, say so by `sharding_layout='parameter'`."
+        )
 
 
 def check_parameters(model: nn.Module, optimizer: Optimizer) -> None:

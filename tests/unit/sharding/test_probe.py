@@ -85,6 +85,59 @@ def test_a_step_that_is_wrapped_on_the_instance_is_tried():
     assert not optimizer.state[model.weight]["sum"].any()
 
 
+class Late(optim.Adam):
+    def __init__(self, parameters, is_due):
+        super().__init__(parameters)
+        self.is_due, self.count = is_due, 0
+
+    def step(self, closure=None):
+        self.count += 1
+        trained = [parameter for parameter in self.param_groups[0]["params"] if parameter.grad is not None]
+        if self.is_due(self, self.state[trained[0]]):
+            nn.utils.clip_grad_norm_(trained, 1.0)
+        super().step()
+
+
+LATE = {
+    "after a warm-up": (lambda optimizer, state: optimizer.count > 100, Needs.ALL_PARAMETERS),
+    "by its state": (lambda optimizer, state: state.get("step", 0) > 5000, Needs.ALL_PARAMETERS),
+    "now and then": (lambda optimizer, state: optimizer.count % 1000 == 0, Needs.ALL_PARAMETERS),
+    "never": (lambda optimizer, state: False, Needs.ITSELF),
+}
+
+
+@pytest.mark.parametrize("name", LATE)
+def test_a_coupling_that_begins_late(name):
+    is_due, expected = LATE[name]
+    assert find_needs(Late(nn.Linear(8, 8).parameters(), is_due), CPU) is expected
+
+
+class Averaging(optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.pairs = [(parameter.detach().clone(), parameter) for parameter in self.param_groups[0]["params"]]
+
+    def step(self, closure=None):
+        super().step()
+        for average, parameter in self.pairs:
+            average.lerp_(parameter.detach(), 0.5)
+
+
+@pytest.mark.parametrize(("sharded", "expected"), [(False, Needs.ITSELF), (True, Needs.ALL_WEIGHTS)])
+def test_an_average_of_all_weights(sharded, expected):
+    assert find_needs(Averaging(nn.Linear(8, 8).parameters()), CPU, sharded=sharded) is expected
+
+
+def test_state_that_the_trial_cannot_put_back():
+    parameters, outside = list(nn.Linear(8, 8).parameters()), []
+    counting = Ruled(parameters, lambda *_: outside.append(1) or len(outside))
+    assert find_needs(counting, CPU) is Needs.OUTSIDE_STATE
+    scheduled = Ruled(parameters, lambda optimizer, *_: next(optimizer.rates))
+    scheduled.rates = (rate for rate in range(1, 1000))
+    assert find_needs(scheduled, CPU) is Needs.UNKNOWN
+    assert next(scheduled.rates) == 1
+
+
 class SharpnessAware(optim.SGD):
     def step(self, closure=None):
         closure()
