@@ -17,6 +17,7 @@ from lightning_pp.replay.refs import QUERIES
 from lightning_pp.replay.session import SETTINGS
 from lightning_pp.replay.signature import name_of
 from lightning_pp.replay.wrappers import Wrapper
+from lightning_pp.tensors.storageless import is_same_everywhere
 from lightning_pp.utils.torch_compat import (
     call_attribute,
     function_mode_at,
@@ -49,6 +50,8 @@ class Solo(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if types and is_same_everywhere(types):
+            return func(*args, **kwargs)
         if self.watcher is None or func in QUERIES or (name := name_of(func)).startswith(SETTINGS):
             return func(*args, **kwargs)
         return self.watcher.call(name, func, args, kwargs, lambda _, function, args, kwargs: function(*args, **kwargs))

@@ -24,8 +24,9 @@ from lightning_pp.replay.refs import EVERYWHERE, QUERIES, RemoteTensor
 from lightning_pp.replay.run import MicrobatchRun
 from lightning_pp.replay.signature import FUNCTIONAL_COLLECTIVE, name_of
 from lightning_pp.replay.watcher import Watcher
-from lightning_pp.tensors.storageless import call_plainly
+from lightning_pp.tensors.storageless import call_plainly, is_same_everywhere
 from lightning_pp.utils.rng import PrivateDraws
+from lightning_pp.utils.trees import map_leaves
 
 # Every rank makes these calls for itself: they set the thread's state, and no tensor depends on them.
 SETTINGS = ("_set_grad_enabled", "device", "_record_function")
@@ -163,10 +164,19 @@ class _Mode(TorchFunctionMode):
         super().__init__()
         self._session = session
 
+    def _as_number(self, tensor: Tensor) -> Any:
+        """A factor that the step has computed, as in clipping, may be on another rank. Its value goes on the tape."""
+        if is_same_everywhere((type(tensor),)) or call_plainly(Tensor.numel, (tensor,), {}) != 1:
+            return tensor
+        return self.__torch_function__(Tensor.item, (), (tensor,))
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         step = self._session.current
         kwargs = kwargs or {}
         if step is None or step.paused:
+            return func(*args, **kwargs)
+        if types and is_same_everywhere(types):
+            args, kwargs = map_leaves((args, kwargs), Tensor, self._as_number)
             return func(*args, **kwargs)
         if func in QUERIES:
             if step.profiler and args:

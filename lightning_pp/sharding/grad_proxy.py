@@ -143,6 +143,7 @@ class GradProxy(DividedTensor):
     """Answers norms and tests for finiteness from its summary, and passes changes by scalars on to the shards."""
 
     source: GradSummary
+    _pp_same_everywhere = True
 
     @staticmethod
     def __new__(cls, summary: GradSummary, like: Tensor, device: torch.device) -> GradProxy:

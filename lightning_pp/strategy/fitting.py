@@ -40,7 +40,7 @@ class Fitting:
         self._ahead: deque[tuple[Any, Batch]] = deque()  # Batches that have run before Lightning came to them.
         self._arrived: Batch | None = None
         self._position: tuple[int, int] | None = None
-        self._per_rank = per_rank
+        self._per_rank, self._gradients = per_rank, host.gradients
         self._reported = self._told_whole = False
         self.cutting = Cutting(host)
         self.overlap = Overlap(trainer, host)
@@ -101,13 +101,19 @@ class Fitting:
             return own
         if index % accumulation == 0:  # DDP sends none while it accumulates.
             engine.broadcast_buffers()
-        if not cutting.train(work, count, settings) and not self.overlap.train(work, settings):
-            self._ahead.clear()
-            self.overlap.train(work[:1], settings._replace(last=not lightning_compat.accumulating(trainer)))
+        with self._earlier_gradients(known=not later):
+            if not cutting.train(work, count, settings) and not self.overlap.train(work, settings):
+                self._ahead.clear()
+                self.overlap.train(work[:1], settings._replace(last=not lightning_compat.accumulating(trainer)))
         work[0].logs.extend(self._logs.take_from_backward(work[0].parts))
         if not cutting.undecided:
             self._report(work[0])
         return work[0]
+
+    def _earlier_gradients(self, *, known: bool) -> contextlib.AbstractContextManager[None]:
+        if (earlier := self.precision.for_step) is None:
+            return contextlib.nullcontext()
+        return self._gradients.batch(self._model.module, earlier[0] if known else None, spent=known and earlier[1])
 
     def _report(self, batch: Batch) -> None:
         """After the first batch, and again if batches stay whole from a later one on."""

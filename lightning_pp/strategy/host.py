@@ -21,6 +21,7 @@ from lightning_pp.microbatch.watching import Watcher
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.logs import LogCall, LogCollector, logged_values
 from lightning_pp.strategy.pre_backward import with_pre_backward
+from lightning_pp.strategy.step_gradients import StepGradients
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils.patching import Patch
 from lightning_pp.utils.profiling import Phase, phase
@@ -39,6 +40,7 @@ class StepHost:
     def __init__(self, trainer: Any, engine: Engine, logs: LogCollector) -> None:
         self.engine, self.logs, self.device = engine, logs, engine.mesh.device
         self.asked: set[str] = set()
+        self.gradients = StepGradients()
         self._used_logger = False
         self.has_pipeline, self.leads = engine.mesh.pipeline_size > 1, engine.mesh.pipeline_rank == 0
         self._trainer, self._model = trainer, engine.model
@@ -57,7 +59,9 @@ class StepHost:
         return self.logs.into(calls, self._step, batch, *arguments)
 
     def _step(self, *arguments: Any) -> Any:
-        return with_pre_backward(self._trainer, self._model.module.training_step(*arguments))  # type: ignore[operator]
+        with self.gradients.step():
+            output = self._model.module.training_step(*arguments)  # type: ignore[operator]
+        return with_pre_backward(self._trainer, output)
 
     def snapshot(self, *, thorough: bool) -> Snapshot:
         trainer, package = self._trainer, self._package

@@ -20,6 +20,7 @@ from lightning_pp.sharding.grad_views import GradView, Norms, SpentGradView
 from lightning_pp.sharding.loss_scaler import LossScaler
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.pre_backward import InheritedPreBackward
+from lightning_pp.strategy.step_gradients import step_reads_gradients
 from lightning_pp.utils.loss import loss_of
 from lightning_pp.utils.patching import Patch, Patches
 from lightning_pp.utils.profiling import logger
@@ -48,11 +49,14 @@ class PrecisionSteps:
         self._pre_backward = InheritedPreBackward(self._plugin, self._patches)
         # Showing gradients to a hook may need all ranks, and a callback may be on one alone.
         flags = [lightning_compat.anyone_overrides(trainer, hook) for hook in _HOOKS]
-        *flags, self._norms_between = any_rank([*flags, _looks_between_batches(trainer)], engine.mesh.world_host)
+        flags += [_looks_between_batches(trainer), step_reads_gradients(trainer.lightning_module)]
+        *flags, self._norms_between, self._norms_in_step = any_rank(flags, engine.mesh.world_host)
         self._hooks = set(compress(_HOOKS, flags))
         self._earlier: tuple[Norms | None, bool] | None = None  # From before the batch, and whether they are spent.
         self._earlier_view: GradView | None = None
+        self.for_step: tuple[Norms | None, bool] | None = None  # The same, if the step reads them.
         self._followed: list[Any] | None = None  # The scaler's state when it was last set.
+        self._updated = False  # With the last batch's gradients.
         engine.take_up(trainer.optimizers[0])
 
     def close(self) -> None:
@@ -77,7 +81,7 @@ class PrecisionSteps:
 
     def note(self, output: Any) -> None:
         """After a batch's passes, and before Lightning would begin them."""
-        self._loss = loss_of(output)
+        self._loss, self._updated = loss_of(output), False
         earlier, self._earlier = self._earlier, None
         if earlier is not None and self._model.optimizer is not None:
             self._earlier_view = self._model.optimizer.show_earlier(earlier[0], spent=earlier[1])
@@ -100,6 +104,11 @@ class PrecisionSteps:
     def step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         result = closure()
         engine = self._engine
+        if self._updated:
+            raise UnsupportedError(
+                "`optimizer.step` was called again with no new batch, but gradients serve one update here. Call it "
+                "once for each closure in `optimizer_step`, and not in other hooks."
+            )
         if engine.phase is GradientPhase.EMPTY:
             return result
         self._reduce()
@@ -112,6 +121,7 @@ class PrecisionSteps:
         hooks_follow = lightning_compat.hooks_follow_update(self._trainer)
         if not (overflow := engine.overflow):
             engine.optimizer_step(engine.mesh.shard_count > 1 and not hooks_follow, closure=lambda: result, **kwargs)
+            self._updated = True
         if self.scale is not None:
             self.scale.update(overflow)
             if self._scaler is not None:
@@ -163,11 +173,14 @@ class PrecisionSteps:
         self._hide()
         sharded, phase = self._model.optimizer, self._engine.phase
         hooks = _BEFORE_BACKWARD[:2] if window_start else _BEFORE_BACKWARD[2:]
-        if sharded is not None and not self._hooks.isdisjoint(hooks):
+        for_hooks = not self._hooks.isdisjoint(hooks)
+        self.for_step = ({}, window_start) if self._norms_in_step else None
+        if sharded is not None and (for_hooks or self._norms_in_step):
             if phase is GradientPhase.ACCUMULATING:
                 self._model.return_tied_gradients()
             summed = phase is GradientPhase.ACCUMULATING and self._model.dims.lanes > 1  # DDP has each rank's own.
-            self._earlier = None if summed else sharded.norms(), window_start
+            earlier = None if summed else sharded.norms(), window_start
+            self._earlier, self.for_step = earlier if for_hooks else None, earlier if self._norms_in_step else None
 
     def _check_zeroed(self) -> None:
         view = self._earlier_view

@@ -47,3 +47,8 @@ class StoragelessTensor(Tensor):
     @classmethod
     def first_in(cls, args: Args, kwargs: Kwargs | None) -> Self:
         return leaves((args, kwargs), cls)[0]
+
+
+def is_same_everywhere(types: Types) -> bool:
+    """Whether a call is on a tensor for which each rank has the answer by itself, so that a step need not record it."""
+    return any(hasattr(kind, "_pp_same_everywhere") for kind in types)

@@ -32,6 +32,7 @@ class Patch(enum.Enum):
     METRIC_CALLS = enum.auto()
     METRIC_SYNC = enum.auto()
     GRADIENT_CLIPPING = enum.auto()
+    GRADIENT_READS = enum.auto()
     PRE_BACKWARD = enum.auto()
     FINETUNING = enum.auto()
     LOADER_STATES = enum.auto()

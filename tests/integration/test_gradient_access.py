@@ -9,6 +9,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 from tests.utils.harness import launch
 from tests.utils.like_stock import PIPELINE, SHARDED, UNSHARDED, Noting, like_stock, refused, train
+from tests.utils.models import Stack
 
 pytestmark = pytest.mark.usefixtures("shared_workers")
 
@@ -147,3 +148,40 @@ def rooted():
 def test_a_plugins_own_pre_backward_shapes_the_gradients():
     check = partial(like_stock, plugins=rooted, accumulate_grad_batches=2)
     launch(2, check, NotesLosses, {"pipeline_parallel_size": 2}, SHARDED, limit=60)
+
+
+class Plain(Noting):
+    forward, configure_optimizers = Stack.forward, Stack.configure_optimizers
+
+
+class ZeroesInTheStep(Plain):
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        return super().training_step(batch, batch_idx)
+
+
+class ReadsInTheStep(Plain):
+    def total(self):
+        return float(sum(p.grad.data.norm().item() ** 2 for p in self.parameters() if p.grad is not None))
+
+    def training_step(self, batch, batch_idx):
+        self.log("total", self.total())
+        return super().training_step(batch, batch_idx)
+
+    def on_train_batch_end(self, *_):
+        self.note(self.trainer.callback_metrics["total"])
+
+
+class ClipsInTheStep(ReadsInTheStep):
+    def training_step(self, batch, batch_idx):
+        clip_grad_norm_(self.parameters(), 0.1)
+        return super().training_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize(("make", "accumulate"), [(ZeroesInTheStep, 1), (ReadsInTheStep, 2), (ClipsInTheStep, 1)])
+def test_the_step_finds_the_last_batchs_gradients(make, accumulate):
+    launch(2, like_stock, make, {"pipeline_parallel_size": 2}, SHARDED, accumulate_grad_batches=accumulate, limit=60)
+
+
+def test_a_step_that_zeroes_accumulated_gradients_is_refused():
+    launch(2, refused, ZeroesInTheStep, SHARDED, "while it is being accumulated", accumulate_grad_batches=2, limit=60)

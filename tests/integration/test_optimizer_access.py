@@ -224,3 +224,32 @@ def test_an_optimizer_that_looks_across_parameters_works_where_a_rank_has_all():
 @pytest.mark.parametrize("options", [PIPELINE, SHARDED], ids=["pipeline", "sharded"])
 def test_an_optimizer_that_looks_across_parameters_is_refused_elsewhere(options):
     launch(2, refused, partial(Optimized, Normed), options, "Normed's update.*sharding_stage=0", limit=60)
+
+
+class ClipsOnDemand(optim.SGD):
+    def step(self, closure=None):
+        closure()
+        if limit := self.param_groups[0].get("max_norm"):
+            nn.utils.clip_grad_norm_(self.param_groups[0]["params"], limit)
+        super().step()
+
+
+class TurnsClippingOn(Noting):
+    def configure_optimizers(self):
+        return ClipsOnDemand(self.parameters())
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.trainer.optimizers[0].param_groups[0]["max_norm"] = 0.1 if batch_idx == 2 else None
+
+
+class StepsTwice(Noting):
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        optimizer.step(closure)
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"), [(TurnsClippingOn, "depends on the others"), (StepsTwice, "called again with no new batch")]
+)
+def test_refused_in_mid_run(make, message):
+    launch(2, refused, make, SHARDED, message, limit=60)

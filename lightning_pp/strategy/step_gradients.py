@@ -1,0 +1,104 @@
+"""`.grad` inside `training_step`. Under DDP it still has the last batch's gradient, which the passes overwrite here."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+import threading
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_pp.errors import UnsupportedError
+from lightning_pp.sharding.grad_proxy import GradProxy, GradSummary
+from lightning_pp.sharding.grad_views import GradView, Norms, SpentGradView
+from lightning_pp.utils.patching import Patch, Patches
+from lightning_pp.utils.python_state import is_users_function
+from lightning_pp.utils.source import PACKAGE
+from lightning_pp.utils.torch_compat import DisableTorchFunction
+
+_PLAIN: Any = Tensor.grad
+_REASON = "is read in `training_step`, where only its norms are left, and not even those if batches overlap"
+
+
+def step_reads_gradients(module: nn.Module) -> bool:
+    """Whether the step seems to, itself or in the user's methods and functions that it names."""
+    functions = [inspect.unwrap(inspect.getattr_static(module, name)) for name in ("training_step", "forward")]
+    for function in (function for function in functions if inspect.isfunction(function)):
+        codes = [function.__code__]
+        for code in codes:
+            codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+            for name in code.co_names:
+                if name in ("grad", "zero_grad") or "grad_norm" in name:
+                    return True
+                named = inspect.getattr_static(module, name, None), function.__globals__.get(name)
+                plain = (each.__func__ if type(each) is staticmethod else each for each in named)
+                found = [inspect.unwrap(each) for each in plain if inspect.isfunction(each)]
+                functions += [each for each in found if is_users_function(each) and each not in functions]
+    return False
+
+
+class StepGradients:
+    """Stands in for `Tensor.grad`. Each run of the step finds proxies of its own there. Other code does not."""
+
+    def __init__(self) -> None:
+        self._earlier: dict[int, tuple[str, bool, Tensor | None]] = {}  # A name, whether it has a gradient, its norms.
+        self._view = GradView({}, {})
+        self._shown: dict[int, dict[int, Tensor | None]] = {}  # By thread, and by a parameter's `id`.
+
+    @contextlib.contextmanager
+    def batch(self, module: nn.Module, norms: Norms | None, *, spent: bool) -> Iterator[None]:
+        """Without `norms`, every trainable parameter is taken to have a gradient."""
+        self._view = (SpentGradView if spent else GradView)({}, {}, _REASON)
+        self._earlier = {
+            id(tensor): (name, tensor.requires_grad if norms is None else name in norms, (norms or {}).get(name))
+            for name, tensor in module.named_parameters()
+        }
+        try:
+            with Patches().set(Patch.GRADIENT_READS, Tensor, "grad", self):
+                yield
+        finally:
+            self._earlier = {}
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        self._shown[thread := threading.get_ident()] = {}
+        try:
+            yield
+        finally:
+            del self._shown[thread]
+
+    def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
+        if tensor is None:  # torch looks the descriptor up to hand it to `__torch_function__`.
+            return _PLAIN
+        if (shown := self._shown_to_caller(tensor)) is None:
+            return _PLAIN.__get__(tensor)
+        if id(tensor) not in shown:
+            name, exists, norms = self._earlier[id(tensor)]
+            with DisableTorchFunction():
+                summary = GradSummary(name, self._view, norms)
+                shown[id(tensor)] = GradProxy(summary, tensor, tensor.device) if exists else None
+        return shown[id(tensor)]
+
+    def __set__(self, tensor: Tensor, value: Tensor | None) -> None:
+        if (shown := self._shown_to_caller(tensor)) is None:
+            _PLAIN.__set__(tensor, value)
+            return
+        if not isinstance(self._view, SpentGradView) and self._earlier[id(tensor)][1]:
+            raise UnsupportedError(
+                f"`training_step` zeroes or replaces the gradient of `{self._earlier[id(tensor)][0]}` while it is "
+                "being accumulated. Remove that: Lightning zeroes the gradients itself."
+            )
+        shown[id(tensor)] = value
+
+    def __delete__(self, tensor: Tensor) -> None:
+        _PLAIN.__delete__(tensor)
+
+    def _shown_to_caller(self, tensor: Tensor) -> dict[int, Tensor | None] | None:
+        shown = self._shown.get(threading.get_ident())
+        if shown is None or id(tensor) not in self._earlier or sys._getframe(2).f_code.co_filename.startswith(PACKAGE):
+            return None
+        return shown
