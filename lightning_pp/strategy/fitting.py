@@ -97,7 +97,9 @@ class Fitting:
                 "Move that computation into `training_step`."
             )
         if self._per_rank is not None:
-            self._report(own := self._per_rank.train(args, settings))
+            with self._earlier_gradients(known=True):
+                own = self._per_rank.train(args, settings)
+            self._report(own)
             return own
         if index % accumulation == 0:  # DDP sends none while it accumulates.
             engine.broadcast_buffers()

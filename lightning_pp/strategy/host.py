@@ -59,9 +59,11 @@ class StepHost:
         return self.logs.into(calls, self._step, batch, *arguments)
 
     def _step(self, *arguments: Any) -> Any:
+        return with_pre_backward(self._trainer, self.users_step(*arguments))
+
+    def users_step(self, *arguments: Any) -> Any:
         with self.gradients.step():
-            output = self._model.module.training_step(*arguments)  # type: ignore[operator]
-        return with_pre_backward(self._trainer, output)
+            return self._model.module.training_step(*arguments)  # type: ignore[operator]
 
     def snapshot(self, *, thorough: bool) -> Snapshot:
         trainer, package = self._trainer, self._package

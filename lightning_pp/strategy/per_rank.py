@@ -65,9 +65,9 @@ class PerRank:
         host, engine = self._host, self._engine
         if self.rounds.syncs_buffers:
             engine.broadcast_buffers()
-        current, module = self.begin("training", [arguments]), self._trainer.lightning_module
+        current = self.begin("training", [arguments])
         jobs, logs = current.jobs(), defaultdict[int, list[LogCall]](list)
-        steps = [partial(host.logs.into, logs[job.rank], module.training_step, *job.arguments) for job in jobs]
+        steps = [partial(host.logs.into, logs[job.rank], host.users_step, *job.arguments) for job in jobs]
         microbatches = [Microbatch(step, job.tensors, 1.0, job.watcher) for step, job in zip(steps, jobs, strict=True)]
         with current.running():
             outputs = engine.train_batch(microbatches, settings)

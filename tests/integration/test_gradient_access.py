@@ -8,6 +8,7 @@ from lightning.pytorch.plugins import Precision
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 from tests.utils.harness import launch
+from tests.utils.like_ddp import like_ddp
 from tests.utils.like_stock import PIPELINE, SHARDED, UNSHARDED, Noting, like_stock, refused, train
 from tests.utils.models import Stack
 
@@ -181,6 +182,10 @@ class ClipsInTheStep(ReadsInTheStep):
 @pytest.mark.parametrize(("make", "accumulate"), [(ZeroesInTheStep, 1), (ReadsInTheStep, 2), (ClipsInTheStep, 1)])
 def test_the_step_finds_the_last_batchs_gradients(make, accumulate):
     launch(2, like_stock, make, {"pipeline_parallel_size": 2}, SHARDED, accumulate_grad_batches=accumulate, limit=60)
+
+
+def test_a_step_that_zeroes_gradients_with_a_batch_for_each_rank():
+    launch(2, like_ddp, ZeroesInTheStep, limit=60)
 
 
 def test_a_step_that_zeroes_accumulated_gradients_is_refused():
