@@ -30,6 +30,7 @@ class GradAccumulator:
     def __init__(self, reducer: Reducer, *, release: bool) -> None:
         self._reducer = reducer
         self._release = release
+        self.is_paused = False
         self._bound: dict[BucketParam, tuple[Tensor, int]] = {}
         self._hooks: dict[BucketParam, RemovableHandle] = {}
 
@@ -112,6 +113,8 @@ class GradAccumulator:
         self._hooks.clear()
 
     def _on_gradient(self, param: BucketParam, tensor: Tensor) -> None:
+        if self.is_paused:
+            return
         view, version = self._bound.get(param, (None, 0))
         # The hook also fires when a backward function returns None for the parameter.
         if tensor.grad is None or (tensor.grad is view and version_of(tensor.grad) == version):

@@ -115,7 +115,7 @@ class Fitting:
     def _earlier_gradients(self, *, known: bool) -> contextlib.AbstractContextManager[None]:
         if (earlier := self.precision.for_step) is None:
             return contextlib.nullcontext()
-        return self._gradients.batch(self._model.module, earlier[0] if known else None, spent=known and earlier[1])
+        return self._gradients.batch(earlier[0] if known else None, spent=known and earlier[1])
 
     def _report(self, batch: Batch) -> None:
         """After the first batch, and again if batches stay whole from a later one on."""

@@ -40,7 +40,7 @@ class StepHost:
     def __init__(self, trainer: Any, engine: Engine, logs: LogCollector) -> None:
         self.engine, self.logs, self.device = engine, logs, engine.mesh.device
         self.asked: set[str] = set()
-        self.gradients = StepGradients()
+        self.gradients = StepGradients(engine.model)
         self._used_logger = False
         self.has_pipeline, self.leads = engine.mesh.pipeline_size > 1, engine.mesh.pipeline_rank == 0
         self._trainer, self._model = trainer, engine.model

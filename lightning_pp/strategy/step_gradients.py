@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.sharding.grad_proxy import GradProxy, GradSummary
 from lightning_pp.sharding.grad_views import GradView, Norms, SpentGradView
@@ -32,7 +33,7 @@ def step_reads_gradients(module: nn.Module) -> bool:
         for code in codes:
             codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
             for name in code.co_names:
-                if name in ("grad", "zero_grad") or "grad_norm" in name:
+                if name in ("grad", "zero_grad", "backward") or "grad_norm" in name:
                     return True
                 named = inspect.getattr_static(module, name, None), function.__globals__.get(name)
                 plain = (each.__func__ if type(each) is staticmethod else each for each in named)
@@ -44,18 +45,19 @@ def step_reads_gradients(module: nn.Module) -> bool:
 class StepGradients:
     """Stands in for `Tensor.grad`. Each run of the step finds proxies of its own there. Other code does not."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: PartitionedModel) -> None:
+        self._model = model
         self._earlier: dict[int, tuple[str, bool, Tensor | None]] = {}  # A name, whether it has a gradient, its norms.
         self._view = GradView({}, {})
         self._shown: dict[int, dict[int, Tensor | None]] = {}  # By thread, and by a parameter's `id`.
 
     @contextlib.contextmanager
-    def batch(self, module: nn.Module, norms: Norms | None, *, spent: bool) -> Iterator[None]:
+    def batch(self, norms: Norms | None, *, spent: bool) -> Iterator[None]:
         """Without `norms`, every trainable parameter is taken to have a gradient."""
         self._view = (SpentGradView if spent else GradView)({}, {}, _REASON)
         self._earlier = {
             id(tensor): (name, tensor.requires_grad if norms is None else name in norms, (norms or {}).get(name))
-            for name, tensor in module.named_parameters()
+            for name, tensor in self._model.module.named_parameters()
         }
         try:
             with Patches().set(Patch.GRADIENT_READS, Tensor, "grad", self):
@@ -67,17 +69,51 @@ class StepGradients:
     def step(self) -> Iterator[None]:
         self._shown[thread := threading.get_ident()] = {}
         try:
-            yield
+            with (
+                self._own_passes()
+                if self._earlier and self._model.mesh.pipeline_size == 1
+                else contextlib.nullcontext()
+            ):
+                yield
         finally:
             del self._shown[thread]
+
+    @contextlib.contextmanager
+    def _own_passes(self) -> Iterator[None]:
+        """Lightning zeroes what a step's own backward passes leave, so that stays out of the accumulated gradients."""
+        named, optimizer = dict(self._model.module.named_parameters()), self._model.optimizer
+        with DisableTorchFunction():
+            aside = {name: tensor.grad for name, tensor in named.items()}
+            for tensor in named.values():
+                tensor.grad = None
+        try:
+            with contextlib.nullcontext() if optimizer is None else optimizer.not_accumulating():
+                yield
+        finally:
+            with DisableTorchFunction():
+                left = [name for name, tensor in named.items() if tensor.grad is not None]
+                for name, tensor in named.items():
+                    tensor.grad = aside[name]
+        if left and not isinstance(self._view, SpentGradView):
+            raise UnsupportedError(
+                f"A backward pass in `training_step` adds to the gradient of `{left[0]}` while it is being "
+                "accumulated. Use `torch.autograd.grad` there, which leaves `.grad` alone."
+            )
 
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
         if tensor is None:  # torch looks the descriptor up to hand it to `__torch_function__`.
             return _PLAIN
         if (shown := self._shown_to_caller(tensor)) is None:
             return _PLAIN.__get__(tensor)
+        name, exists, norms = self._earlier[id(tensor)]
+        with DisableTorchFunction():
+            own = _PLAIN.__get__(tensor) if self._model.mesh.pipeline_size == 1 else None
+            if own is not None and isinstance(shown.get(id(tensor), own if exists else None), Tensor):
+                # The step's own backward pass has added to a gradient of which only the norms were left.
+                return GradProxy(GradSummary(name, self._view), tensor, tensor.device)
+        if own is not None:
+            return own
         if id(tensor) not in shown:
-            name, exists, norms = self._earlier[id(tensor)]
             with DisableTorchFunction():
                 summary = GradSummary(name, self._view, norms)
                 shown[id(tensor)] = GradProxy(summary, tensor, tensor.device) if exists else None
@@ -92,6 +128,9 @@ class StepGradients:
                 f"`training_step` zeroes or replaces the gradient of `{self._earlier[id(tensor)][0]}` while it is "
                 "being accumulated. Remove that: Lightning zeroes the gradients itself."
             )
+        if self._model.mesh.pipeline_size == 1 and not isinstance(value, GradProxy):
+            _PLAIN.__set__(tensor, value)
+            value = None
         shown[id(tensor)] = value
 
     def __delete__(self, tensor: Tensor) -> None:

@@ -184,6 +184,18 @@ def test_the_step_finds_the_last_batchs_gradients(make, accumulate):
     launch(2, like_stock, make, {"pipeline_parallel_size": 2}, SHARDED, accumulate_grad_batches=accumulate, limit=60)
 
 
+class Adversarial(Plain):
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        super().training_step((x := batch[0].clone().requires_grad_(), batch[1]), batch_idx).backward()
+        size = self.head.weight.grad.abs().mean()
+        return super().training_step((batch[0] + size * x.grad.sign(), batch[1]), batch_idx)
+
+
+def test_a_steps_own_backward_pass_is_not_trained_on():
+    launch(2, like_stock, Adversarial, SHARDED, {**SHARDED, "sharding_stage": 2}, limit=60)
+
+
 def test_a_step_that_zeroes_gradients_with_a_batch_for_each_rank():
     launch(2, like_ddp, ZeroesInTheStep, limit=60)
 
