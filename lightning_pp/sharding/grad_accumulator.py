@@ -30,7 +30,7 @@ class GradAccumulator:
     def __init__(self, reducer: Reducer, *, release: bool) -> None:
         self._reducer = reducer
         self._release = release
-        self.is_paused = False
+        self._is_paused = False
         self._bound: dict[BucketParam, tuple[Tensor, int]] = {}
         self._hooks: dict[BucketParam, RemovableHandle] = {}
 
@@ -78,6 +78,14 @@ class GradAccumulator:
         yield
         self._reducer.end_pass(chunks, last)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
     def add(self, param: BucketParam, grad: Tensor) -> None:
         self._store(param, grad)
         self._reducer.arrived(param)
@@ -113,7 +121,7 @@ class GradAccumulator:
         self._hooks.clear()
 
     def _on_gradient(self, param: BucketParam, tensor: Tensor) -> None:
-        if self.is_paused:
+        if self._is_paused:
             return
         view, version = self._bound.get(param, (None, 0))
         # The hook also fires when a backward function returns None for the parameter.

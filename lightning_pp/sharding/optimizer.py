@@ -187,14 +187,9 @@ class ShardedOptimizer:
         self._has_launched |= last and self._mesh.replica_count > 1
         return self._accumulator.backward_pass(chunks, last=last, expected=expected)
 
-    @contextmanager
-    def not_accumulating(self) -> Iterator[None]:
+    def not_accumulating(self) -> AbstractContextManager[None]:
         """Inside, what autograd puts into an empty `.grad` stays there."""
-        self._accumulator.is_paused = True
-        try:
-            yield
-        finally:
-            self._accumulator.is_paused = False
+        return self._accumulator.paused()
 
     def _replicas_unfroze_alike(self) -> bool:
         """Whether all replicas have unfrozen the same parameters in this batch. If not, `end_batch` adds them."""
