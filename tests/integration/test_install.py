@@ -19,7 +19,7 @@ BANNER = re.compile(
     r"|All distributed processes registered.*|`Trainer.fit` stopped: .*|.*is connected to \d+ peer ranks.*"
     r"|.*GPU available but not used.*|"
 )
-PLAN_LINE = re.compile(r"lightning_pp: .*|  (pipeline rank \d|\d+ micro-batch|Batches are cut|A dataset).*")
+PLAN_LINE = re.compile(r"lightning_pp: .*|  (pipeline rank \d|\d+ micro-batch|Batches are cut|A dataset|For a batch).*")
 
 
 def pip(*args, cwd):

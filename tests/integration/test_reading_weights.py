@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_pp import UnsupportedError
+from lightning_pp import PipelineError, UnsupportedError
 from tests.utils.harness import launch
 from tests.utils.models import Stack, regression
 from tests.utils.stock import assert_like_stock, rows
@@ -207,7 +207,8 @@ def read_and_then_write():
     model.on_train_batch_end = lambda *_: [
         p.data.div_(p.norm().item()) for p in (model.first.weight, model.head.weight)
     ]
-    with pytest.raises(UnsupportedError, match=r"`on_train_batch_end` reads `self\.\w+\.weight`.*full_weights"):
+    # A rank that is still reading hears of the other's refusal.
+    with pytest.raises(PipelineError, match=r"`on_train_batch_end` reads `self\.\w+\.weight`.*full_weights"):
         fit(model, regression(), {"pipeline_parallel_size": 2})
 
 

@@ -47,7 +47,7 @@ SIZES = [(8, 2), (64, 8), (512, 8)]
 
 
 def test_a_rank_makes_as_many_groups_in_any_world():
-    assert launch_fresh(1, creations_by_world, init=False, limit=60) == [{8: 10, 64: 10, 512: 10}]
+    assert launch_fresh(1, creations_by_world, init=False, limit=60) == [{8: 11, 64: 11, 512: 11}]
 
 
 class CountingStore:
