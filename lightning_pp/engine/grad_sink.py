@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from lightning_pp.engine.model import PartitionedModel
-from lightning_pp.pipeline.executor import Sink
+from lightning_pp.pipeline.executor import Run, Sink
 from lightning_pp.pipeline.split_backward import Product
+from lightning_pp.replay.run import MicrobatchRun
+from lightning_pp.replay.tape import uses_in
 from lightning_pp.sharding.first_step import FirstStepReducer
 from lightning_pp.sharding.optimizer import ShardedOptimizer
 
@@ -44,6 +46,12 @@ class GradientSink(Sink):
             self._receiver.add(product.bias, product.output_grad.sum(0))
         self._receiver.add_product(product.weight, product.output_grad.t(), product.inputs)
         return True
+
+    def before_backward(self, run: Run) -> None:
+        if isinstance(run, MicrobatchRun):
+            own = [segment for segment in run.tape.segments if segment.rank == self._model.mesh.pipeline_rank]
+            if len(own) > 1:
+                self._model.tied_weights.hold_if_split(lambda: map(uses_in, own))
 
     def after_backward(self, microbatch: int) -> None:
         self._model.tied_weights.collect(microbatch)

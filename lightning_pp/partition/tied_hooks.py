@@ -1,4 +1,4 @@
-"""The user's hooks on a tied weight's gradient, which must see its sum over the ranks that hold the weight."""
+"""The user's hooks on a weight's gradient, which must see its sum over the ranks and stages that use the weight."""
 
 from __future__ import annotations
 

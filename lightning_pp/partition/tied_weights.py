@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ from lightning_pp.partition.tied_hooks import HeldGradients
 from lightning_pp.utils.dtypes import widened
 from lightning_pp.utils.grad_hooks import is_hooked
 from lightning_pp.utils.profiling import Phase, phase
-from lightning_pp.utils.torch_compat import version_of
+from lightning_pp.utils.torch_compat import DisableTorchFunctionSubclass, version_of
 
 _AUDIT_INTERVAL = 256  # Batches. Before that, those are audited whose number is a power of two.
 
@@ -52,6 +52,9 @@ class TiedWeights:
         self._ties = [tie for tie in self._everyones if mesh.rank in (tie.owner, *tie.borrowers)]
         self._hooked: list[_Tie] = []
         self._held: dict[str, HeldGradients] = {}
+        self._owned = {i: w for i, w in enumerate(model_blocks.weights) if placement.owner(i) == mesh.pipeline_rank}
+        self._own_hooked: list[int] | None = None  # Found once in a batch.
+        self._split: dict[int, HeldGradients] = {}  # Of weights that several stages of this rank use.
         self._batches = 0
         self._note_versions()
         self._borrowed = [tie for tie in self._ties if tie.owner != mesh.rank]
@@ -70,6 +73,7 @@ class TiedWeights:
         """Learn which ties have hooks, and give all copies what a hook has written to one. Collective."""
         mesh, flags = self._mesh, []
         self._batches += 1
+        self._own_hooked, self._split = None, {}
         for tie in self._everyones:
             written = tie.name in self._versions and version_of(tie.parameter) != self._versions[tie.name]
             flags.append(tie.owner == mesh.rank and tie.parameter.requires_grad and is_hooked(tie.parameter))
@@ -86,10 +90,23 @@ class TiedWeights:
         self._note_versions()
         self._held = {tie.name: HeldGradients(tie.parameter) for tie in self._hooked if tie.name in self._versions}
 
+    def hold_if_split(self, uses: Callable[[], Iterable[Container[tuple[str, int]]]]) -> None:
+        """Before a backward pass. `uses` gives the blocks and weights that each of this rank's stages has used."""
+        if self._own_hooked is None:
+            with DisableTorchFunctionSubclass():  # Or it would wait for weights that are still being gathered.
+                owned = self._owned.items()
+                self._own_hooked = [i for i, w in owned if w.name not in self._held and is_hooked(w.tensor)]
+        stages = list(uses()) if self._own_hooked else []
+        for index in (index for index in self._own_hooked if index not in self._split):
+            weight = self._owned[index]
+            ways = [("weight", index), *(("block", block) for block in weight.blocks)]
+            if weight.tensor.requires_grad and sum(any(way in stage for way in ways) for stage in stages) > 1:
+                self._split[index] = HeldGradients(weight.tensor)
+
     @contextlib.contextmanager
     def backward_pass(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for held in self._held.values():
+            for held in (*self._held.values(), *self._split.values()):
                 stack.enter_context(held.holding())
             yield
 
@@ -97,6 +114,8 @@ class TiedWeights:
         """Call the hooks, while autograd's gradients are still being taken. Collective."""
         if self._hooked:
             self._release_held()
+        while self._split:
+            self._split.popitem()[1].release()
         written = any(version_of(tie.parameter) != self._versions[tie.name] for tie in self._ties)
         if self._everyones and (self._is_audited() or any_rank([written], self._mesh.pipeline_host)[0]):
             self._audit()
@@ -129,7 +148,7 @@ class TiedWeights:
 
     def collect(self, microbatch: int) -> None:
         """After a backward pass: add up the gradients of the copies."""
-        for held in self._held.values():
+        for held in (*self._held.values(), *self._split.values()):
             held.file_under(microbatch)
         for name, parameter, _, _ in self._borrowed:
             if (gradient := parameter.grad) is not None:

@@ -80,6 +80,9 @@ class Sink:
         """Compute and accumulate a linear layer's gradients. Returns False if autograd has to."""
         return False
 
+    def before_backward(self, run: Run) -> None:
+        pass
+
     def after_backward(self, microbatch: int) -> None:
         pass
 
@@ -197,6 +200,8 @@ class Executor:
         take: Callable[[Product], bool] = sink.take_product
         if action.kind is ActionKind.BACKWARD_INPUT:
             take = partial(_defer, batch.deferred.setdefault((action.stage, action.microbatch), []))
+        if run.last_rank is not None:
+            sink.before_backward(run)
         batch.begin_pass(action)
         if run.last_rank is not None:
             with linear_grads.handing_to(take) if linear_grads and linear_grads.enabled else contextlib.nullcontext():

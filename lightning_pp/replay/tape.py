@@ -92,6 +92,17 @@ class Segment(NamedTuple):
     delivered: dict[int, Tensor]
 
 
+def uses_in(segment: Segment) -> set[tuple[str, int]]:
+    """The blocks that a stage has called, as ("block", index), and the weights in its calls, as ("weight", index)."""
+    keys: list[Any] = [entry.key for entry in segment.entries]
+    found = {("block", key[0]) for key in keys if type(key[0]) is int}
+    while keys:
+        if len(key := keys.pop()) == 2 and key[0] == "weight" and type(key[1]) is int:
+            found.add(key)
+        keys += [part for part in key if type(part) is tuple]
+    return found
+
+
 class Pending(enum.Enum):
     PENDING = enum.auto()
 

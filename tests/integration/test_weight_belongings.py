@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from tests.utils.harness import launch, launch_fresh
+from tests.utils.like_ddp import like_ddp
 from tests.utils.like_stock import PIPELINE, SHARDED, Noting, like_stock, refused, train
-from tests.utils.models import regression
+from tests.utils.models import Stack, regression
 from tests.utils.training import check_parity
 
 pytestmark = pytest.mark.usefixtures("shared_workers")
@@ -121,6 +122,31 @@ def _hooked(schedule):
 @pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble"])
 def test_a_tied_weights_hooks_see_each_microbatch(schedule):
     launch(2, _hooked, schedule, limit=60)
+
+
+class CalledTwiceAndHooked(Stack):
+    """From the second batch on, a block is called again after all the others."""
+
+    def on_train_start(self):
+        self.layers[0].up.weight.register_hook(lambda gradient: gradient.clamp(-0.005, 0.005))
+
+    def training_step(self, batch, batch_idx):
+        x = self.first(batch[0])
+        for layer in [*self.layers, *self.layers[: batch_idx > 0]]:
+            x = layer(x)
+        return nn.functional.mse_loss(self.head(x), batch[1])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        (2, {"schedule": "zero_bubble_v"}),
+        (4, {"pipeline_parallel_size": 2, "sharding_stage": 1, "bucket_cap_mb": 0.001}),
+        (4, {"pipeline_parallel_size": 2, "sharding_stage": 2, "bucket_cap_mb": 0.001}),
+    ],
+)
+def test_a_hook_sees_the_sum_over_the_stages_of_one_rank(ranks, options):
+    launch(ranks, like_ddp, CalledTwiceAndHooked, options=options, max_epochs=1, limit=60)
 
 
 def _kept_state_dict():
