@@ -75,7 +75,9 @@ class RankRuntime:
             self.linear_grads = LinearGrads(model_blocks, direct=False, is_recorded=self.session.is_recorded)
         # Recomputing a single layer saves nothing.
         blocks = [block for _, block in model_blocks.blocks if recompute and any(True for _ in block.children())]
-        self._recomputed = [Recomputed(block, call_attribute(block), mesh.device) for block in blocks]
+        self._recomputed = [
+            Recomputed(block, call_attribute(block), mesh.device, lambda: self.linear_grads) for block in blocks
+        ]
         self.wrap()
         self._serve()
 

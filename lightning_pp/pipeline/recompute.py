@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_pp.errors import UnsupportedError
+from lightning_pp.pipeline.split_backward import LinearGrads
 from lightning_pp.replay.refs import RemoteTensor, is_here
 from lightning_pp.replay.scopes import Scopes
 from lightning_pp.replay.state import State, note_place, restore
@@ -41,6 +42,17 @@ class _Saved(NamedTuple):
     version: int | None
 
 
+class _Absent:
+    """A tensor inside an argument that is on another rank. If the call reads it, it is fetched."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Tensor | None = tensor
+
+    def settle(self) -> None:
+        """After the call."""
+        self.tensor = _alias(self.tensor) if self.tensor is not None and is_here(self.tensor) else None
+
+
 class Recomputed(Wrapper):
     """Keeps only a block's arguments for the backward pass.
 
@@ -49,9 +61,15 @@ class Recomputed(Wrapper):
     changes to them are dropped, so a cache is not filled twice, and running statistics count a batch once.
     """
 
-    def __init__(self, module: nn.Module, attribute: str, device: torch.device) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        attribute: str,
+        device: torch.device,
+        linear_grads: Callable[[], LinearGrads | None] = lambda: None,
+    ) -> None:
         super().__init__(module, attribute)
-        self._device = device
+        self._device, self._linear_grads = device, linear_grads
         # By training mode, the large buffers that a call left as they were. Copying those would cost what is saved.
         self._constant: dict[bool, set[Path]] = {}
         self._scopes = Scopes()
@@ -69,22 +87,27 @@ class Recomputed(Wrapper):
         if reached.iterators:  # They cannot be wound back.
             return self.inner(*args, **kwargs)
         with DisableTorchFunction():
-            before = _snapshot(first[0])
+            before = _snapshot(first[0], memo=(copies := dict[int, Any]()))
+            absent = [twin for twin in copies.values() if type(twin) is _Absent]
             state = _State(self._modules, reached, self._constant.get(training, set()), self._device)
 
-        del reached
+        del reached, copies
+        splitting = grads.as_now() if (grads := self._linear_grads()) else contextlib.nullcontext
         variables, settings = contextvars.copy_context(), LocalSettings()
 
         def run(*_: Tensor) -> Any:
             if first:
                 positional, named = first.pop()
                 return self.inner(*positional, **named)
-            with state.revisited(), settings.revisited():
+            with state.revisited(), settings.revisited(), splitting():
                 positional, named = _snapshot(before)
                 return variables.copy().run(self.inner, *positional, **named)
 
         # The tensors are checked for in-place changes. `checkpoint` would save only their devices' generators.
         output = checkpoint(run, *tensors_in((args, kwargs)), use_reentrant=False, preserve_rng_state=False)
+        with DisableTorchFunction():
+            for tensor in absent:
+                tensor.settle()
         if training not in self._constant:
             with DisableTorchFunction():
                 self._constant[training] = state.large_and_unchanged(self._reach())
@@ -209,11 +232,15 @@ def _snapshot(value: Any, depth: int = 8, memo: dict[int, Any] | None = None) ->
     memo = {} if memo is None else memo
     if id(value) in memo:
         return memo[id(value)]
+    if type(value) is _Absent:
+        return _snapshot(value.tensor, depth, memo)
     if isinstance(value, _PLAIN) or callable(value) or not depth:
         return value
     if isinstance(value, Tensor):
         memo[id(value)] = (
-            None if type(value) is RemoteTensor else _like(value, value.detach().requires_grad_(value.requires_grad))
+            _Absent(value)
+            if type(value) is RemoteTensor
+            else _like(value, value.detach().requires_grad_(value.requires_grad))
         )
         return memo[id(value)]
     if isinstance(value, (list, tuple)):

@@ -128,6 +128,20 @@ class LinearGrads:
             if self._calls:
                 self._calls.clear()
 
+    def as_now(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """For a recomputation, which must split the layers that the call did."""
+        then = {} if self.is_recorded() else self.enabled
+
+        @contextlib.contextmanager
+        def revisited() -> Iterator[None]:
+            now, self.enabled = self.enabled, then
+            try:
+                yield
+            finally:
+                self.enabled = now
+
+        return revisited
+
     def count_call(self, layer: _SplitLinear) -> None:
         if self._calls is not None and self._take is None:
             self._calls[layer] += 1

@@ -34,3 +34,9 @@ def test_a_wrong_result_is_noticed():
 def test_a_recomputed_block_sees_the_settings_of_its_call(trait, layout):
     traits, options = {trait: Spot(1, 3, 0)}, {"activation_checkpointing": True}
     assert run(Program(0, layout, 4, (4,) * 2, "SGD", traits, options, {})) == Outcome("equal")
+
+
+@pytest.mark.parametrize("trait", ["auxiliary_argument", "repeated_block"])
+def test_a_block_is_recomputed_as_it_ran_when_the_step_changes_later(trait):
+    options = {"activation_checkpointing": True, "schedule": "zero_bubble", "num_microbatches": 1}
+    assert run(Program(0, (2, 1), 4, (4,) * 4, "SGD", {trait: Spot(0, 3, 2)}, options, {})) == Outcome("equal")
