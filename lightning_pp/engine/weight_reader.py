@@ -21,6 +21,7 @@ from torch import Tensor
 
 from lightning_pp.distributed.p2p import Transport
 from lightning_pp.distributed.rank_status import RankState, status_of
+from lightning_pp.distributed.requests import Requests
 from lightning_pp.engine.lone_updates import LoneUpdates
 from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.errors import PeerError, PipelineError, UnsupportedError
@@ -46,6 +47,7 @@ class WeightReader:
         self._lone_updates, self._main = LoneUpdates(model, transport, held), threading.get_ident()
         self._weights = {weight.name: index for index, weight in enumerate(model.model_blocks.weights)}
         self._hooks = 0
+        self._requests: Requests | None = None
         self._recording: history.Recording | None = None
         self._paths: dict[int, Path] = {}  # By a tensor's `id`.
         self._asked: list[tuple[Node, Path]] = []
@@ -60,8 +62,10 @@ class WeightReader:
     def during(self, hook: str) -> Iterator[None]:
         """Around a hook that all ranks of the pipeline run."""
         assert self._model.distributed.watchdog is not None
-        self._requests = self._model.distributed.watchdog.requests
-        self._requests.serve_with(self._serve, _SERVICE)
+        if (requests := self._model.distributed.watchdog.requests) is not self._requests:
+            self._requests = requests
+            requests.serve_with(self._serve, _SERVICE)
+            self._transport.all_gather(None)  # No rank may ask before all can answer.
         self._hooks, self._asked, self._answered = self._hooks + 1, [], {}
         try:
             with history.recording(self) as self._recording:
@@ -170,6 +174,7 @@ class WeightReader:
         request = json.dumps([steps, [numbers[node] for node in results]])
         # The owner may not have made the writes yet that this rank has seen.
         catch_up = not all(self._is_untouched_weight(node) for node in program if node in sources)
+        assert self._requests is not None
         rank, pause = self._model.mesh.pipeline_ranks[owner], _FIRST_PAUSE
         deadline = time.monotonic() + self._model.distributed.timeout.total_seconds()
         with self._waits() if catch_up else contextlib.nullcontext():

@@ -42,6 +42,7 @@ def package_files(folder):
     return {path.relative_to(folder).as_posix() for path in paths}
 
 
+@pytest.mark.slow
 def test_wheel_trains_through_lightnings_launcher(source, tmp_path):
     target = tmp_path / "target"
     pip("wheel", source, "--wheel-dir", tmp_path, cwd=tmp_path)
@@ -59,6 +60,7 @@ def test_wheel_trains_through_lightnings_launcher(source, tmp_path):
 
 
 @pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
+@pytest.mark.slow
 def test_git_url_gives_the_package_and_its_command(source, tmp_path):
     target = tmp_path / "target"
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]

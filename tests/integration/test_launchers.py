@@ -197,6 +197,7 @@ def test_cli_fits_with_its_own_optimizer_then_tests_the_checkpoint():
         assert test_loss == pytest.approx(loss, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_gpt_example_learns_and_writes_a_sample(tmp_path):
     flags = ["--trainer.max_epochs=2", "--trainer.limit_train_batches=3", "--trainer.limit_val_batches=1"]
     flags += ["--model.width=32", "--prompt=Once upon"]

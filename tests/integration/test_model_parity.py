@@ -15,7 +15,9 @@ def train(name, replicas, options):
     check_parity(make, data(3 * replicas), options)
 
 
-@pytest.mark.parametrize(("size", "replicas"), [(2, 1), (4, 1), (1, 2), (2, 2)])
+@pytest.mark.parametrize(
+    ("size", "replicas"), [(2, 1), (1, 2), *(pytest.param(*mesh, marks=pytest.mark.slow) for mesh in [(4, 1), (2, 2)])]
+)
 @pytest.mark.parametrize("name", MODELS)
 def test_models_on_every_mesh(name, size, replicas):
     launch(size * replicas, train, name, replicas, {"pipeline_parallel_size": size, "schedule": "1f1b"})

@@ -15,7 +15,7 @@ from tests.utils.models import Stack, regression
 from tests.utils.precision import allocated, baseline, needs_glibc, train
 from tests.utils.sharding_rig import traffic
 
-pytestmark = pytest.mark.usefixtures("shared_workers")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_workers")]
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 

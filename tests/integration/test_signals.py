@@ -5,6 +5,8 @@ import signal
 import sys
 import time
 
+import pytest
+
 from tests.utils.harness import free_port
 from tests.utils.jobs import Job
 
@@ -25,11 +27,13 @@ def interrupt(folder, send):
     return job, reports
 
 
+@pytest.mark.slow
 def test_when_the_main_process_is_killed_the_others_say_so_and_exit(tmp_path):
     _, reports = interrupt(tmp_path, lambda pids: os.kill(pids[0], signal.SIGKILL))
     assert "rank 0" in reports[1]["error"] and "has died" in reports[1]["error"]
 
 
+@pytest.mark.slow
 def test_when_another_rank_is_killed_the_run_fails(tmp_path):
     job, reports = interrupt(tmp_path, lambda pids: os.kill(pids[1], signal.SIGKILL))
     assert job.main.returncode != 0
@@ -37,12 +41,14 @@ def test_when_another_rank_is_killed_the_run_fails(tmp_path):
     assert "No answer from rank 1" in reports[0]["error"] if reports else "terminated with code -9" in job.output
 
 
+@pytest.mark.slow
 def test_ctrl_c(tmp_path):
     job, reports = interrupt(tmp_path, lambda pids: os.killpg(pids[0], signal.SIGINT))
     assert job.main.returncode != 0 and "KeyboardInterrupt" in job.output
     assert 0 in reports, job.output
 
 
+@pytest.mark.slow
 def test_sigterm(tmp_path):
     job, reports = interrupt(tmp_path, lambda pids: os.kill(pids[0], signal.SIGTERM))
     assert all("SIGTERMException" in reports[rank]["error"] for rank in (0, 1)), job.output

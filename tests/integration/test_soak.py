@@ -65,6 +65,7 @@ def soak():
 
 
 @pytest.mark.timeout(620)
+@pytest.mark.slow
 def test_memory_and_threads_stay_flat():
     for early, late in launch(2, soak, limit=600):
         print(early, late)

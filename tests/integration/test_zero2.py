@@ -1,5 +1,6 @@
 """Stage 2 holds no stage's full gradients and trains the right weights, however unlike the replicas' batches are."""
 
+import array
 import random
 from functools import cache, partial
 from unittest.mock import patch
@@ -28,7 +29,8 @@ class Gauge(pl.Callback):
     current = None
 
     def on_train_start(self, trainer, model):
-        self.model, self.peak, self.samples = model, 0.0, 0
+        # Another thread samples too. In an array, that does not look like a block's change to its state.
+        self.model, self.readings = model, array.array("d")
         self.parameters = list(model.parameters())
         self.start = baseline() - self.weights()
         Gauge.current = self
@@ -42,7 +44,7 @@ class Gauge(pl.Callback):
     @staticmethod
     def sample(*args):
         if (self := Gauge.current) is not None:
-            self.peak, self.samples = max(self.peak, (allocated() - self.start) / self.weights() - 1), self.samples + 1
+            self.readings.append((allocated() - self.start) / self.weights() - 1)
 
 
 class Layer(nn.Module):
@@ -156,8 +158,8 @@ def _peak(make, data, chosen, *callbacks):
     with patch.object(Collectives, "reduce_scatter", sampled):
         model = make(depth=32 * chosen["pipeline_parallel_size"], width=width)
         fit(model, data, chosen, callbacks=[gauge := Gauge(), *callbacks])
-    assert gauge.samples > 64
-    return gauge.peak
+    assert len(gauge.readings) > 64
+    return max(gauge.readings)
 
 
 EVEN = regression(2, rows=3)
@@ -181,6 +183,7 @@ def test_the_gauge_sees_the_full_gradients_of_stage_1():
     assert min(launch(4, _peak, Deep, EVEN, options(2, "1f1b", sharding_stage=1))) > 1
 
 
+@pytest.mark.slow
 @needs_glibc
 @pytest.mark.parametrize("name", PEAKS)
 def test_no_rank_ever_holds_its_full_gradients(name):
