@@ -50,16 +50,17 @@ class DistributedContext:
         self._first_group = group_counter()
         self._main = threading.get_ident()
         self._failed = self._closed = self._world_closed = False
-        self._meshes: dict[tuple[int, int], Mesh] = {}
-        self._transports: dict[int, Transport] = {}
-        self._meetings: dict[int, dist.ProcessGroup] = {}
+        self._meshes: dict[tuple[int, int, str], Mesh] = {}
+        # By their ranks. No two layouts have a pipeline in common, so all ranks find theirs here or none does.
+        self._transports: dict[tuple[int, ...], Transport] = {}
+        self._meetings: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
     @property
     def usable(self) -> bool:
         return not self._failed and dist.is_initialized() and self._world is dist.group.WORLD
 
-    def mesh(self, pipeline_size: int, shard_count: int) -> Mesh:
-        key = pipeline_size, shard_count
+    def mesh(self, pipeline_size: int, shard_count: int, rank_order: str) -> Mesh:
+        key = pipeline_size, shard_count, rank_order
         if key not in self._meshes:
             # Making a group waits in the store, where no failure can end it, so first see that all ranks have come.
             for rank, theirs in enumerate(keys := all_gather_values(key, self.world_host)):
@@ -68,16 +69,20 @@ class DistributedContext:
                         f"Rank 0 forms pipelines of {keys[0][0]} and rank {rank} of {theirs[0]}, so their models or "
                         "their numbers of devices differ. Build the same model on every rank."
                     )
-            mesh = self._meshes[key] = Mesh(pipeline_size, self.device, shard_count=shard_count, timeout=self.timeout)
-            if pipeline_size not in self._transports:
-                self._transports[pipeline_size] = connect(mesh)
-            for members in [mesh.pipelines] + [[list(range(mesh.world_size))]] * (shard_count > 1):
-                if len(members[0]) not in self._meetings:  # They are known by their size.
-                    self._meetings[len(members[0])] = mesh.new_group(members, host=True)
+            mesh = self._meshes[key] = Mesh(
+                pipeline_size, self.device, shard_count=shard_count, rank_order=rank_order, timeout=self.timeout
+            )
+            pipeline, world = tuple(mesh.pipeline_ranks), tuple(range(mesh.world_size))
+            if pipeline not in self._transports:
+                self._transports[pipeline] = connect(mesh)
+                if pipeline not in self._meetings:
+                    self._meetings[pipeline] = mesh.new_group(mesh.pipelines, host=True)
+            if shard_count > 1 and world not in self._meetings:
+                self._meetings[world] = mesh.new_group([world], host=True)
         return self._meshes[key]
 
     def transport(self, mesh: Mesh) -> Transport:
-        return self._transports[mesh.pipeline_size]
+        return self._transports[tuple(mesh.pipeline_ranks)]
 
     def checked_barrier(self, mesh: Mesh, what: str, remedy: str, *, whole_world: bool = False) -> None:
         """Wait for the ranks of this pipeline to come to the same call, which users may make on one alone.
@@ -98,7 +103,7 @@ class DistributedContext:
         try:
             if not self.usable:
                 raise RuntimeError("the ranks are no longer connected")
-            group = self._meetings[mesh.world_size if whole_world else mesh.pipeline_size]
+            group = self._meetings[tuple(range(mesh.world_size) if whole_world else mesh.pipeline_ranks)]
             same = all_agree_patiently(what, group, _ROLL_CALL, overdue)
         except RuntimeError as error:
             raise PipelineError(

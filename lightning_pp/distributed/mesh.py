@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from lightning_pp.utils.torch_compat import group_counter
 
 DATA_PARALLEL, PIPELINE_PARALLEL = "data_parallel", "pipeline_parallel"
+RANK_ORDERS = PIPELINE_FIRST, REPLICA_FIRST = "pipeline_first", "replica_first"
 _NCCL_MARGIN = timedelta(minutes=5)
 _WORLD_BARRIER = "TORCH_DIST_INIT_BARRIER"
 
@@ -57,9 +58,9 @@ def own_group(members: Sequence[Sequence[int]], timeout: timedelta, *, host: boo
             os.environ[_WORLD_BARRIER] = barrier
 
 
-def rank_grid(world_size: int, pipeline_size: int) -> np.ndarray:
-    """The ranks, by replica and then by their place in its pipeline. The ranks of a pipeline are adjacent."""
-    return np.arange(world_size).reshape(-1, pipeline_size)
+def rank_grid(world_size: int, pipeline_size: int, rank_order: str) -> np.ndarray:
+    """The ranks, by replica and then by their place in its pipeline. They ascend along both dimensions."""
+    return np.arange(world_size).reshape(-1, pipeline_size, order="F" if rank_order == REPLICA_FIRST else "C")
 
 
 class Mesh:
@@ -70,6 +71,7 @@ class Mesh:
 
     Attributes:
         device_mesh: Its dimensions are "data_parallel" and "pipeline_parallel". The user's module gets it.
+        position: This rank's number by replica and then by stage, which does not depend on the `rank_order`.
         pipeline, pipeline_host: The ranks of this pipeline.
         replicas, replicas_host: The ranks that hold the same stage.
         shard_group, shard_host: The replicas that divide one copy of the optimizer state between them.
@@ -82,6 +84,7 @@ class Mesh:
         device: torch.device,
         *,
         shard_count: int | None = None,
+        rank_order: str = PIPELINE_FIRST,
         timeout: timedelta = timedelta(minutes=30),
     ) -> None:
         self.device, self.timeout = device, timeout
@@ -89,8 +92,8 @@ class Mesh:
         self.groups: list[ProcessGroup] = []
         self._shared: dict[object, ProcessGroup] = {}
 
-        grid = rank_grid(self.world_size, pipeline_size)
-        self.world_host = self._group_along(grid.reshape(-1), 0, host=True)
+        grid = rank_grid(self.world_size, pipeline_size, rank_order)
+        self.world_host = self._group_along(np.arange(self.world_size), 0, host=True)
         self.pipeline, self.pipeline_host = self._group_along(grid, 1), self._group_along(grid, 1, host=True)
         self.replicas, self.replicas_host = self._group_along(grid, 0), self._group_along(grid, 0, host=True)
         self.device_mesh = mesh = DeviceMesh.from_group(
@@ -103,6 +106,7 @@ class Mesh:
         self.replica, self.pipeline_rank = mesh.get_local_rank(DATA_PARALLEL), mesh.get_local_rank(PIPELINE_PARALLEL)
         self.pipelines: list[list[int]] = grid.tolist()
         self.pipeline_ranks = self.pipelines[self.replica]
+        self.position = self.replica * pipeline_size + self.pipeline_rank
 
         self.shard_count = shard_count or self.replica_count
         sharded = grid.reshape(-1, self.shard_count, pipeline_size)  # The replicas, as replicate x shard.

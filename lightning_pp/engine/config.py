@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import Any, Literal
 
+from lightning_pp.distributed.mesh import PIPELINE_FIRST, RANK_ORDERS
 from lightning_pp.pipeline.schedules import FIXED_STAGES_PER_RANK, SCHEDULES
 from lightning_pp.sharding.config import ShardingConfig
 from lightning_pp.utils import parsing
@@ -21,6 +22,7 @@ class Options(ShardingConfig):
 
     pipeline_parallel_size: int | Auto = option("auto", parsing.count_or_auto)
     batch_per_rank: bool = option(False, parsing.flag)
+    rank_order: str = option(PIPELINE_FIRST, parsing.choice(*RANK_ORDERS))
     num_microbatches: int | Auto = option("auto", parsing.count_or_auto)
     microbatch_weight: Callable[[Any], Any] | None = option(None, parsing.function)
     overlap_accumulation: bool | Auto = option("auto", parsing.flag_or_auto)

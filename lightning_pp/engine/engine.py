@@ -423,4 +423,4 @@ class Engine:
 
     def _own_stream(self) -> contextlib.AbstractContextManager[None]:
         self._steps += 1
-        return rng.own_torch_stream(self.mesh.rank if self._session else 0, self._steps, self.mesh.device)
+        return rng.own_torch_stream(self.mesh.position if self._session else 0, self._steps, self.mesh.device)

@@ -57,7 +57,7 @@ class PartitionedModel:
         deferred: DeferredInit | None,
     ) -> None:
         self.module, self.dims, self.options, self.distributed = model, dims, options, distributed
-        self.mesh = mesh = distributed.mesh(dims.pipeline_size, dims.shard_count)
+        self.mesh = mesh = dims.mesh(distributed)
         self.timeline = Timeline(mesh.rank, mesh.device)
         self.lockstep = Lockstep(mesh.replicas_host if options.scatters(mesh) else None)
         self.optimizer: ShardedOptimizer | None = None

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from lightning_pp.distributed.mesh import rank_grid
+from lightning_pp.distributed.context import DistributedContext
+from lightning_pp.distributed.mesh import PIPELINE_FIRST, Mesh, rank_grid
 from lightning_pp.engine.config import Options
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.pipeline.planner import Candidate
@@ -29,12 +30,19 @@ class ParallelDims:
     shard_count: int
     candidates: tuple[Candidate, ...]
     lanes: int = 1
+    rank_order: str = PIPELINE_FIRST
+
+    @property
+    def grid(self) -> np.ndarray:
+        return rank_grid(self.replica_count * self.pipeline_size, self.pipeline_size, self.rank_order)
+
+    def mesh(self, distributed: DistributedContext) -> Mesh:
+        """Collective the first time."""
+        return distributed.mesh(self.pipeline_size, self.shard_count, self.rank_order)
 
     def coordinate(self, rank: int) -> tuple[int, int]:
         """A rank's replica and its place in that pipeline, for when there may be no mesh yet."""
-        ((replica, place),) = np.argwhere(
-            rank_grid(self.replica_count * self.pipeline_size, self.pipeline_size) == rank
-        )
+        ((replica, place),) = np.argwhere(self.grid == rank)
         return int(replica), int(place)
 
     def model_blocks(self, model: nn.Module, options: Options) -> ModelBlocks:
@@ -87,7 +95,8 @@ def resolve_dims(options: Options, model: nn.Module | None, node_size: int, worl
     shard_count = 1 if options.sharding_stage == 0 else options.sharding_group_size or replicas
     per_rank = stages // size if stages is not None else per_rank
     candidates = _candidates(options.schedule, size, per_rank, usual)
-    return ParallelDims(size, replicas, shard_count, candidates, size if options.batch_per_rank else 1)
+    order = options.rank_order if size > 1 and replicas > 1 else PIPELINE_FIRST  # Otherwise the orders are the same.
+    return ParallelDims(size, replicas, shard_count, candidates, size if options.batch_per_rank else 1, order)
 
 
 def needs_model(options: Options, world_size: int) -> bool:

@@ -83,7 +83,7 @@ def _spread(items: list[tuple[str, Tensor, frozenset[int]]], mesh: Mesh, device:
         if here and (is_placeholder(tensor) or tensor.is_meta or tensor.dtype != dtype):
             fill_weight(tensor, torch.zeros(tensor.shape, dtype=dtype, device=device))
         if source == mesh.rank:
-            transfer.send(tensor, sorted(holders - {source}), mesh)
+            transfer.send(tensor, sorted({mesh.pipelines[0][rank] for rank in holders} - {source}), mesh)
         elif source is not None and here and mesh.replica == 0:
             transfer.receive_into(tensor, source, mesh)
         if not here:

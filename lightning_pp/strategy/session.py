@@ -109,7 +109,7 @@ class Session:
 
     @cached_property
     def mesh(self) -> Mesh:
-        mesh = self._connected().mesh(self.dims.pipeline_size, self.dims.shard_count)
+        mesh = self.dims.mesh(self._connected())
         lightning_compat.set_device_mesh(self._model, mesh.device_mesh)
         return mesh
 
@@ -125,8 +125,7 @@ class Session:
         validation.check_plain_parameters(self._model)
         partitioned, deferred, self._deferred = PartitionedModel.of(self._model), self._deferred, None
         if partitioned is not None:
-            dims = partitioned.dims
-            rank_zero_writes.finish(self._model, distributed.mesh(dims.pipeline_size, dims.shard_count))
+            rank_zero_writes.finish(self._model, partitioned.dims.mesh(distributed))
         if partitioned is None or not partitioned.suits(self.dims, self._options, distributed):
             return PartitionedModel(self._model, self.dims, self._options, distributed, deferred)
         if deferred is not None:

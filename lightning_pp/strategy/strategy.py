@@ -44,6 +44,8 @@ class PipelineShardingStrategy(DDPStrategy):
             divisor of a node's devices that the model has blocks for.
         batch_per_rank: Every rank loads batches of its own, and training is that of DDP on all devices. Otherwise a
             whole pipeline takes one batch, and training is that of DDP with a device for each replica.
+        rank_order: Which ranks are adjacent, and so share a node: those of a pipeline ("pipeline_first"), or the
+            replicas of a stage ("replica_first").
         num_microbatches: Parts that a training batch is cut into. "auto" is enough to fill the pipeline, or one if
             cutting would change the result.
         microbatch_weight: Gives a micro-batch's weight in the loss, and has batches cut. None: found from the loss.
@@ -75,6 +77,7 @@ class PipelineShardingStrategy(DDPStrategy):
         *,
         pipeline_parallel_size: int | str = "auto",
         batch_per_rank: bool = False,
+        rank_order: str = "pipeline_first",
         num_microbatches: int | str = "auto",
         microbatch_weight: Callable[[Any], Any] | None = None,
         overlap_accumulation: bool | str = "auto",

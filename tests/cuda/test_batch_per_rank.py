@@ -41,6 +41,7 @@ def compare(options):
         (2, {"schedule": "zero_bubble_v"}, False),
         (3, {"schedule": "zero_bubble_v"}, True),
         (4, {"pipeline_parallel_size": 2, "sharding_stage": 2}, True),
+        (4, {"pipeline_parallel_size": 2, "rank_order": "replica_first"}, True),
     ],
 )
 def test_training_and_validation(ranks, options, worst):

@@ -15,7 +15,8 @@ ERRORS = ["CheckpointError", "PipelineError", "UnsupportedError"]
 TRAINER_OBJECTS = "accelerator=None, parallel_devices=None, cluster_environment=None, checkpoint_io=None"
 SIGNATURES = {
     "PipelineShardingStrategy": (
-        "(*, pipeline_parallel_size='auto', batch_per_rank=False, num_microbatches='auto', microbatch_weight=None, "
+        "(*, pipeline_parallel_size='auto', batch_per_rank=False, rank_order='pipeline_first', "
+        "num_microbatches='auto', microbatch_weight=None, "
         "overlap_accumulation='auto', schedule='auto', stages_per_rank='auto', split_points=None, sync_recv='auto', "
         "sharding_stage=1, sharding_layout='auto', sharding_group_size=None, all_reduce_dtype=None, "
         "reduce_scatter_dtype=None, grad_dtype=None, release_grads=False, offload_optimizer=False, "

@@ -45,7 +45,7 @@ def run(make, program, options, *, own_seeds=False, callbacks=list, **flags):
     flags = {"max_epochs": 2, "num_sanity_val_steps": 2, **flags}
     trainer = make_trainer(strategy=strategy, callbacks=callbacks(), **flags)
     returned = program(trainer, model)
-    if options is not None:
+    if options is not None and "rank_order" not in options:
         assert trainer.strategy.pipeline_rank == dist.get_rank() % options.get(
             "pipeline_parallel_size", trainer.world_size
         )
