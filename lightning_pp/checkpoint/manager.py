@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 import zipfile
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ class CheckpointManager:
         self._sharded = state_dict_type == "sharded"
         self.state_dict_type = state_dict_type
         self._planner: SavePlanner | None = None
-        self._resumed: _Resumed | None = None
+        self._resumed: dict[int, _Resumed] = {}  # By the optimizer's `id`.
         self._writer = Writer()
 
     def __reduce__(self) -> tuple[type[CheckpointManager], tuple[str]]:
@@ -70,12 +71,13 @@ class CheckpointManager:
         planner = self._planner = self._planner or SavePlanner(mesh)
         action = "collect the optimizer's state"
         # Between a resume and the first step, the state is still only in the checkpoint.
-        waiting = self._resumed.reader if self._resumed and self._resumed.optimizer() is optimizer else None
-        shards = _own_shards(sharded_optimizer, mesh)
+        resumed = self._resumed.get(id(optimizer))
+        waiting = resumed.reader if resumed and resumed.optimizer() is optimizer else None
+        shards = _own_shards(sharded_optimizer, mesh, optimizer)
         stepped = any(shard.has_stepped for shard in shards)
         if all(share(mesh.world_host, action, lambda: waiting is not None and not stepped)) and waiting:
             return states.pack(module, optimizer, {name: dict(state) for name, state in waiting.states.items()})
-        self._resumed = None
+        self._resumed.pop(id(optimizer), None)
 
         located = states.locate_states(module, shards, mesh.world_host, action)
         specs = trees.leaves(located, ShardedTensorSpec)
@@ -186,24 +188,28 @@ class CheckpointManager:
 
         agree(mesh.world_host, "load the checkpoint's weights into this model", load)
 
-    def load_optimizer(self, checkpoint: dict[str, Any], module: nn.Module, optimizer: Optimizer) -> StateReader:
-        """Restore the groups' settings now, and give a reader for the state. The checks agree on all ranks."""
+    def load_optimizers(
+        self, checkpoint: dict[str, Any], module: nn.Module, optimizers: Sequence[Optimizer]
+    ) -> list[StateReader]:
+        """Restore the groups' settings now, and give a reader for each one's state. The checks agree on all ranks."""
+        self._resumed = {}
         try:
-            if len(checkpoint["optimizer_states"]) != 1:
-                raise CheckpointError(f"it has {len(checkpoint['optimizer_states'])} optimizers, and this run has one.")
-            saved = checkpoint["optimizer_states"][0]
-            reader = states.SavedStates(states.unpack(saved, module, optimizer), module)
-            states.restore_settings(saved, optimizer)
-            reader.show_in(optimizer)
+            if len(found := checkpoint["optimizer_states"]) != len(optimizers):
+                raise CheckpointError(f"it has {len(found)} optimizers, and this run has {len(optimizers)}.")
+            pairs = list(zip(found, optimizers, strict=True))
+            readers = [states.SavedStates(states.unpack(saved, module, each), module) for saved, each in pairs]
+            for (saved, optimizer), reader in zip(pairs, readers, strict=True):
+                states.restore_settings(saved, optimizer)
+                reader.show_in(optimizer)
+                self._resumed[id(optimizer)] = _Resumed(weakref.ref(optimizer), reader)
         except Exception as error:
             raise CheckpointError(f"Cannot load the checkpoint's optimizer state: {describe(error)}") from error
-        self._resumed = _Resumed(weakref.ref(optimizer), reader)
 
-        def read(shard: ParamShard) -> ParamState:
-            self._resumed = None
+        def read(key: int, reader: StateReader, shard: ParamShard) -> ParamState:
+            self._resumed.pop(key, None)
             return reader(shard)
 
-        return read
+        return [partial(read, key, resumed.reader) for key, resumed in self._resumed.items()]
 
     @phase(Phase.CHECKPOINT)
     def teardown(self, group: ProcessGroup | None = None) -> None:
@@ -215,7 +221,9 @@ class CheckpointManager:
             agree(group, "finish saving", self._writer.finish)
 
 
-def _own_shards(sharded_optimizer: ShardedOptimizer | None, mesh: Mesh) -> list[ParamShard]:
+def _own_shards(
+    sharded_optimizer: ShardedOptimizer | None, mesh: Mesh, optimizer: Optimizer | None = None
+) -> list[ParamShard]:
     # Every rank asks, since that also refreshes its buckets. Only the first sharding group's shards are saved.
-    shards = sharded_optimizer.param_shards() if sharded_optimizer is not None else []
+    shards = sharded_optimizer.param_shards(optimizer) if sharded_optimizer is not None else []
     return shards if mesh.replicate_group.rank() == 0 else []

@@ -398,9 +398,9 @@ class Engine:
 
         return run.output, backward
 
-    def take_up(self, optimizer: Optimizer) -> None:
-        """Follow the user's changes to the optimizer. With new parameters, the step is profiled again."""
-        if self.model.take_up(optimizer, has_gradients=self.phase is not GradientPhase.EMPTY):
+    def take_up(self, *optimizers: Optimizer) -> None:
+        """Follow the user's changes to the optimizers. With new parameters, the step is profiled again."""
+        if self.model.take_up(*optimizers, has_gradients=self.phase is not GradientPhase.EMPTY):
             self._forget_steps()
 
     def watch_blocks(self, blocks: frozenset[int]) -> None:

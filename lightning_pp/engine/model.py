@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import Any, cast
 
 import torch
@@ -43,7 +43,7 @@ class PartitionedModel:
     Attributes:
         optimizer: It is built at the first training step, once the weights have their final places.
         masters: Until then, the values that this rank's trained parameters had before rounding.
-        saved_state: Until then, the optimizer state of the checkpoint that is being resumed.
+        saved_states: Until then, each optimizer's state in the checkpoint that is being resumed.
         runtime: What runs steps, from `settle` on.
         empty: The weights that have no values until a checkpoint is loaded.
     """
@@ -62,9 +62,9 @@ class PartitionedModel:
         self.lockstep = Lockstep(mesh.replicas_host if options.scatters(mesh) else None)
         self.optimizer: ShardedOptimizer | None = None
         self.masters: dict[str, Tensor] = {}
-        self.saved_state: StateReader | None = None
+        self.saved_states: list[tuple[Optimizer, StateReader]] = []
         self.runtime: RankRuntime | None = None
-        self._users_optimizer: Optimizer | None = None
+        self._users_optimizers: tuple[Optimizer, ...] = ()
         self.evaluation = Evaluation()
         redistribute.check_same_model(model, mesh.world_host)
         self.model_blocks = dims.model_blocks(model, options)
@@ -163,8 +163,8 @@ class PartitionedModel:
     def note_loaded(self, names: Container[str]) -> None:
         self.empty = [name for name in self.empty if name not in names]
 
-    def resume_from(self, reader: StateReader) -> None:
-        self.saved_state = reader
+    def resume_from(self, states: Iterable[tuple[Optimizer, StateReader]]) -> None:
+        self.saved_states = list(states)
 
     def take_gradients(self) -> dict[str, Tensor]:
         """Before there is an optimizer: take what is in `.grad` of this rank's parameters, and of their tied copies."""
@@ -190,7 +190,7 @@ class PartitionedModel:
         )
 
     def _states(self) -> belongings.States:
-        return [table.state for table in state_tables(self._users_optimizer)] if self._users_optimizer else []
+        return [table.state for optimizer in self._users_optimizers for table in state_tables(optimizer)]
 
     def move(self, placement: Placement, *gradients: dict[str, Tensor]) -> None:
         """Take up another placement, with the gradients so far. Only before there is an optimizer."""
@@ -200,31 +200,33 @@ class PartitionedModel:
         self.tied_weights.begin_batch()
         logger.debug("Placement: chunks on ranks %s, blocks in chunks %s.", placement.ranks, placement.chunk_of)
 
-    def take_up(self, optimizer: Optimizer, *, has_gradients: bool = False) -> bool:
-        """Train with this optimizer from now on. Returns whether it has new parameters. Collective."""
+    def take_up(self, *optimizers: Optimizer, has_gradients: bool = False) -> bool:
+        """Train with these optimizers from now on. Returns whether they have new parameters. Collective."""
         self._views.check_trainable()
-        if self._users_optimizer not in (None, optimizer):
-            self.saved_state = None
-        self._users_optimizer, sharded = optimizer, self.optimizer
-        unknown = listed(optimizer).keys() - {id(weight.tensor) for weight in self.model_blocks.weights}
+        self.saved_states = [saved for saved in self.saved_states if saved[0] in optimizers]
+        self._users_optimizers, sharded = optimizers, self.optimizer
+        known = {id(weight.tensor) for weight in self.model_blocks.weights}
+        unknown = any(listed(optimizer).keys() - known for optimizer in optimizers)
         if unknown:
-            self._add_parameters(optimizer)
-        if sharded is None or sharded.optimizer is optimizer:
-            return bool(unknown)
-        if sharded.suits(optimizer):
-            sharded.use(optimizer)
+            self._add_parameters(optimizers)
+        if sharded is None or sharded.uses(*optimizers):
+            return unknown
+        if sharded.suits(*optimizers):
+            sharded.use(*optimizers)
         elif has_gradients:
+            name = next(type(optimizer).__name__ for optimizer in optimizers if not sharded.suits(optimizer))
             raise UnsupportedError(
-                f"The new {type(optimizer).__name__} needs whole tensors, but the gradients so far are in slices. "
+                f"The new {name} needs whole tensors, but the gradients so far are in slices. "
                 "Replace the optimizer between two updates, or use `sharding_layout='parameter'`."
             )
         else:
             self.stop_optimizer(widen=False, keep_state=True)
-            self.start_optimizer(optimizer)
-        return bool(unknown)
+            self.start_optimizer()
+        return unknown
 
-    def _add_parameters(self, optimizer: Optimizer) -> None:
-        check_parameters(self.module, optimizer)
+    def _add_parameters(self, optimizers: Iterable[Optimizer]) -> None:
+        for optimizer in optimizers:
+            check_parameters(self.module, optimizer)
         redistribute.check_same_model(self.module, self.mesh.world_host)
         self.return_tied_gradients()
         new = self.model_blocks.add_new_parameters()
@@ -246,11 +248,11 @@ class PartitionedModel:
         if across_replicas or self.mesh.pipeline_size > 1:
             self.distributed.checked_barrier(self.mesh, what, _ON_ALL_RANKS, whole_world=across_replicas)
 
-    def start_optimizer(self, optimizer: Optimizer) -> ShardedOptimizer:
-        """With the one that was last taken up, if any."""
+    def start_optimizer(self, *optimizers: Optimizer) -> ShardedOptimizer:
+        """With those that were last taken up, if any."""
         if self.optimizer is None:
             self.optimizer = ShardedOptimizer(
-                self._users_optimizer or optimizer,
+                *(self._users_optimizers or optimizers),
                 chunks=self.owned(),
                 late=self.tied_weights.lent,
                 masters=self.masters,
@@ -260,9 +262,9 @@ class PartitionedModel:
                 meet=self._meet,
             )
             self.masters = {}
-        if self.saved_state is not None:
-            reader, self.saved_state = self.saved_state, None
-            self.optimizer.load_state(reader)
+        while self.saved_states:
+            optimizer, reader = self.saved_states.pop(0)
+            self.optimizer.load_state(reader, optimizer)
         return self.optimizer
 
     def stop_optimizer(self, *, widen: bool, keep_state: bool = False) -> None:
@@ -271,7 +273,7 @@ class PartitionedModel:
             self.masters = self.optimizer.full_masters() if self.distributed.usable else {}
             self.optimizer.close(keep_state=keep_state)
             self.optimizer = None
-        self.saved_state = None
+        self.saved_states = []
         for name, parameter in self.parameters().items() if widen else ():
             if (master := self.masters.pop(name, None)) is not None:
                 master = master.to(parameter.device)

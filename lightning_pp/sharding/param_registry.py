@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.sharding.buckets import Bucket, BucketParam, plan
 from lightning_pp.sharding.config import ShardingConfig, is_elementwise
+from lightning_pp.sharding.groups import listed
 from lightning_pp.sharding.master_weights import MasterWeights
 
 
@@ -34,7 +36,7 @@ class ParamRegistry:
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizers: Sequence[Optimizer],
         chunks: list[dict[str, nn.Parameter]],
         late: set[str],
         weights: MasterWeights,
@@ -48,7 +50,7 @@ class ParamRegistry:
         self.positions: dict[str, int] = {}
         self._owned: dict[int, _Owned] = {}
         self._late: set[str] = set()
-        self._optimizer = optimizer
+        self._optimizers = optimizers
         self._model = model
         self._dropped_here: set[int] = set()
         self._dropped: set[int] = set()  # On any rank.
@@ -56,8 +58,6 @@ class ParamRegistry:
         self._weights = weights
         self._mesh = mesh
         self._config = config
-        layout = config.sharding_layout
-        self._flat = mesh.shard_count > 1 and (layout == "flat" or (layout == "auto" and is_elementwise(optimizer)))
         self._loads = [0] * mesh.shard_count
         self._groups: dict[int, dict[str, Any]] = {}
         self._unflattened: list[Bucket] = []  # New buckets, into which the weights have not been copied yet.
@@ -73,10 +73,14 @@ class ParamRegistry:
                     self.positions.setdefault(name, len(self.positions))
 
     def suits(self, optimizer: Optimizer) -> bool:
-        return not self._flat or is_elementwise(optimizer)
+        params = filter(None, map(self.params.get, listed(optimizer)))
+        return is_elementwise(optimizer) or all(param.bucket.whole for param in params)
 
-    def use(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+    def use(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = optimizers
+
+    def _param_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
     def refresh(self, masters: dict[str, Tensor]) -> None:
         self.refresh_buckets()
@@ -89,7 +93,7 @@ class ParamRegistry:
 
     def refresh_buckets(self) -> None:
         """The part of `refresh` that gradients need. Safe before a backward pass, as it moves no weights."""
-        self._groups = {id(tensor): group for group in self._optimizer.param_groups for tensor in group["params"]}
+        self._groups = {id(tensor): group for group in self._param_groups() for tensor in group["params"]}
         for key, param in self.params.items():
             param.refresh(listed=key in self._groups)
         if unfrozen := [tensor for tensor in self.unbucketed.values() if self.is_unfrozen(tensor)]:
@@ -117,7 +121,7 @@ class ParamRegistry:
         return [tensor for key, tensor in self.unbucketed.items() if key in self._groups]
 
     def group(self, tensor: Tensor) -> dict[str, Any]:
-        return self._groups.get(id(tensor)) or self._optimizer.defaults
+        return self._groups.get(id(tensor)) or self._optimizers[0].defaults
 
     def name(self, tensor: Tensor) -> str:
         return self._owned[id(tensor)].name
@@ -157,7 +161,7 @@ class ParamRegistry:
             return dict(self._model.named_parameters())
         return {
             f"param_groups[{number}][{index}]": tensor
-            for number, group in enumerate(self._optimizer.param_groups)
+            for number, group in enumerate(self._param_groups())
             for index, tensor in enumerate(group["params"])
         }
 
@@ -182,9 +186,13 @@ class ParamRegistry:
                 )
             param = BucketParam(name, tensor, chunk=chunk, position=self.positions[name], late=name in self._late)
             params.append(param)
-        for bucket in plan(params, self._loads, flat=self._flat, mesh=self._mesh, config=self._config):
-            self._unflattened.append(bucket)
-            self.buckets.append(bucket)
+        slices = self._mesh.shard_count > 1 and self._config.sharding_layout != "parameter"
+        whole = {key for each in self._optimizers if not (slices and is_elementwise(each)) for key in listed(each)}
+        for flat in (False, True):
+            alike = [param for param in params if (id(param.tensor) not in whole) == flat]
+            for bucket in plan(alike, self._loads, flat=flat, mesh=self._mesh, config=self._config):
+                self._unflattened.append(bucket)
+                self.buckets.append(bucket)
         self.buckets.sort(key=Bucket.order)
         for param in params:
             key = id(param.tensor)

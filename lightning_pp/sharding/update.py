@@ -54,7 +54,8 @@ class Updater:
     def update(self, args: Args, kwargs: Kwargs) -> dict[Bucket, list[Work]]:
         """Update the weights, without calling the step hooks, and start to gather them in the order of their use."""
         reducer, groups = self._gradients.reducer, Groups(self._optimizer)
-        used = dict.fromkeys(reversed(reducer.used_buckets()))
+        own = (b for b in reversed(reducer.used_buckets()) if any(param.tensor in groups for param in b.params))
+        used = dict.fromkeys(own)
         # Any other optimizer may count its calls, so it gets exactly one, even with nothing to update.
         calls = [[bucket] for bucket in used] if self._elementwise else [reducer.buckets[::-1]]
         gathers: dict[Bucket, list[Work]] = {}

@@ -112,7 +112,7 @@ class PrecisionSteps:
         if engine.phase is GradientPhase.EMPTY:
             return result
         self._reduce()
-        if self._model.optimizer is not None and self._model.optimizer.optimizer is not optimizer:
+        if self._model.optimizer is not None and not self._model.optimizer.uses(optimizer):
             self._hide()
             engine.take_up(optimizer)
         self._show(*_BEFORE_UPDATE)

@@ -179,12 +179,13 @@ class Session:
             yield
 
     def start_fitting(self, trainer: Trainer, scale: LossScaler | None) -> None:
-        partitioned, optimizer = self.partitioned, trainer.optimizers[0]
-        if lightning_compat.is_mock(self._model, optimizer):
+        partitioned, optimizers = self.partitioned, trainer.optimizers
+        if not optimizers or lightning_compat.is_mock(self._model, optimizers[0]):
             raise UnsupportedError("`configure_optimizers` returned None. Return an optimizer, or call `validate`.")
-        check_optimizer(optimizer, self._options)
-        check_parameters(self._model, optimizer)
-        if partitioned.optimizer is not None and partitioned.optimizer.optimizer is not optimizer:
+        for optimizer in optimizers:
+            check_optimizer(optimizer, self._options)
+            check_parameters(self._model, optimizer)
+        if partitioned.optimizer is not None and not partitioned.optimizer.uses(*optimizers):
             partitioned.stop_optimizer(widen=False)
         elif partitioned.optimizer is not None:
             partitioned.optimizer.zero()
@@ -204,10 +205,10 @@ class Session:
         partitioned = self.partitioned
         rank_zero_writes.deliver(self._model, partitioned.mesh)
         if hasattr(self, "fitting") and self._trainer is not None:
-            self.engine.take_up(self.trainer.optimizers[0])
+            self.engine.take_up(*self.trainer.optimizers)
         waiting = partitioned.optimizer is None and self._trainer is not None and self.trainer.optimizers
         if waiting and any_rank([bool(partitioned.masters)], self.world_host)[0]:
-            partitioned.start_optimizer(self.trainer.optimizers[0])
+            partitioned.start_optimizer(*self.trainer.optimizers)
         return partitioned.optimizer
 
     def start_loop(self, step: str, context: Context) -> None:

@@ -458,7 +458,8 @@ class PipelineShardingStrategy(DDPStrategy):
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         partitioned, saved = self._state.partitioned, dict(checkpoint)
-        partitioned.resume_from(self._checkpoints.load_optimizer(saved, partitioned.module, self.optimizers[0]))
+        readers = self._checkpoints.load_optimizers(saved, partitioned.module, self.optimizers)
+        partitioned.resume_from(zip(self.optimizers, readers, strict=True))
         if self._scale is not None:
             self._scale.load_state_dict(
                 self._checkpoints.extra(saved).get("loss_scale") or saved.get("MixedPrecision", {})

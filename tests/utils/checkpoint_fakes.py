@@ -116,7 +116,7 @@ class Rank:
         part = {k: v if k == "step" else v.reshape(-1)[start:stop] for k, v in state.items()}
         return [ParamShard(name, start, stop, False, master.reshape(-1)[start:stop], part)] if stop > start else []
 
-    def param_shards(self):
+    def param_shards(self, optimizer=None):
         return self._shards
 
     def save(self, path, hook=None, sharded=True):
@@ -136,7 +136,7 @@ class Rank:
     def load(self, path):
         checkpoint = self.read(path)
         self.checkpoints.load_model(checkpoint, self.model, self.mesh, True)
-        return self.checkpoints.load_optimizer(checkpoint, self.model, self.optimizer)
+        return self.checkpoints.load_optimizers(checkpoint, self.model, [self.optimizer])[0]
 
     def assert_resumes(self, path, expected):
         """After loading `path`, this rank must hold what the rank `expected` holds."""

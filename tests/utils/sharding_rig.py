@@ -36,7 +36,7 @@ def held_bytes(optimizer):
     return {
         "gradients": size(tensors_in([buffers, in_flight])),
         "masters": size(master for param, master in weights.masters.items() if weights.has_copies(param.bucket)),
-        "state": size(tensors_in([entry.own for entry in optimizer.optimizer.state.values()])),
+        "state": size(tensors_in([entry.own for entry in optimizer.optimizers[0].state.values()])),
     }
 
 

@@ -205,7 +205,7 @@ def _stock():
         (wide, optimizer_for(wide), "has shape"),
     ]:
         with pytest.raises(CheckpointError, match=message):
-            rank.checkpoints.load_optimizer(checkpoint, module, optimizer)
+            rank.checkpoints.load_optimizers(checkpoint, module, [optimizer])
 
 
 def test_a_stock_file_loads_and_another_models_does_not():
