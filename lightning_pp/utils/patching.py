@@ -39,6 +39,7 @@ class Patch(enum.Enum):
     SIGNALS = enum.auto()
     TENSOR_SUBCLASSES = enum.auto()
     META_INIT = enum.auto()
+    DRY_STEP = enum.auto()
 
 
 class Patches:

@@ -28,6 +28,8 @@ REMEDY = f"Install torch {' or '.join(TESTED_VERSIONS)}, or a newer lightning-pp
 try:
     from torch._dynamo import callback_handler, convert_frame, eval_frame
     from torch._ops import OpOverload as OpOverload
+    from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+    from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
     from torch.autograd.function import _SingleLevelFunction
     from torch.autograd.graph import _engine_run_backward
     from torch.nn.utils import _named_member_accessor

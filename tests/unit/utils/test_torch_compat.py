@@ -44,6 +44,13 @@ def test_functional_call_swaps_each_weight_through_one_function(monkeypatch):
     assert names == ["bias", "bias"]
 
 
+def test_a_fake_tensor_is_on_the_cpu_and_has_a_storage_without_memory():
+    with compat.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False):
+        fake = torch.empty(2**40)
+    assert isinstance(fake, compat.FakeTensor) and fake.is_cpu
+    assert fake.untyped_storage().nbytes() == 2**42 and fake[1:].untyped_storage() is fake.untyped_storage()
+
+
 def test_dispatch_modes_can_be_listed_and_moved():
     with compat.EagerDispatchMode() as mode:
         assert compat.dispatch_modes() == [mode]
