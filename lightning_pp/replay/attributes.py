@@ -88,6 +88,18 @@ class Attributes:
             write.recent, write.outside = False, None
 
     @contextlib.contextmanager
+    def as_so_far(self) -> Iterator[None]:
+        """For code that a suspended step has called, and that runs on another thread. What it sets is the step's."""
+        self.resume()
+        try:
+            yield
+        finally:
+            for write in self.writes.values():
+                if (value := write.get()) is not write.value:
+                    write.value, write.recent = value, True
+            self.suspend(ended=False)
+
+    @contextlib.contextmanager
     def as_at_the_end(self) -> Iterator[None]:
         """For the backward pass, which may recompute blocks."""
         self.resume()

@@ -77,6 +77,7 @@ class StepRecorder:
         entries: Those of the stage that is running.
         side_effects: Counts what makes a stretch of the step more than a function of its arguments.
         last_results: What was made after the last block, for code that rank 0 alone runs.
+        awaited: The call at which the step waits for all ranks, from `wait_for_all` until `go_on`.
     """
 
     def __init__(
@@ -113,6 +114,7 @@ class StepRecorder:
         self._frozen: dict[int, tuple[Tensor, bool]] = {}
         self._replayed_hooks: object = None
         self._has_address = False
+        self.awaited: Call | None = None
 
     def run(self, step: Callable[[], Any], worker: Worker) -> Any:
         self._worker, self._outer_hooks = worker, saved_tensors_hooks()
@@ -262,7 +264,8 @@ class StepRecorder:
                 here = here and placement.chunk_of[upcoming] != self._stop_chunk
             if here:
                 self.bring(call)
-                return PENDING
+                if self.awaited is None:
+                    return PENDING
             self.phase, self._pending = _REPLAYING, call.key
             self._stop_position = self.cursor.position + (block is not None)
             self.side_effects += 1
@@ -274,6 +277,19 @@ class StepRecorder:
         if (entry := self.reach(call, block)) is None:
             raise self.mismatch(call.key)
         return entry
+
+    def wait_for_all(self, name: str, args: tuple[Any, ...]) -> None:
+        """A call that no rank passes until `go_on`. Each ends a stage at it, so all the others catch up."""
+        if self.cursor.block is not None or self._scope is not None:
+            raise UnsupportedError(
+                f"`{name}` needs all ranks of the pipeline, but is inside a block or an autograd function, which only "
+                "one of them runs. Move it to `training_step`, or use `pipeline_parallel_size=1`."
+            )
+        call = self.awaited = self.describe(name, args, None)
+        if self.profiler:
+            self.profiler.call(call)
+        if self.require(call) is PENDING:
+            self.entries.append(Entry(call.key, VALUE))
 
     def _check_scope(self, here: bool, stage: int, position: int) -> None:
         if stage != self.activations.stage if here else position != self.cursor.position:
@@ -425,6 +441,9 @@ class StepRecorder:
         """End the next stage before this chunk, although it is on the same rank."""
         self._stop_chunk = chunk
 
+    def go_on(self) -> None:
+        self.awaited = None
+
     def check_freezing(self) -> None:
         if not self._alone and any(tensor.requires_grad != before for tensor, before in self._frozen.values()):
             raise UnsupportedError(
@@ -464,7 +483,8 @@ class StepRecorder:
     def _check_progress(self) -> None:
         idle = self.tape.segments[-self.local.size :]
         ranks = {segment.rank for segment in idle}
-        if not self.entries and len(ranks) == self.local.size and not any(segment.entries for segment in idle):
+        is_stuck = not self.entries and len(ranks) == self.local.size and not any(segment.entries for segment in idle)
+        if is_stuck and self.awaited is None:
             raise UnsupportedError(
                 f"No pipeline rank has all the tensors for {self.local.name_call(self._pending)}: they were derived "
                 "outside the step from weights on different ranks. Derive them inside the step."

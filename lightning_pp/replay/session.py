@@ -96,9 +96,13 @@ class ReplaySession:
                 "could not be taken back. Change it in a hook such as `on_train_batch_end`, or set "
                 "`num_microbatches=1` and `overlap_accumulation=False`."
             )
+        self.share_gradients(all_gather)
+        self._audit.after_batch(all_gather)
+
+    def share_gradients(self, all_gather: Callable[[Any], list[Any]]) -> None:
+        """On all ranks together, after backward passes: complete `.grad` of the tensors that are no weights."""
         if any(segment.other_gradients for step in self._recorders.values() for segment in step.tape.segments):
             self._gradients.share(all_gather)
-        self._audit.after_batch(all_gather)
 
     def new_run(
         self,

@@ -73,7 +73,7 @@ def is_elementwise(optimizer: Optimizer) -> bool:
 
 
 def _is_not_torchs(function: Any) -> bool:
-    return not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
+    return not getattr(function, "__globals__", {}).get("__name__", "").startswith(("torch.", "lightning_pp."))
 
 
 def check_optimizer(optimizer: Optimizer, config: ShardingConfig) -> None:

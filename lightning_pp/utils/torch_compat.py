@@ -198,9 +198,15 @@ def check_data_type(target: Tensor, value: Tensor) -> bool:
     return operator._op_dk(torch.DispatchKey.CompositeImplicitAutograd, target, value)
 
 
-def run_backward(roots: tuple[Any, ...], gradients: tuple[Tensor, ...]) -> None:
+def run_backward(
+    roots: tuple[Any, ...],
+    gradients: tuple[Tensor, ...],
+    *,
+    retain_graph: bool = False,
+    inputs: tuple[Tensor, ...] = (),
+) -> None:
     """`torch.autograd.backward` from tensors or gradient edges, without its checks of their shapes."""
-    _engine_run_backward(roots, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True)
+    _engine_run_backward(roots, gradients, retain_graph, False, inputs, allow_unreachable=True, accumulate_grad=True)
 
 
 def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
