@@ -146,6 +146,7 @@ class Engine:
                     sink, outputs = self._begin_batch(settings, early), []
                 if (first := len(outputs)) < most:
                     outputs += self._run_plan(microbatches[first:], first, most - first, sink, settings.context)
+            sink.end_batch()
             optimizer = model.start_optimizer(settings.optimizer)
             model.tied_weights.end_batch()
             if settings.last:

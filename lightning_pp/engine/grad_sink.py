@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.pipeline.executor import Run, Sink
-from lightning_pp.pipeline.split_backward import Product
+from lightning_pp.pipeline.merged_products import MergedProducts
+from lightning_pp.pipeline.weight_operations import MatrixProduct, Product
 from lightning_pp.replay.run import MicrobatchRun
 from lightning_pp.replay.tape import uses_in
 from lightning_pp.sharding.first_step import FirstStepReducer
@@ -25,11 +26,14 @@ class GradientSink(Sink):
     ) -> None:
         self._model, self._receiver, self._last = model, receiver, last
         self._indices = {chunk: index for index, chunk in enumerate(model.chunks())}
+        self._products = MergedProducts(receiver.add_product) if isinstance(receiver, ShardedOptimizer) else None
+        self._may_wait = False
 
     @contextlib.contextmanager
     def backward_pass(
         self, chunks: Sequence[int] = (), final: bool = False, expected: Sequence[Tensor] | None = None
     ) -> Iterator[None]:
+        self._may_wait = not final and not self._model.lockstep.binding  # Sharded gradients are reduced in each pass.
         with self._model.tied_weights.backward_pass():
             if self._receiver is None:
                 yield
@@ -40,12 +44,21 @@ class GradientSink(Sink):
 
     @torch.no_grad()
     def take_product(self, product: Product) -> bool:
-        if not isinstance(self._receiver, ShardedOptimizer):
+        if self._products is None or not isinstance(self._receiver, ShardedOptimizer):
             return False
-        if product.bias is not None and product.bias.requires_grad:
-            self._receiver.add(product.bias, product.output_grad.sum(0))
-        self._receiver.add_product(product.weight, product.output_grad.t(), product.inputs)
+        product.check_unchanged()
+        weight, operation, output_grad, inputs, options, _ = product
+        if isinstance(operation, MatrixProduct):
+            self._products.add(weight, *operation.factors(output_grad, inputs), may_wait=self._may_wait)
+        else:
+            self._receiver.add(weight, operation.addend(output_grad, inputs, weight.shape, options))
         return True
+
+    @torch.no_grad()
+    def end_batch(self) -> None:
+        """Add the products that have waited for a weight that the last micro-batch did not use."""
+        if self._products is not None:
+            self._products.flush()
 
     def before_backward(self, run: Run) -> None:
         if isinstance(run, MicrobatchRun):

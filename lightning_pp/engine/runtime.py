@@ -30,7 +30,7 @@ from lightning_pp.replay.patches import patch_torch
 from lightning_pp.replay.profiler import StepProfile
 from lightning_pp.replay.session import ReplaySession
 from lightning_pp.replay.watcher import Watcher
-from lightning_pp.replay.wrappers import Outside, Wrapper, wrap_modules
+from lightning_pp.replay.wrappers import Outside, Wrapper, wrap_modules, wrapper_of
 from lightning_pp.utils import rng
 from lightning_pp.utils.patching import Patches
 from lightning_pp.utils.torch_compat import call_attribute
@@ -116,16 +116,17 @@ class RankRuntime:
 
     def defer_weight_grads(self, profile: StepProfile | None, least_share: float = 0.0) -> bool:
         """Defer them in a profile's opaque blocks, if they are more than `least_share`. Returns whether any are."""
-        if profile is not self._deferring and self.session is not None and self.linear_grads is not None:
-            local = self.session.local
-            owned = [
-                w.tensor for i, w in enumerate(local.model_blocks.weights) if local.placement.owner(i) == local.rank
-            ]
-            share = self.linear_grads.defer(profile.opaque if profile else frozenset(), owned)
+        if self.session is None or self.linear_grads is None:
+            return False
+        if profile is not self._deferring or self.linear_grads.is_stale():
+            local, known = self.session.local, profile or StepProfile()
+            weights = [weight.tensor for weight in local.model_blocks.weights]
+            owned = [tensor for index, tensor in enumerate(weights) if local.placement.owner(index) == local.rank]
+            share = self.linear_grads.defer(known.opaque, owned, {id(weights[i]) for i in known.linear_weights})
             self._deferring = profile
             if share <= least_share:
                 self.linear_grads.defer(frozenset(), [])
-        return self.session is not None and self.linear_grads is not None and bool(self.linear_grads.enabled)
+        return bool(self.linear_grads.enabled)
 
     def _patch(self) -> None:
         if self.session is not None and self._patches is None:
@@ -205,6 +206,7 @@ class RankRuntime:
             return
         if self._stepping:
             raise UnsupportedError("`full_weights` cannot be entered in a step. Call the model, or use it in a hook.")
+        self.defer_weight_grads(None)
         with contextlib.ExitStack() as stack:
             with self._on_all_ranks("`full_weights`", "Enter it on every rank, and test for rank 0 inside it."):
                 stack.enter_context(redistribute.gathered(self._model_blocks.model, self._mesh, device))
@@ -218,7 +220,8 @@ class RankRuntime:
         """A module's call from a hook, or after the run, is a step of its own, without gradients."""
         if self.session is None or self._stepping or self.has_full_weights:
             return forward(*args, **kwargs)
-        name, device = type(getattr(forward, "__self__", forward)).__name__, self._mesh.device
+        original = wrapper.inner if (wrapper := wrapper_of(forward)) else forward
+        name, device = type(getattr(original, "__self__", original)).__name__, self._mesh.device
         self._outside_calls += 1
         with self._on_all_ranks(f"a call of `{name}` outside a step", _ALL_RANKS), torch.no_grad():
             if self._outside is not None:

@@ -77,7 +77,7 @@ class Sink:
         return contextlib.nullcontext()
 
     def take_product(self, product: Product) -> bool:
-        """Compute and accumulate a linear layer's gradients. Returns False if autograd has to."""
+        """Compute and accumulate a weight's gradient. Returns False if autograd has to."""
         return False
 
     def before_backward(self, run: Run) -> None:
@@ -210,9 +210,7 @@ class Executor:
 
     def _backward_weight(self, action: Action, batch: BatchState) -> None:
         products = batch.deferred.pop((action.stage, action.microbatch))[::-1]
-        batch.begin_pass(
-            action, [parameter for product in products for parameter in product[:2] if parameter is not None]
-        )
+        batch.begin_pass(action, [product.weight for product in products])
         while products:  # Each is freed as soon as it has been used.
             batch.sink.take_product(products.pop())
 

@@ -11,6 +11,12 @@ from lightning_pp.utils.torch_compat import is_alias
 
 _ELEMENT_COST = 30  # Anything else is bound by memory.
 _PASSES = {"cross_entropy": 3, "log_softmax": 2, "softmax": 2, "gelu": 2, "layer_norm": 2, "dropout": 3}
+_CONVOLUTIONS = (f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3))
+
+LINEAR_CALLS = frozenset(
+    {"linear", "matmul", "__matmul__", "mm", "addmm", "embedding", "multi_head_attention_forward", *_CONVOLUTIONS}
+)
+"""The calls whose weight gradients can be computed apart from the others."""
 
 
 def cost_of(name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> float:

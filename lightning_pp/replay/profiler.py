@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lightning_pp.partition.placement import Usage, Use
 from lightning_pp.replay import codec
 from lightning_pp.replay.activations import ActivationStore
-from lightning_pp.replay.costs import cost_of
+from lightning_pp.replay.costs import LINEAR_CALLS, cost_of
 from lightning_pp.replay.local_model import ARGUMENTS, LocalModel
 from lightning_pp.replay.refs import ON_REQUEST, POSITION_SHIFT, Cursor
 from lightning_pp.replay.signature import Call
@@ -52,6 +52,7 @@ class StepProfile:
         requested: The numbers that a rank has asked for since.
         draws: The first and last position at which Python's or NumPy's generator was used.
         linear_size, linear_share: The mean cost of a linear layer's call, and their part of the whole cost.
+        linear_weights: The weights that went into such calls. Convolutions and embeddings count as linear layers.
     """
 
     opaque: frozenset[int] = frozenset()
@@ -62,6 +63,7 @@ class StepProfile:
     usage: Usage = field(default_factory=lambda: Usage((), {}, frozenset()))
     linear_size: float = 0.0
     linear_share: float = 0.0
+    linear_weights: frozenset[int] = frozenset()
 
     @cached_property
     def blocks(self) -> dict[int, int]:
@@ -90,6 +92,7 @@ class Findings(NamedTuple):
     costs: dict[int, float]
     written: list[int]
     linear_costs: list[float]
+    linear_weights: list[int]
 
 
 class StepProfiler:
@@ -107,6 +110,7 @@ class StepProfiler:
         self._uses: list[Use] = []
         self._costs: dict[int, float] = {}
         self._products: list[float] = []
+        self._multiplied: set[int] = set()
         self._written: set[int] = set()
         self._touched: dict[Hashable, tuple[Any, list[int]]] = {}
         self._shared: dict[Hashable, str] = {}
@@ -154,8 +158,9 @@ class StepProfiler:
         """Only on the rank that made the call."""
         cost = cost_of(str(call.name), call.tensors, made) * (1 if torch.is_grad_enabled() else 1 / 3)
         self._costs[self._cursor.position] = self._costs.get(self._cursor.position, 0.0) + cost
-        if call.weights and call.name == "linear":
+        if call.weights and call.name in LINEAR_CALLS:
             self._products.append(cost)
+            self._multiplied.update(call.weights)
         weights = self._model_blocks.weights
         for weight in written:
             self._shared[id(weights[weight].tensor)] = f"`{weights[weight].name}` is changed in place"
@@ -314,6 +319,7 @@ class StepProfiler:
             costs=self._costs,
             written=list(self._written),
             linear_costs=self._products,
+            linear_weights=list(self._multiplied),
         )
 
 
@@ -337,6 +343,7 @@ def combine(ranks: list[Findings], pipeline_size: int) -> StepProfile:
         usage=Usage(tuple(Use(*use) for use in ranks[0].uses), costs, written),
         linear_size=math.fsum(linear) / max(len(linear), 1),
         linear_share=math.fsum(linear) / max(sum(costs.values()), 1.0),
+        linear_weights=frozenset(weight for found in ranks for weight in found.linear_weights),
     )
 
 

@@ -23,24 +23,42 @@ Outside = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Wrapper:
-    """Takes the place of a module's `forward` or compiled call. Copies and pickles of the module do not have it."""
+    """Takes the place of a module's `forward` or compiled call. Copies and pickles of the module do not have it.
 
-    def __init__(self, module: nn.Module, attribute: str = "forward") -> None:
+    One that the compiler may trace is put there `as_method`. The compiler would tell any other callable by its
+    identity, and so compile each of a model's equal blocks anew.
+    """
+
+    def __init__(self, module: nn.Module, attribute: str = "forward", *, as_method: bool = False) -> None:
         self._module = module
         self.inner: Callable[..., Any] = getattr(module, attribute)
         self.__wrapped__ = self.inner  # For `inspect.signature`.
         self.__name__ = getattr(self.inner, "__name__", attribute)
-        self.remove = Patches().set(Patch.MODULE_CALLS, module, attribute, self).undo
+        call = _method_of(self, forward_of(module)) if as_method else self
+        self.remove = Patches().set(Patch.MODULE_CALLS, module, attribute, call).undo
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self.inner, memo)
 
     def __reduce__(self) -> Any:
-        if isinstance(self.inner, Wrapper):
-            return self.inner.__reduce__()
+        if (inner := wrapper_of(self.inner)) is not None:
+            return inner.__reduce__()
         if isinstance(self.inner, types.MethodType):
             return functools.partial, (self.inner.__func__, self._module)
         return functools.partial, (self.inner,)
+
+
+def _method_of(wrapper: Wrapper, original: object) -> types.MethodType:
+    def __call__(target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return target(*args, **kwargs)
+
+    vars(__call__)["__wrapped__"] = original
+    return types.MethodType(__call__, wrapper)
+
+
+def wrapper_of(call: object) -> Wrapper | None:
+    owner = call.__self__ if type(call) is types.MethodType else call
+    return owner if isinstance(owner, Wrapper) else None
 
 
 class _Replayed(Wrapper):

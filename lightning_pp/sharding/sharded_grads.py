@@ -152,7 +152,7 @@ class ShardedGradients:
         if (param := self._registry.trained(tensor)) is not None:
             self._accumulator.add(param, grad)
         elif self._registry.is_unfrozen(tensor):
-            grad = grad.detach().to(tensor.dtype, copy=True)
+            grad = grad.detach().to_dense().to(tensor.dtype, copy=True)
             tensor.grad = grad if tensor.grad is None else tensor.grad + grad
         else:
             self._registry.note_dropped(tensor)

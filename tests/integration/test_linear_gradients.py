@@ -1,9 +1,14 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from lightning_pp.engine.grad_sink import GradientSink
 from lightning_pp.pipeline import split_backward
+from lightning_pp.sharding.optimizer import ShardedOptimizer
 from tests.utils.harness import launch
 from tests.utils.models import Stack, regression
 from tests.utils.training import check_parity
@@ -35,8 +40,8 @@ class Hooked(Stack):
 
 def train(stage):
     split_backward._LEAST_DIRECT, made = 0, []
-    apply = split_backward._Linear.apply
-    split_backward._Linear.apply = lambda *args: made.append(1) or apply(*args)
+    apply = split_backward.Split.apply
+    split_backward.Split.apply = lambda *args: made.append(1) or apply(*args)
     for make in (Stack, Awkward, Hooked):
         trainer = check_parity(
             make, regression(8), {"pipeline_parallel_size": 1, "sharding_stage": stage}, accumulate=2
@@ -48,3 +53,80 @@ def train(stage):
 @pytest.mark.parametrize("stage", [1, 2])
 def test_gradients_written_into_buckets_equal_plain_pytorchs(stage):
     assert min(launch(2, train, stage)) > 100
+
+
+class Mixer(nn.Module):
+    """A convolution, a matrix of its own, and a layer without outputs."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.convolution, self.nothing = nn.Conv1d(1, 1, 3, padding=1), nn.Linear(width, 0)
+        self.matrix = nn.Parameter(torch.randn(width, width) / width)
+
+    def forward(self, x):
+        mixed = self.convolution(x[:, None])[:, 0].tanh() @ self.matrix
+        return x + torch.cat([mixed, self.nothing(x)], 1)
+
+
+class Tied(Stack):
+    """The first and the last stage use one matrix, as a table and in a product."""
+
+    def __init__(self):
+        super().__init__(layer=Mixer)
+        self.first, self.head = nn.Embedding(2, 8), nn.Linear(8, 2)
+        self.head.weight = self.first.weight
+
+    def forward(self, x):
+        return super().forward((x[:, 0] > 0).long()) / 8
+
+
+class Compiled(Stack):
+    """A weight gains a hook after the first batch."""
+
+    def __init__(self):
+        super().__init__(layer=Mixer)
+        for layer in self.layers:
+            layer.compile(backend="aot_eager", fullgraph=True)
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 2 and not vars(self).setdefault("hook", None):
+            self.hook = self.layers[1].matrix.register_hook(torch.triu) is not None
+        return super().training_step(batch, batch_idx)
+
+
+class Wide(Stack):
+    """Its products are worth merging."""
+
+    def __init__(self):
+        super().__init__(width=256, layer=lambda width: nn.Linear(width, width))
+
+    def forward(self, x):
+        hidden = self.first(x).tanh()
+        for layer in self.layers:
+            hidden = layer(hidden).tanh()
+        return self.head(hidden)
+
+
+def defer(make, options):
+    """Returns the operations of the products that this rank took, and the rows of the matrix products."""
+    taken, rows, take, add = set(), set(), GradientSink.take_product, ShardedOptimizer.add_product
+    with (
+        mock.patch.object(GradientSink, "take_product", lambda s, p: taken.add(p.operation.name) or take(s, p)),
+        mock.patch.object(ShardedOptimizer, "add_product", lambda s, w, a, b: rows.add(len(b)) or add(s, w, a, b)),
+    ):
+        check_parity(make, regression(8), {"pipeline_parallel_size": 2, "schedule": "zero_bubble_v", **options})
+    return taken, rows
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.parametrize(
+    ("make", "options", "operations", "most_rows"),
+    [
+        (Tied, {}, {"embedding", "convolution", "matmul", "linear"}, 2),
+        (Compiled, {"activation_checkpointing": True}, {"convolution", "matmul", "linear"}, 2),
+        (Wide, {}, {"linear"}, 8),
+    ],
+)
+def test_deferred_gradients_equal_plain_pytorchs(make, options, operations, most_rows):
+    taken, rows = launch(2, defer, make, options)[0]
+    assert (taken, max(rows)) == (operations, most_rows)

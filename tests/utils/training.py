@@ -102,7 +102,7 @@ def assert_same(actual, expected, initial=None):
     assert list(actual) == list(expected)
     torch.testing.assert_close(actual, dict(expected), rtol=1e-5, atol=2e-6)
     if initial is not None:
-        assert max((expected[name].float() - initial[name].float()).abs().max() for name in initial) > 1e-3
+        assert any(((expected[name].float() - initial[name].float()).abs() > 1e-3).any() for name in initial)
 
 
 def from_rank_zero(compute):

@@ -37,6 +37,15 @@ def test_every_name_has_a_test():
     assert {name for name in names if not name.startswith("_")} - used == set()
 
 
+def test_a_backward_function_can_tell_whether_all_leaves_get_their_gradients():
+    seen, leaf = [], torch.ones((), requires_grad=True)
+    (result := leaf + 1).register_hook(lambda _: seen.append(compat.is_whole_backward()))
+    result.backward()
+    result.backward(inputs=[leaf])
+    torch.autograd.grad(result, leaf)
+    assert seen == [True, False, False]
+
+
 def test_functional_call_swaps_each_weight_through_one_function(monkeypatch):
     names, plain = [], compat.weight_swapper.swap_tensor
     monkeypatch.setattr(compat.weight_swapper, "swap_tensor", lambda *a, **k: names.append(a[1]) or plain(*a, **k))
