@@ -13,11 +13,15 @@ class Loop:
     Attributes:
         volatile: The names of what its steps change. None until one has been seen.
         setbacks: How often batches that ran ahead were taken back.
+        loading_draws: Whether loading a batch has drawn from this process's generators.
     """
 
     def __init__(self) -> None:
         self.volatile: set[str] | None = None
-        self.setbacks = 0
+        self.setbacks, self.loading_draws = 0, False
+
+    def note_loading(self, *, drew: bool) -> None:
+        self.loading_draws |= drew
 
     def learn(self, changed: set[str], setbacks: int) -> None:
         self.volatile = changed.union(self.volatile or ())

@@ -45,5 +45,9 @@ class Bystander(Watcher):
     def _name(self, tensor: Tensor) -> str | None:
         return self._names[id(tensor)][1] if id(tensor) in self._names else self._views.get(tensor)
 
+    def read_metric(self, metric: object, name: str) -> None:
+        if self.tolerant:
+            raise Obstacle(f"the step reads `{type(metric).__name__}.{name}`")
+
     def _metric(self, method: Function, args: Args, kwargs: Kwargs) -> Any:
         return method(*args, **kwargs)

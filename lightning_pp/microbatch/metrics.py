@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
+from torchmetrics import Metric
 
 from lightning_pp.microbatch.side_effects import Interception, Snapshot
 from lightning_pp.microbatch.watching import Watcher
@@ -13,6 +15,8 @@ from lightning_pp.utils.patching import Patch, Patches
 from lightning_pp.utils.torch_compat import DisableTorchFunction
 
 _METHODS = ("forward", "update", "compute", "reset")
+_VIEWS_OF_STATE = ("metric_state", "update_count", "update_called")
+_BOOKKEEPERS = ("torchmetrics.", "lightning_pp.", "torch.", "copy")
 
 
 class MetricGuard:
@@ -27,6 +31,22 @@ class MetricGuard:
         for metric in {id(metric): metric for metric in self._metrics}.values():
             for name in _METHODS:
                 patches.set(Patch.METRIC_CALLS, metric, name, Interception(self._call, metric, getattr(metric, name)))
+        return patches
+
+    def watched(self) -> Patches:
+        """`intercepted`, and the watcher also hears when the step itself reads a metric's state."""
+        patches = self.intercepted()
+        metrics = [metric for metric in self._metrics if isinstance(metric, Metric)]
+        states = {id(metric): {*metric.metric_state, *_VIEWS_OF_STATE} for metric in metrics}
+
+        def get_attribute(metric: Metric, name: str) -> Any:
+            read = name in states.get(id(metric), ()) and (watcher := self._current()) and not watcher.in_metric
+            if read and watcher and not str(sys._getframe(1).f_globals.get("__name__")).startswith(_BOOKKEEPERS):
+                watcher.read_metric(metric, name)
+            return object.__getattribute__(metric, name)
+
+        for cls in {type(metric) for metric in metrics if type(metric).__getattribute__ is object.__getattribute__}:
+            patches.set(Patch.METRIC_CALLS, cls, "__getattribute__", get_attribute)
         return patches
 
     def _call(self, metric: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

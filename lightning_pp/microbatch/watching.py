@@ -123,6 +123,9 @@ class Watcher:
         finally:
             self.in_metric = False
 
+    def read_metric(self, metric: object, name: str) -> None:
+        """The step reads an attribute that holds the state of a metric."""
+
     def _metric(self, method: Function, args: Args, kwargs: Kwargs) -> Any:
         """Make the call without following it, and keep copies of its arguments."""
         self.metric_calls.append(MetricCall(method, map_leaves((args, kwargs), Tensor, self.copy)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -21,6 +23,22 @@ class BlockBuffers:
 
     def copies(self, rank: int) -> dict[str, Tensor]:
         return self._copies.setdefault(rank, {})
+
+    def by_name(self) -> dict[str, Tensor]:
+        """Those that other ranks hold too."""
+        return {weight.name: weight.tensor for weight in self._weights}
+
+    def put(self, name: str, values: Sequence[Tensor]) -> None:
+        """Give a buffer the first of the `values`, and the other ranks' copies the rest."""
+        buffer, (first, *others) = self.by_name()[name], values
+        if (first.shape, first.dtype) == (buffer.shape, buffer.dtype):
+            buffer.data.copy_(first)
+        else:
+            buffer.data = first.to(buffer.device, copy=True)
+        for rank, value in enumerate(others, 1):
+            self.copies(rank)[name] = value.clone()
+        if others:
+            self._left[name] = buffer.detach().clone()
 
     def swap(self, rank: int) -> None:
         """Put that rank's in place, or take them out again. What autograd has saved is not affected."""

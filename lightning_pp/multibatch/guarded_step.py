@@ -41,6 +41,9 @@ class Guard:
     def metric(self, step: GuardedStep, method: Function, args: Args, kwargs: Kwargs) -> Any:
         return method(*args, **kwargs)
 
+    def read_metric(self, metric: object, name: str) -> None:
+        """The step reads an attribute that holds the state of a metric."""
+
     def replayed(self) -> None:
         """A call was answered from the tape."""
 
@@ -108,6 +111,10 @@ class GuardedStep(Watcher, Surroundings):
 
     def keep_metric_call(self, method: Function, args: Args, kwargs: Kwargs) -> None:
         self.metric_calls.append(MetricCall(method, map_leaves((args, kwargs), Tensor, _copy)))
+
+    def read_metric(self, metric: object, name: str) -> None:
+        for guard in self._guards:
+            guard.read_metric(metric, name)
 
     def _metric(self, method: Function, args: Args, kwargs: Kwargs) -> Any:
         return self._guards[0].metric(self, method, args, kwargs)

@@ -68,13 +68,17 @@ class OlderTensors:
 
 
 class Setting(NamedTuple):
-    """What the lanes of a round share. `acting_as(rank)` surrounds each pass."""
+    """What the lanes of a round share. `acting_as(rank)` surrounds each pass.
+
+    `reset_metrics` are those, by `id`, that have a batch's state for the rest of the round.
+    """
 
     local: LocalModel
     snapshot: Snapshot
     buffers: BlockBuffers
     older: OlderTensors
     acting_as: Callable[[int], contextlib.AbstractContextManager[object]]
+    reset_metrics: set[int]
 
 
 class Lane(Guard):
@@ -97,6 +101,7 @@ class Lane(Guard):
             0,
         )  # The step's serial and the number of stages at which torch's generators were as `draws`.
         self._read: dict[tuple[str, int | None], str] = {}  # Checksums, with the calls and the names of their tensors.
+        self._called: set[int] = set()  # The metrics, by `id`, whose calls are still to be made.
         self._read_elsewhere: set[tuple[str, int | None]] = set()
 
     def install(self) -> None:
@@ -110,7 +115,7 @@ class Lane(Guard):
 
     @contextlib.contextmanager
     def around(self, run: MicrobatchRun, backward: bool) -> Iterator[None]:
-        local, snapshot, buffers, _, acting_as = self._setting
+        local, snapshot, buffers, _, acting_as, _ = self._setting
         stages, before = len(run.ranks), self.changes
         if local.placement is not self._placement:  # Moving weights, in the first batch, is no step's doing.
             self._placement = local.placement
@@ -173,7 +178,7 @@ class Lane(Guard):
                 )
 
     def write(self, tensor: Tensor) -> None:
-        local, snapshot, _, older, _ = self._setting
+        local, snapshot, _, older, *_ = self._setting
         name = snapshot.tensors.get(id(tensor), (None, None))[1]
         if isinstance(tensor, nn.Parameter):
             refuse_weight_change(name or "a parameter")
@@ -201,10 +206,19 @@ class Lane(Guard):
                 "Log the metric itself or the result of calling it, or compute it in a hook",
             )
         step.keep_metric_call(method, args, kwargs)
+        self._called.update(map(id, metric.modules()))
         if name in ("update", "reset"):
             return None
+        self._setting.reset_metrics.update(map(id, metric.modules()))
         metric.reset()
         return method(*args, **kwargs)
+
+    def read_metric(self, metric: object, name: str) -> None:
+        if id(metric) in self._called or id(metric) in self._setting.reset_metrics:
+            refuse(
+                f"the step reads `{type(metric).__name__}.{name}`, and a metric is only updated once all have ended",
+                "Read it in a hook such as `on_train_batch_end`",
+            )
 
 
 def refuse_weight_change(name: str) -> NoReturn:

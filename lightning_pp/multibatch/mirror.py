@@ -1,8 +1,8 @@
 """Each rank's attributes, on all ranks of its pipeline: the numbers, strings, tensors, arrays and generators in them.
 
 A rank sends what has changed with each batch. So wherever its step runs, the step finds that rank's counters, running
-sums and carried state. Globals, large constant tensors, and lists that are long or hold tensors are not sent: `lane.py`
-checks what is read of them.
+sums and carried state. Globals, large constant tensors, long dicts and lists of tensors are not sent: `lane.py` and
+`unsent.py` check what is read of them.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 import random
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,14 +19,15 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp.microbatch.side_effects import Change, Snapshot
+from lightning_pp.multibatch.sequences import Edits, Place, Sequences
 from lightning_pp.replay import codec
 from lightning_pp.replay.local_model import LocalModel
 from lightning_pp.utils.patching import MISSING
-from lightning_pp.utils.python_state import accessors, put, refill
+from lightning_pp.utils.python_state import accessors, put
 from lightning_pp.utils.torch_compat import own_buffers, version_of
 from lightning_pp.utils.trees import leaves, tensors_in
 
-_MOST_ITEMS = 256  # Of a dict, a list or a tuple.
+_MOST_ITEMS = 256  # Of a dict or a tuple.
 _TINY = 1 << 12  # Elements. Up to so many are sent with every batch, since a write through `.data` leaves no trace.
 _SMALL = 1 << 16  # A larger tensor is sent once it has changed, or if it is a buffer.
 _ATOMS = (type(None), bool, int, float, complex, bytes, torch.dtype, torch.device, np.number, np.bool_)
@@ -34,10 +35,8 @@ _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.
 _MUTABLE = (Tensor, np.ndarray)
 _TORCH_FIELDS = frozenset(vars(nn.Module())) - {"training"}
 
-Place = tuple[str, int]
-"""A dict, or an object's attributes: its name, and how many before it have the same."""
 Slot = tuple[Place, str | int | None]
-"""A key in a place. With None, the slot says that a rank has the place."""
+"""A key in a dict, or an attribute of an object. With None, the slot says that a rank has the place."""
 Update = dict[Slot, Any]
 
 
@@ -62,12 +61,12 @@ class Mirror:
         self._local = local
         self._values: list[Update] = [{} for _ in range(local.size)]
         self._places: dict[Place, tuple[Any, dict[Any, Any]]] = {}  # The container, and its items when last read.
-        self._lists: dict[Slot, tuple[Any, list[Any]]] = {}  # The same for lists, deques and sets.
+        self._sequences = Sequences(local.rank, local.size, self._is_plain)
         self._mutable: dict[Slot, tuple[Any, list[int]]] = {}  # This rank's value, and its tensors' versions.
         self._varying: set[Slot] = set()  # Those that are mutable, or have differed between the ranks.
         self._buffers = {id(own_buffers(module)) for module in local.modules}
 
-    def changes(self, snapshot: Snapshot) -> Update:
+    def changes(self, snapshot: Snapshot) -> tuple[Update, Edits]:
         """What the other ranks do not know yet. The snapshot must be fresh."""
         first, own = not self._places, self._values[self._local.rank]
         update: Update = {}
@@ -86,11 +85,11 @@ class Mirror:
                 del self._mutable[slot]
             elif slot not in update and (_size(value) <= _TINY or versions != _versions(value)):
                 update[slot] = value
-        update.update(self._read_lists(snapshot))
         for slot, value in update.items():
             if isinstance(value, _GENERATORS) and (access := accessors(value)):
                 update[slot] = _Generator(access[0]())
-        return update
+        own.update(update)
+        return update, self._sequences.changes(snapshot)
 
     def _read(self, place: Place, items: dict[Any, Any], old: dict[Any, Any] | None, new: bool) -> Iterator[Any]:
         if old is None:
@@ -116,28 +115,27 @@ class Mirror:
                     self._mutable[slot] = value, _versions(value)
                 yield slot, _Mark.UNSENT if new and _size(value) > _SMALL else value
 
-    def _read_lists(self, snapshot: Snapshot) -> Iterator[tuple[Slot, Any]]:
-        """Each is one value, a tuple, in a place of its own."""
-        before, self._lists, counts = self._lists, {}, Counter[str]()
-        for location, items in snapshot.sequences():
-            if location.owned:
-                slot = (f"{location.name}[]", counts[location.name]), 0
-                counts[location.name] += 1
-                self._lists[slot] = location.container, items
-                if items is not before.get(slot, (None, None))[1]:
-                    yield slot, tuple(items) if self._is_plain(items) else _Mark.UNSENT
-        yield from ((slot, _Mark.UNSENT) for slot in before.keys() - self._lists.keys())
+    def unsent(self, changes: Iterable[Change]) -> Iterator[Change]:
+        """Those of the `changes` that the other ranks do not hear of."""
+        lists = self._sequences.sent()
+        for change in changes:
+            container = change.location.container
+            if change.key is MISSING:
+                sent = id(container) in lists
+            else:
+                sent = change.location.owned and len(container) <= _MOST_ITEMS and type(change.key) in (str, int)
+                sent = sent and (change.new is MISSING or self._is_data(change.new))
+            if not sent:
+                yield change
 
-    def sends(self, change: Change) -> bool:
-        container = change.location.container
-        if not change.location.owned or len(container) > _MOST_ITEMS:
-            return False
-        if change.key is MISSING:
-            return self._is_plain(container)
-        return type(change.key) in (str, int) and (change.new is MISSING or self._is_data(change.new))
+    def sent_tensors(self) -> set[int]:
+        """By `id`."""
+        own = self._values[self._local.rank]
+        values = [value for slot, (value, _) in self._mutable.items() if own.get(slot) is not _Mark.UNSENT]
+        return set(map(id, tensors_in(values)))
 
-    def _is_plain(self, items: Collection[Any]) -> bool:
-        return len(items) <= _MOST_ITEMS and self._is_data(values := tuple(items)) and not leaves(values, _MUTABLE)
+    def _is_plain(self, value: Any) -> bool:
+        return self._is_data(value) and not leaves(value, _MUTABLE)
 
     def _is_data(self, value: Any) -> bool:
         if type(value) is tuple:
@@ -151,8 +149,10 @@ class Mirror:
             return not value.startswith("cuda")  # It names this rank's device.
         return isinstance(value, _ATOMS)
 
-    def take(self, updates: list[Update]) -> None:
+    def take(self, changes: Sequence[tuple[Update, Edits]]) -> None:
         """Every rank's, this one's included."""
+        updates = [update for update, _ in changes]
+        self._sequences.take([edits for _, edits in changes])
         for values, update in zip(self._values, updates, strict=True):
             values.update(update)
         for slot in {slot for update in updates for slot in update if slot[1] is not None} - self._varying:
@@ -172,11 +172,10 @@ class Mirror:
     def overlay(self, rank: int) -> Iterator[Callable[[], object]]:
         """The changes that turn this rank's state into another's."""
         values = self._values[rank]
+        yield from self._sequences.overlay(rank)
         for slot in self._varying:
             place, key = slot
             value = values.get(slot, _Mark.ABSENT)
-            if slot in self._lists and type(value) is tuple:
-                yield partial(refill, self._lists[slot][0], value)
             if value is _Mark.UNSENT or place not in self._places or values.get((place, None)) is not True:
                 continue
             if type(value) is _Weight:

@@ -20,24 +20,26 @@ from lightning_pp.microbatch.side_effects import Change, Snapshot
 from lightning_pp.microbatch.watching import Watcher
 from lightning_pp.multibatch.buffers import BlockBuffers
 from lightning_pp.multibatch.guarded_step import Guard, GuardedStep
+from lightning_pp.multibatch.hook_writes import HookWrites
 from lightning_pp.multibatch.lane import REMEDY, Draws, Lane, OlderTensors, Setting, refuse, refuse_weight_change
 from lightning_pp.multibatch.mirror import Mirror
 from lightning_pp.multibatch.tripwire import Tripwire
-from lightning_pp.multibatch.unsent import Report, Unsent
+from lightning_pp.multibatch.unsent import Unsent
 from lightning_pp.multibatch.window import Turn, Window
 from lightning_pp.pipeline.broadcast import all_gather, copy_of, tensors_of
 from lightning_pp.replay.refs import is_here
 from lightning_pp.replay.session import ReplaySession
 from lightning_pp.utils import rng
+from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.profiling import Phase, phase
-from lightning_pp.utils.python_state import SMALL, put
+from lightning_pp.utils.python_state import FOLLOWED, SMALL, put
 from lightning_pp.utils.torch_compat import DisableTorchFunction, version_of
 
 ActingAs = Callable[[int], contextlib.AbstractContextManager[object]]
 _ADVICE = (
     "With `batch_per_rank`, `num_microbatches` does not help: every rank runs each rank's step. Put what differs "
-    "between the ranks into the batch, or into an attribute of the module: a number, a tensor or a short list of "
-    f"numbers. Or use {REMEDY}."
+    "between the ranks into the batch, or into an attribute of the module: a number, a tensor, a list of numbers or a "
+    f"dict of up to {FOLLOWED}. Or use {REMEDY}."
 )
 
 
@@ -62,46 +64,48 @@ class Rounds:
         self._session, self._transport, self._acting_as = session, transport, acting_as
         self._mirror, self._older = Mirror(session.local), OlderTensors()
         self._buffers = BlockBuffers(session.local.model_blocks)
-        self.unsent = Unsent(session.local)
+        self.unsent = Unsent(session.local, self._older)
+        self.hook_writes = HookWrites(self._buffers, transport, session.local.device, lambda: self.syncs_buffers)
         self._snapshot: Snapshot | None = None
-        self._by_steps: set[tuple[int, Any]] = set()  # What this rank's last steps have changed.
+        self._by_steps: set[tuple[int, Any]] = set()  # The attributes that this rank's last steps have set.
         self._stand_ins: dict[int, tuple[dict[Any, Any], list[Callable[[], object]]]] = {}
 
     @phase(Phase.SHARE_BATCH)
     def begin(self, snapshot: Snapshot, steps: Sequence[Any], *, is_step: bool = True) -> Round:
         """Collective. `steps` has the arguments of each step that this rank wants run."""
         local, mirror = self._session.local, self._mirror
-        report = self._refresh(snapshot)
-        own = list(steps), report, mirror.changes(snapshot), rng.host_state(), rng.torch_states(local.device)
+        changes, update = self._refresh(snapshot), mirror.changes(snapshot)
+        report = self.unsent.report(mirror.unsent(changes), snapshot, mirror.sent_tensors())
+        own = list(steps), report, update, rng.host_state(), rng.torch_states(local.device)
         offers, reports, updates, *draws = zip(*all_gather(self._transport, own, local.device), strict=True)
         self.unsent.take(reports)
-        mirror.take(list(updates))
+        mirror.take(updates)
         if self.syncs_buffers and is_step and any(offers):
             mirror.broadcast_buffers()
         if self.syncs_buffers:
             self._buffers.forget()
         else:
             self._buffers.resume()
-        setting, lanes = Setting(local, snapshot, self._buffers, self._older, self._acting_as), []
+        setting, lanes = Setting(local, snapshot, self._buffers, self._older, self._acting_as, set()), []
         stand_ins = self._find_stand_ins(snapshot)
         for rank, states in enumerate(zip(*draws, strict=True)):
             overlay = [] if rank == local.rank else [*stand_ins, *mirror.overlay(rank)]
             lanes.append(Lane(rank, setting, overlay, mirror.mirrored(rank), Draws(*states)))
-        return Round(list(offers), lanes, setting, self._session)
+        return Round(list(offers), lanes, setting, self._session, list(self.unsent.names))
 
-    def _refresh(self, snapshot: Snapshot) -> Report:
+    def _refresh(self, snapshot: Snapshot) -> list[Change]:
         """A new snapshot does not know what has changed since the last round. The old one does."""
         old, self._snapshot = self._snapshot or snapshot, snapshot
         changes = [change for change in old.refresh() if change.identity not in self._by_steps]
-        report = self.unsent.report(itertools.filterfalse(self._mirror.sends, changes), snapshot)
         if old is not snapshot:
             snapshot.refresh()
             self.unsent.forget()
-        return report
+        return changes
 
     def keep(self, current: Round, context: Callable[[], Any], *, updates: bool) -> None:
         """Make this rank's steps count. `updates` says that an optimizer step follows."""
-        self._by_steps = {change.identity for change in current.commit(context)}
+        changes = (change for change in current.commit(context) if change.key is not MISSING)
+        self._by_steps = {change.identity for change in changes if len(change.location.container) <= FOLLOWED}
         self._mirror.settle()
         self.syncs_buffers = updates or (self.syncs_buffers and not any(current.offers))
         if not self.syncs_buffers:
@@ -150,9 +154,12 @@ def _stand_in(value: object, slot: Change) -> object:
 
 
 class Round:
-    """`offers` has, for each rank, the arguments of its steps."""
+    """`offers` has, for each rank, the arguments of its steps. `unsent` names what may differ between the ranks."""
 
-    def __init__(self, offers: list[list[Any]], lanes: list[Lane], setting: Setting, session: ReplaySession) -> None:
+    def __init__(
+        self, offers: list[list[Any]], lanes: list[Lane], setting: Setting, session: ReplaySession, unsent: list[str]
+    ) -> None:
+        self._unsent = unsent
         self.offers, self._lanes, self._setting, self._session = offers, lanes, setting, session
         self._own, self._own_draws = lanes[setting.local.rank], lanes[setting.local.rank].draws
         self._watchers: list[GuardedStep] = []
@@ -184,11 +191,12 @@ class Round:
         )
         placement, versions = local.placement, self._versions()
         try:
-            with metrics.intercepted():
+            with metrics.watched():
                 yield
         except Exception as error:
             if type(error) is PipelineError or "read-only" in str(error):
-                add_context(error, _ADVICE)
+                unsent = f" The other ranks do not have this one's {', '.join(self._unsent[-5:])}." * bool(self._unsent)
+                add_context(error, _ADVICE + unsent)
             raise
         finally:
             session.forget_order()  # Lanes share nothing.

@@ -127,6 +127,10 @@ class Turn(Guard):
             self._object("the step calls a metric before its last block")
         return method(*args, **kwargs)
 
+    def read_metric(self, metric: object, name: str) -> None:
+        if not self._in_turn:
+            self._object(f"the step reads `{type(metric).__name__}.{name}` before its last block")
+
     def _object(self, problem: str) -> None:
         (self._window.note if self._window.volatile is None else self._window.stop)(problem)
 

@@ -3,6 +3,7 @@
 Batches stay whole, so results are those of one device. The pipeline is filled with the batches that follow, wherever
 the user's code cannot tell: no hook of theirs runs between batches, and the steps' effects keep their order
 (`multibatch/window.py`). A window of batches that breaks that rule is taken back, and runs again one batch at a time.
+Loading cannot be taken back, so a loader that draws from this process's generators is not read ahead.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from lightning_pp.strategy import lightning_compat, prefetch
 from lightning_pp.strategy.host import RESULTS, StepHost
 from lightning_pp.strategy.logs import LogCall
 from lightning_pp.strategy.per_rank import PerRank
+from lightning_pp.utils import rng
 from lightning_pp.utils.profiling import logger
 
 # These move on from one batch to the next.
@@ -65,6 +67,8 @@ class Evaluating:
         self._ahead: deque[_Step] = deque()
         self._loader, self._counts = 0, Counter[int]()
         self._own_snapshot: Snapshot | None = None
+        self._draws: object = None  # The generators' states after the last step.
+        self._drew_ahead = False  # In loading the batches that are waiting.
         hooks = lightning_compat.hooks_between_evaluation_batches(trainer, name)
         self._hook = next((hook for found in self._transport.all_gather(hooks) for hook in found), None)
         if self._hook is not None:
@@ -88,15 +92,28 @@ class Evaluating:
     def step(self, arguments: tuple[Any, ...]) -> Any:
         if self._engine.runtime.has_full_weights and not self._ahead:
             return self._engine.eval_batches([Microbatch(partial(self._method, *arguments))], [None], self._context)[0]
+        before = self._generators()
         if not self._ahead:
+            # A loader draws a seed before its first batch, and before one that follows its last.
+            self._learned.note_loading(drew=self._counts[self._loader] > 1 and before != self._draws)
             self._ahead.extend(map(_Step, self._read_ahead(arguments)))
+            self._drew_ahead, before = self._generators() != before, self._generators()
             self._run(list(self._ahead))
         while not self._ahead[0].done:
             self._run([self._ahead[0]])
-        step = self._ahead.popleft()
+        step, self._draws = self._ahead.popleft(), self._generators()
+        if self._ahead and self._drew_ahead and self._draws != before:
+            raise UnsupportedError(
+                f"`{self._name}` and its loader have both begun to draw random numbers, as they did not for earlier "
+                "batches, and the loader has drawn first for the batches that follow. Define a hook such as "
+                "`on_validation_batch_end`, so that batches run one at a time."
+            )
         for call in step.logs:
             call.issue()
         return step.output
+
+    def _generators(self) -> object:
+        return rng.host_state(), rng.torch_states(self._mesh.device)
 
     def finish(self) -> None:
         """Other ranks may have more batches. Then all let go of the last one's tensors."""
@@ -112,6 +129,8 @@ class Evaluating:
         if not self._may_read_ahead or learned.volatile is None or not self._knows(arguments):
             return [arguments]
         if learned.setbacks and not index:  # Steps often do more with the first batch, such as logging its pictures.
+            return [arguments]
+        if learned.loading_draws if self._per_rank else any(self._transport.all_gather(learned.loading_draws)):
             return [arguments]
         ranks = 1 if self._per_rank is None else self._mesh.pipeline_size
         size = ranks * sum(tensor.numel() * tensor.element_size() for tensor in tensors_of(arguments))
@@ -155,7 +174,7 @@ class Evaluating:
                 Job(self._mesh.pipeline_rank, arguments, tensors, GuardedStep([turn], tensors, serials, tolerant=ahead))
             )
         metrics, before = MetricGuard(snapshot.metrics if ahead else [], self._host.current), self._engine.save_point()
-        with metrics.intercepted(), self._host.logs.collecting(states=False), self._watching(window, ahead):
+        with metrics.watched(), self._host.logs.collecting(states=False), self._watching(window, ahead):
             self._evaluate(jobs, steps, ahead)
         if (session := self._engine.runtime.session) is not None and (name := session.forget_order()):
             window.note(f"steps change {name} out of order")

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from lightning_pp.distributed.collectives import all_gather_values, any_rank
 from lightning_pp.engine.engine import Engine
 from lightning_pp.engine.weight_reader import WeightReader
+from lightning_pp.multibatch.hook_writes import HookWrites
 from lightning_pp.pipeline.broadcast import broadcast
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.tensors.held import HeldTensors
@@ -53,7 +54,12 @@ class Hooks:
         self._hooks = {hook for hooks in all_gather_values(own, self._mesh.world_host) for hook in hooks}
         self._distributed, self._runtime = engine.model.distributed, engine.runtime
         self._open = contextlib.ExitStack()
+        self._writes: HookWrites | None = None
         self._patches = lightning_compat.surround_hooks(trainer, self._around, partial(fetched, action="`self.log`"))
+
+    def tell(self, writes: HookWrites) -> None:
+        """Of each hook from now on."""
+        self._writes = writes
 
     def start_loop(self, *, uneven: bool) -> None:
         """If the ranks of the pipeline may have `uneven` numbers of batches, they cannot meet in the batches' hooks."""
@@ -70,7 +76,9 @@ class Hooks:
             self._patches.undo()
         apart = self._uneven and hook.startswith(_EVALUATION_BATCHES)
         if (owner, hook) not in self._hooks or apart or self._reader.is_open or not self._distributed.usable:
-            yield
+            alone = apart and (owner, hook) in self._hooks
+            with self._writes.refusing(hook) if alone and self._writes else contextlib.nullcontext():
+                yield
             self._join_epoch_reduction(hook)
             return
         with self._connected(), self._open:
@@ -91,7 +99,8 @@ class Hooks:
     def _enter(self, hook: str) -> None:
         if not self._per_rank:
             self._follow(broadcast(self._transport, None, self._generators(), self._mesh.device)[1])
-        self._open.enter_context(self._reader.during(hook))
+        reading = self._reader.during(hook)
+        self._open.enter_context(reading if self._writes is None else self._writes.around(hook, reading))
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:

@@ -123,7 +123,7 @@ class _Window(Attempt):
         self.watchers = [Bystander(self.snapshot.tensors, self.allowed, replicas) for _ in self.work]
         self.host.asked.clear()
         with (
-            self._metrics.intercepted() if guarded else contextlib.nullcontext(),
+            self._metrics.watched() if guarded else contextlib.nullcontext(),
             self.host.watching_trainer(mute=False, logs_at_once=not guarded),
         ):
             train_whole(self.work, self.host, settings, self.watchers)

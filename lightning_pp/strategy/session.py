@@ -162,6 +162,7 @@ class Session:
         self.hooks = Hooks(trainer, self.engine)
         if per_rank:
             self._per_rank = PerRank(trainer, self._host)
+            self.hooks.tell(self._per_rank.rounds.hook_writes)
         else:
             self._undo.enter_context(write_rows_once(trainer, self.engine))
 

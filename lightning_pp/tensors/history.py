@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -121,6 +121,36 @@ def keep_writes(weight: Tensor, keep: bool) -> None:
     memory.node, memory.lasting = None, keep
 
 
+@contextlib.contextmanager
+def writes_to(placeholders: Mapping[str, Tensor]) -> Iterator[dict[str, Callable[[Tensor], Tensor] | None]]:
+    """Afterwards the result has, for each that was written, the function from its old value to its new one.
+
+    That is None if the new value needs more than the old one.
+    """
+    found: dict[str, Callable[[Tensor], Tensor] | None] = {}
+    sources = {
+        name: Node(tensor, None, (), {}) for name, tensor in placeholders.items() if not memory_of(tensor).lasting
+    }
+    for source in sources.values():
+        source.memory.node = source
+    try:
+        yield found
+        for name, source in sources.items():
+            if source.memory.version != source.version and _memories.get(placeholders[name]) is source.memory:
+                goal = source.memory.node
+                nodes = [] if goal is None else needed(goal, lambda _: False)
+                complete = nodes and all(node.func is not None or node is source for node in nodes)
+                found[name] = partial(_last_of, nodes, source) if complete else None
+    finally:
+        for source in sources.values():
+            source.memory.node = None
+
+
+def _last_of(nodes: list[Node], source: Node, value: Tensor) -> Tensor:
+    compute(nodes, values := {source: value})
+    return values[nodes[-1]]
+
+
 def forget(tensor: Tensor) -> None:
     """For a tensor that becomes a placeholder, or ceases to be one."""
     _memories.pop(tensor, None)
@@ -163,7 +193,7 @@ def note_assignment(target: Tensor, value: Tensor) -> None:
     """`target.data = value`."""
     _views.pop(target, None)
     lasting = memory_of(target).lasting
-    _note_write(target, (lambda *_: (Tensor.clone, (node_of(value),))) if lasting else None, lasting)
+    _note_write(target, lambda *_: (Tensor.clone, (node_of(value),)), lasting)
 
 
 def needed(goal: Node, is_known: Callable[[Node], bool]) -> list[Node]:

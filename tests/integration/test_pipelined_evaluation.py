@@ -68,6 +68,11 @@ class ReadingEarly(Logging):
         self.notes.append((position, loss))
 
 
+class ReadingAMetricEarly(Keeping):
+    def loss(self, batch):
+        return F.mse_loss(self(batch[0] + 0.1 * self.error.total), batch[1])
+
+
 class Carrying(Logging):
     """From a later batch on."""
 
@@ -222,7 +227,17 @@ def test_several_loaders_without_a_length():
 
 
 @pytest.mark.parametrize(
-    "make", [ReadingEarly, Carrying, ChangingItsBatch, Drawing, WatchingProgress, Writing, LoopingAndKeeping]
+    "make",
+    [
+        ReadingEarly,
+        ReadingAMetricEarly,
+        Carrying,
+        ChangingItsBatch,
+        Drawing,
+        WatchingProgress,
+        Writing,
+        LoopingAndKeeping,
+    ],
 )
 def test_steps_that_could_tell_are_taken_back(make):
     like_one_device(make)
@@ -234,6 +249,27 @@ def augmented():
 
 def test_a_dataset_and_a_step_that_both_draw_keep_their_order():
     assert launch(2, like_ddp, Drawing, partial(validate, data=augmented), own_seeds=True)[0]
+
+
+class DrawingLate(Logging):
+    def after(self, loss, batch, batch_idx):
+        self.notes.append(loss * (random.random() if batch_idx > 5 else 1))
+
+
+def test_a_loader_that_draws_is_not_read_ahead():
+    assert like_one_device(DrawingLate, partial(validate, data=augmented)) == []
+    assert launch(2, like_ddp, DrawingLate, partial(validate, data=augmented), own_seeds=True)[0]
+
+
+class AugmentingLate(Stream):
+    def __iter__(self):
+        return ([x * (random.random() if index > 5 else 1), y] for index, (x, y) in enumerate(self.batches))
+
+
+def test_a_loader_and_a_step_that_both_begin_to_draw_late_are_refused():
+    data = partial(DataLoader, AugmentingLate(regression(BATCHES)), batch_size=None)
+    for failure in launch(2, evaluate, DrawingLate, partial(validate, data=data), None, {}, may_fail=True):
+        assert "both begun to draw" in failure.message
 
 
 def test_a_hook_between_batches_keeps_them_apart():
