@@ -19,7 +19,10 @@ def _parser() -> argparse.ArgumentParser:
     def add(name: str, text: str, *, project: bool = True) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=text, description=text, argument_default=argparse.SUPPRESS)
         if project:
-            command.add_argument("source", metavar="config.yaml", help="a LightningCLI file")
+            command.add_argument("source", metavar="config.yaml", nargs="*", default=[], help="LightningCLI files")
+            command.add_argument(
+                "-c", "--config", metavar="FILE", action="append", help="the same, after those; later files override"
+            )
             for flag in ("model", "data"):
                 command.add_argument(
                     f"--{flag}", dest=f"{flag}_class", metavar="PKG.CLASS", help=f"if `{flag}:` has no class_path"
@@ -27,7 +30,11 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("--precision", help="instead of trainer.precision")
         return command
 
-    command = add("plan", "Show the split, the memory per rank and the idle share, without allocating weights.")
+    command = add("plan", "Show the split, the memory per rank and the idle share, without allocating that memory.")
+    command.add_argument(
+        "--batch", metavar="SHAPES", help="instead of the data: 64x3x224x224,64:int64 or ids=8x512:int64"
+    )
+    command.add_argument("--accelerator", metavar="NAME", help="cpu or gpu, instead of trainer.accelerator")
     command.add_argument("--devices", metavar="N", help="devices on each node, instead of trainer.devices")
     command.add_argument("--num-nodes", metavar="N", help="instead of trainer.num_nodes")
     command.add_argument("--memory", metavar="SIZE", help="recommend options for devices of this size, such as 80GB")
@@ -58,8 +65,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             consolidate(**given)
             print(f"Wrote {given['destination']}.")
             return 0
+        given["source"] = [*given["source"], *given.pop("config", [])]
+        if not given["source"]:
+            raise ValueError("Give the yaml that you pass to LightningCLI as --config.")
         if command == "plan":
-            given.pop("data_class", None)  # Accepted, so that both subcommands take the same line.
             print(planned := plan(**given))
             return int(planned.fits is False)
         strict = given.pop("strict", False)

@@ -11,7 +11,7 @@ import copy
 import functools
 import importlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MethodType
@@ -22,6 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_pp.commands import fixed_rng
+from lightning_pp.commands.batches import first_batches
 from lightning_pp.commands.project import DATA_MODULES, Project
 from lightning_pp.microbatch.cutter import Cutter, weigh
 from lightning_pp.microbatch.merging import merge
@@ -55,19 +56,22 @@ class CheckRun:
     Attributes:
         microbatches: Without the strategy, the parts to cut a batch into. None: under the strategy.
         changes: To the strategy's options.
+        jitter: A seed with which to move every weight by about its rounding error.
     """
 
     project: Project
+    data: Callable[[], Any]
     folder: Path
     name: str
     steps: int
     precision: str
     microbatches: int | None = None
     changes: dict[str, Any] = field(default_factory=dict)
+    jitter: int | None = None
 
     def __call__(self) -> None:
         fixed_rng.reseed()
-        self._model, data = self.project.model(), self.project.data()
+        self._model, data = self.project.model(), self.data()
         self._package = lightning_compat.package_of(self._model)
         self._gradients: Gradients = []
         self._unfixed_draws = False
@@ -131,14 +135,8 @@ class CheckRun:
         owner.train_dataloader = train_dataloader
 
     def _first_batches(self, loader: Any) -> list[Any]:
-        count, combined = self.steps * self.project.accumulation, self._package.utilities.CombinedLoader
-        loaders = list(loader.values()) if isinstance(loader, Mapping) else loader
-        if isinstance(loaders, list | tuple) and any(isinstance(item, torch.utils.data.DataLoader) for item in loaders):
-            loader = combined(loader, "max_size_cycle")
-        found = (item[0] for item in loader) if isinstance(loader, combined) else loader
-        taken = [copy.deepcopy(batch) for batch in itertools.islice(found, count)]
-        if not taken:
-            raise ValueError("The training data has no batches. Check its size against `batch_size` and `drop_last`.")
+        count = self.steps * self.project.accumulation
+        taken = first_batches(loader, count, self._package)
         return [copy.deepcopy(batch) for batch in itertools.islice(itertools.cycle(taken), count)]
 
     def _replace_optimizer(self) -> None:
@@ -218,9 +216,18 @@ class CheckRun:
                 torch.save({name: tensor.detach().clone() for name, tensor in tensors.items()}, path)
             dist.barrier()
             self._initial = torch.load(path, mmap=True)
+            if self.jitter is not None:
+                self._jitter([name for name, _ in model.named_parameters()], torch.Generator().manual_seed(self.jitter))
             for name, tensor in tensors.items():
                 tensor.copy_(self._initial[name])
         self._kernels = fixed_rng.fix_draws()
+
+    def _jitter(self, names: list[str], generator: torch.Generator) -> None:
+        for name in (name for name in names if self._initial[name].is_floating_point()):
+            weight = self._initial[name]
+            signs = torch.randint(2, weight.shape, generator=generator) * 2 - 1
+            error = torch.finfo(torch.bfloat16 if "16" in self.precision else weight.dtype).eps
+            self._initial[name] = weight + weight * signs * error
 
     @torch.no_grad()
     def _read_gradients(self) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import os
 import tempfile
 import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lightning_pp.commands.check_run import CheckRun, Gradients, RunResult
-from lightning_pp.commands.project import Project, open_project
+from lightning_pp.commands.project import Project, Source, open_project
 from lightning_pp.commands.text import paragraph
 from lightning_pp.commands.workers import WorkerError, run_workers
 from lightning_pp.engine.config import check_devices
@@ -29,6 +30,8 @@ from lightning_pp.utils.dtypes import HALF
 _TOLERANCE = {False: 1e-4, True: 3e-2}
 _FLOOR = {False: 1e-2, True: 0.5}
 _NOTABLE = 1e-3
+_JITTERS = 2  # Runs that measure the rounding in a gradient.
+_NOISE_SPREAD = 10  # By how much one draw of that rounding may exceed them.
 _DTYPES = ("grad_dtype", "all_reduce_dtype", "reduce_scatter_dtype")
 _ONE_RANK = {
     "pipeline_parallel_size": 1,
@@ -66,7 +69,7 @@ class CheckResult:
 
 
 def check(
-    source: Any | str | os.PathLike[str],
+    source: Source,
     data: Any = None,
     *,
     devices: int | None = None,
@@ -81,7 +84,7 @@ def check(
     """Compare a few steps' gradients with plain PyTorch's, in CPU processes that this call starts and ends.
 
     Args:
-        source: The path of a LightningCLI yaml, or a LightningModule, which is left unchanged.
+        source: The path of a LightningCLI yaml, a list of those, or a LightningModule, which is left unchanged.
         data: A LightningDataModule, a loader or a list of batches. None: the yaml's, or the module's own.
         devices: Processes to start. None: the yaml's devices, and at least 2. The next two also override the yaml's.
         steps: Optimizer steps to compare.
@@ -97,11 +100,10 @@ def check(
     trainer = {"devices": devices, "precision": precision, "accumulate_grad_batches": accumulate_grad_batches}
     classes = {"model_class": model_class, "data_class": data_class}
     with (
-        open_project(source, **classes, with_data=data is None, trainer=trainer, options=options) as project,
+        open_project(source, **classes, trainer=trainer, options=options) as project,
         tempfile.TemporaryDirectory() as folder,
     ):
-        if data is not None:
-            project.data = lambda: data
+        make_data = project.find_data() if data is None else lambda: data
         count, size = project.devices or 2, project.options.pipeline_parallel_size
         if count == 1 and devices is None:
             count = 2 if size == "auto" else max(size, 2)
@@ -111,7 +113,7 @@ def check(
         except ValueError as error:
             raise ValueError(f"{error} `check` starts {count} process(es); `--devices` changes that.") from None
         try:
-            return _check(project, Path(folder), count, steps, time.monotonic() + limit)
+            return _check(project, make_data, Path(folder), count, steps, time.monotonic() + limit)
         except TimeoutError:
             raise PipelineError(
                 f"The check did not finish in {limit} s. Raise `--time-limit`, or check a smaller model or batch: "
@@ -119,14 +121,16 @@ def check(
             ) from None
 
 
-def _check(project: Project, folder: Path, count: int, steps: int, deadline: float) -> CheckResult:
+def _check(
+    project: Project, data: Callable[[], Any], folder: Path, count: int, steps: int, deadline: float
+) -> CheckResult:
     precision = project.precision if project.precision.startswith(("32", "64", "bf")) else f"bf{project.precision}"
     if precision != project.precision:
         project.notes.append(f"{precision} stood in for {project.precision}, whose loss scale skips the first steps.")
-    new_run = partial(CheckRun, project, folder, steps=steps)
+    new_run = partial(CheckRun, project, data, folder, steps=steps)
 
-    def plain(name: str, precision: str, microbatches: int) -> RunResult:
-        ready = new_run(name, precision=precision, microbatches=microbatches)
+    def plain(name: str, precision: str, microbatches: int, jitter: int | None = None) -> RunResult:
+        ready = new_run(name, precision=precision, microbatches=microbatches, jitter=jitter)
         try:
             run_workers(ready, 1, deadline)
         except WorkerError as error:
@@ -153,13 +157,31 @@ def _check(project: Project, folder: Path, count: int, steps: int, deadline: flo
     parts, inexact, size = ours.parts, ours.inexact, ours.pipeline_size
     reference = f"plain PyTorch on {'the same micro-batches' if inexact else 'whole batches'}"
     theirs = plain("reference", precision, parts if inexact else 1)
-    difference, worst = _worst_parameter(ours.gradients, theirs.gradients, _FLOOR[half])
+    rounding: set[str] = set()
+
+    @functools.cache
+    def noise() -> dict[str, float]:
+        again = [
+            plain(f"jitter {seed}", precision, parts if inexact else 1, seed).gradients for seed in range(_JITTERS)
+        ]
+        return _noise_of_zero_gradients(theirs.gradients, again)
+
+    def compare(actual: RunResult, expected: RunResult) -> tuple[float, str]:
+        found = _worst_parameter(actual.gradients, expected.gradients, _FLOOR[half])
+        if found[0] <= _TOLERANCE[half]:
+            return found
+        distances = _distances(actual.gradients, expected.gradients)
+        excused = {name for name, size in noise().items() if distances[name] <= _NOISE_SPREAD * size}
+        rounding.update(excused)
+        return _worst_parameter(actual.gradients, expected.gradients, _FLOOR[half], excused)
+
+    difference, worst = compare(ours, theirs)
     if inexact and difference > _TOLERANCE[half] and project.options.microbatch_weight is None:
         # Plain PyTorch weighs micro-batches by their rows, and the strategy by what the loss counts.
         alone = partitioned("alone", precision, 1, **_ONE_RANK, num_microbatches=parts)
-        if _worst_parameter(alone.gradients, theirs.gradients, _FLOOR[half])[0] > _TOLERANCE[half]:
+        if compare(alone, theirs)[0] > _TOLERANCE[half]:
             reference = "one rank on the same micro-batches, weighted as the loss counts"
-            difference, worst = _worst_parameter(ours.gradients, alone.gradients, _FLOOR[half])
+            difference, worst = compare(ours, alone)
 
     effect = 0.0
     if parts > 1:  # In full precision, since rounding would drown it.
@@ -176,6 +198,7 @@ def _check(project: Project, folder: Path, count: int, steps: int, deadline: flo
         "",
         f"(a) The gradients {'agree with' if agrees else 'DIFFER from'} {reference}.",
         paragraph(largest if difference else "They are identical.", "    "),
+        *([paragraph(_only_rounding(sorted(rounding)), "    ")] if rounding else []),
         *([] if agrees else [paragraph(_suspects(theirs.unfixed_draws), "    ")]),
         *_cutting(effect, parts, ours.whole, inexact),
         "",
@@ -190,7 +213,35 @@ def _norm(tensor: Tensor) -> float:
     return math.inf if math.isnan(norm) else norm
 
 
-def _worst_parameter(ours: Gradients, theirs: Gradients, floor: float) -> tuple[float, str]:
+def _distances(ours: Gradients, theirs: Gradients) -> dict[str, float]:
+    """For each parameter, over all steps."""
+    found: dict[str, float] = {}
+    for actual, expected in zip(ours, theirs, strict=True):
+        for name, gradient in expected.items():
+            found[name] = math.hypot(found.get(name, 0.0), _norm(actual[name].double() - gradient))
+    return found
+
+
+def _noise_of_zero_gradients(reference: Gradients, jittered: list[Gradients]) -> dict[str, float]:
+    """The size of the rounding in each gradient that is nothing else, as that of a bias before batch norm is.
+
+    Its terms cancel, so its own norm says nothing of their size. It shows itself by changing altogether when the
+    weights move by their rounding error.
+    """
+    zeros = [{name: torch.zeros(()) for name in step} for step in reference]
+    norms, changes = _distances(reference, zeros), [_distances(again, reference) for again in jittered]
+    largest = {name: max(change[name] for change in changes) for name in norms}
+    return {name: max(size, norms[name]) for name, size in largest.items() if norms[name] / 2 < size < math.inf}
+
+
+def _only_rounding(names: list[str]) -> str:
+    more = f" and {len(names) - 1} more" if names[1:] else ""
+    return f"Not counted: `{names[0]}`{more}, whose gradient is zero but for rounding on both sides."
+
+
+def _worst_parameter(
+    ours: Gradients, theirs: Gradients, floor: float, excused: Collection[str] = ()
+) -> tuple[float, str]:
     found = []
     for actual, expected in zip(ours, theirs, strict=True):
         norms = {name: _norm(gradient) for name, gradient in expected.items()}
@@ -204,7 +255,7 @@ def _worst_parameter(ours: Gradients, theirs: Gradients, floor: float) -> tuple[
         for name, gradient in expected.items():
             scale = max(norms[name], floor * typical * math.sqrt(gradient.numel()))
             distance = _norm(actual[name].double() - gradient)
-            if scale or distance:
+            if (scale or distance) and name not in excused:
                 found.append((distance / scale if scale else math.inf, name))
     if not found:
         raise PipelineError("All gradients are zero, so there is nothing to compare. Check the loss and the data.")

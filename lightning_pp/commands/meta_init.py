@@ -114,8 +114,14 @@ def _from_configuration(cls: Any, path: Any, *args: Any, config: Any = None, **k
     return model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype or torch.float32).eval()
 
 
-def meta_optimizer(model: Any, notes: list[str]) -> Optimizer:
-    """The user's optimizer. It is caught as it is made, because the scheduler that follows may need the data."""
+def meta_optimizers(model: Any, notes: list[str]) -> list[Optimizer]:
+    """The user's optimizers, which the model's Trainer gets too."""
+    model.trainer.optimizers = found = _optimizers(model, notes)
+    return found
+
+
+def _optimizers(model: Any, notes: list[str]) -> list[Optimizer]:
+    """They are caught as they are made, because the schedulers that follow may need the data."""
     made: list[Optimizer] = []
     initialise = Optimizer.__init__
 
@@ -125,13 +131,13 @@ def meta_optimizer(model: Any, notes: list[str]) -> Optimizer:
 
     try:
         with Patches().set(Patch.META_INIT, Optimizer, "__init__", noting):
-            optimizer = lightning_compat.create_optimizers(model)[0][0]
-        if not lightning_compat.is_mock(model, optimizer):
-            return optimizer
+            optimizers = lightning_compat.create_optimizers(model)[0]
+        if not lightning_compat.is_mock(model, optimizers[0]):
+            return optimizers
         reason = "the model has no optimizer"
     except Exception as error:
-        if len(made) == 1:
-            return made[0]
+        if len(made) == 1 or (made and not model.automatic_optimization):
+            return made
         reason = f"`configure_optimizers` failed here with {describe(error)}"
     notes.append(f"AdamW on all trainable parameters is assumed, because {reason}.")
-    return torch.optim.AdamW(model.parameters())
+    return [torch.optim.AdamW(model.parameters())]

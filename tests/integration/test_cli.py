@@ -33,9 +33,13 @@ OURS_ONLY = {
 }
 
 
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    return str(plan(write(tmp_path_factory.mktemp("plain"), YAML)))
+
+
 @pytest.mark.parametrize("name", [*SPELLINGS, *OURS_ONLY])
-def test_spellings_give_the_same_plan(tmp_path, name):
-    expected = str(plan(write(tmp_path, YAML)))
+def test_spellings_give_the_same_plan(tmp_path, expected, name):
     assert "2 pipeline rank(s) x 2 replica(s), sharding stage 2" in expected and "on the host" in expected
     assert "AdamW, precision bf16-true" in expected and "Note" not in expected
     assert str(plan(write(tmp_path, {**SPELLINGS, **OURS_ONLY}[name]))) == expected

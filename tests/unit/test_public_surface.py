@@ -32,8 +32,8 @@ SIGNATURES = {
     ),
     "consolidate": "(source, destination, *, weights_only=True)",
     "plan": (
-        "(source, *, devices=None, num_nodes=None, precision=None, accumulate_grad_batches=None, memory=None, "
-        "model_class=None, **options)"
+        "(source, data=None, *, batch=None, accelerator=None, devices=None, num_nodes=None, precision=None, "
+        "accumulate_grad_batches=None, memory=None, model_class=None, data_class=None, **options)"
     ),
 }
 
@@ -73,8 +73,8 @@ def test_schedules(name):
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
-        ("plan", "--model --data --precision --devices --num-nodes --memory"),
-        ("check", "--model --data --precision --devices --strict --steps --time-limit"),
+        ("plan", "--config --model --data --batch --accelerator --precision --devices --num-nodes --memory"),
+        ("check", "--config --model --data --precision --devices --strict --steps --time-limit"),
         ("consolidate", "--no-weights-only"),
     ],
 )
