@@ -231,11 +231,10 @@ class Engine:
                 self.overflow = self.model.optimizer.finish(divisor, check=loss_scale is not None)
             self.phase = GradientPhase.REDUCED
 
-    def optimizer_step(self, overlap: bool, /, **kwargs: Any) -> None:
-        """With `overlap`, the all-gather may go on behind the next forward pass."""
+    def optimizer_step(self, /, **kwargs: Any) -> None:
         assert self.model.optimizer is not None and self.phase is GradientPhase.REDUCED
         with self.model.timeline.span("update"):
-            self.model.optimizer.step(overlap, **kwargs)
+            self.model.optimizer.step(**kwargs)
             self.model.tied_weights.refresh()
         self.phase = GradientPhase.EMPTY
 

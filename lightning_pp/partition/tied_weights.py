@@ -25,7 +25,7 @@ from lightning_pp.partition.tied_hooks import HeldGradients
 from lightning_pp.utils.dtypes import widened
 from lightning_pp.utils.grad_hooks import is_hooked
 from lightning_pp.utils.profiling import Phase, phase
-from lightning_pp.utils.torch_compat import DisableTorchFunctionSubclass, version_of
+from lightning_pp.utils.torch_compat import version_of
 
 _AUDIT_INTERVAL = 256  # Batches. Before that, those are audited whose number is a power of two.
 
@@ -93,9 +93,7 @@ class TiedWeights:
     def hold_if_split(self, uses: Callable[[], Iterable[Container[tuple[str, int]]]]) -> None:
         """Before a backward pass. `uses` gives the blocks and weights that each of this rank's stages has used."""
         if self._own_hooked is None:
-            with DisableTorchFunctionSubclass():  # Or it would wait for weights that are still being gathered.
-                owned = self._owned.items()
-                self._own_hooked = [i for i, w in owned if w.name not in self._held and is_hooked(w.tensor)]
+            self._own_hooked = [i for i, w in self._owned.items() if w.name not in self._held and is_hooked(w.tensor)]
         stages = list(uses()) if self._own_hooked else []
         for index in (index for index in self._own_hooked if index not in self._split):
             weight = self._owned[index]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.distributed import Work
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.sharding.buckets import Bucket, BucketParam
@@ -49,12 +50,6 @@ class MasterWeights:
     def has_copies(self, bucket: Bucket) -> bool:
         return self._offload or bucket.dtype in HALF
 
-    def has_views(self, bucket: Bucket) -> bool:
-        """Whether a tensor other than the parameters and their masters has the bucket's memory."""
-        storage = self.flat[bucket].untyped_storage()
-        ours = [storage, self.flat[bucket], *bucket.params, *([] if self.has_copies(bucket) else bucket.local)]
-        return storage_use_count(storage) > len(ours)
-
     def take_edits(self, bucket: Bucket) -> None:
         """Make the masters agree with whatever the user has done to the parameters."""
         if not all(self._is_in_place(param) for param in bucket.params):
@@ -79,6 +74,10 @@ class MasterWeights:
         if self.has_copies(bucket):
             # The host next writes these masters in `take_edits`, after a blocking copy on the same stream.
             self._shard(bucket).copy_(self._copies[bucket], non_blocking=True)
+
+    def gather(self, bucket: Bucket, collectives: Collectives) -> list[Work]:
+        """After `publish`: start to complete the working weights."""
+        return collectives.gather(bucket, self.flat[bucket])
 
     @phase(Phase.ALL_GATHER_WEIGHTS)
     def full_masters(self, buckets: list[Bucket], collectives: Collectives) -> dict[str, Tensor]:
@@ -109,7 +108,7 @@ class MasterWeights:
             view.follow()
 
     def _has_other_views(self, bucket: Bucket) -> bool:
-        """`has_views`, once the masters are gone."""
+        """Once the masters are gone: whether a tensor other than the parameters has the bucket's memory."""
         return storage_use_count(self.flat[bucket].untyped_storage()) > 2 + len(bucket.params)
 
     def _shard(self, bucket: Bucket) -> Tensor:

@@ -16,7 +16,6 @@ from lightning_pp.sharding.groups import nested
 from lightning_pp.sharding.master_weights import MasterWeights
 from lightning_pp.sharding.param_registry import ParamRegistry
 from lightning_pp.sharding.param_shard import ParamShard, StateReader
-from lightning_pp.sharding.pending_gathers import PendingGathers
 from lightning_pp.sharding.probe import Needs
 from lightning_pp.sharding.refusals import Switches, check_needs
 from lightning_pp.sharding.sharded_grads import ShardedGradients, StepState, untracked
@@ -44,7 +43,7 @@ class ShardedOptimizer(ShardedGradients):
         chunks: The parameters that this pipeline rank owns, in forward order, for each of its chunks.
         late: Parameters that get more gradient through `add` just before `finish`.
         masters: Values of half parameters from before rounding. Consumed.
-        model: Needed to overlap the all-gather with the next forward pass. Without it, `step` waits.
+        model: Needed to name the parameters as the user does.
         meet: Needed for hooks to read more of a sharded gradient than the norms that it is shown with.
     """
 
@@ -61,7 +60,6 @@ class ShardedOptimizer(ShardedGradients):
         meet: Meeting | None = None,
     ) -> None:
         self._weights = MasterWeights(mesh.device, offload=config.offload_optimizer)
-        self._gathers = PendingGathers(model if mesh.shard_count > 1 else None, mesh.device)
         registry = ParamRegistry(optimizers, chunks, late, self._weights, mesh, config, model)
         super().__init__(registry, mesh, config, meet)
         self._members: dict[int, _Member] = {}  # By the optimizer's `id`.
@@ -78,7 +76,6 @@ class ShardedOptimizer(ShardedGradients):
     @untracked()
     def use(self, *optimizers: Optimizer, masters: dict[str, Tensor] | None = None) -> None:
         """Update with these optimizers from now on. The last ones keep their state. Collective over the world."""
-        self._gathers.wait()
         config, mesh = self._config, self._mesh
         for optimizer in optimizers:
             check_optimizer(optimizer, config)
@@ -97,25 +94,19 @@ class ShardedOptimizer(ShardedGradients):
                 guarded = filter(has_state_dict_hooks, nested(optimizer))
                 self._state_dict_guards += [each.register_state_dict_pre_hook(_refuse_state_dict) for each in guarded]
 
-    def end_batch(self) -> None:
-        self._gathers.wait()
-        super().end_batch()
-
-    def step(self, overlap: bool = False, /, **kwargs: Any) -> None:
+    def step(self, /, **kwargs: Any) -> None:
         """Update the weights with the only optimizer, and reset the gradients."""
         (optimizer,) = self.optimizers
-        self.update(optimizer, kwargs, overlap=overlap, spends=True)
+        self.update(optimizer, kwargs, spends=True)
 
     @phase(Phase.OPTIMIZER_STEP)
-    def update(self, optimizer: Optimizer, kwargs: Kwargs, *, overlap: bool, spends: bool) -> None:
+    def update(self, optimizer: Optimizer, kwargs: Kwargs, *, spends: bool) -> None:
         """Update an optimizer's weights on all replicas. Its step hooks see one step of the whole model.
 
         Args:
-            overlap: Return before the other ranks' shards have come, if whatever reads one can be made to wait for it.
             spends: The gradients are reset afterwards.
         """
-        self._gathers.wait()
-        (updater, state, switches), buckets = self._members[id(optimizer)], self._registry.buckets
+        updater, state, switches = self._members[id(optimizer)]
         if self._state is not StepState.REDUCED:
             raise PipelineError("The gradients are not reduced. Call `finish` first.")
         args: tuple[Any, ...] = (optimizer,)
@@ -127,13 +118,10 @@ class ShardedOptimizer(ShardedGradients):
                         args, kwargs = result
         self.hide()
         switches.check()
-        guard = overlap and not updater.post_hooks() and self._gathers.can_guard(buckets)
-        guard = guard and not any(map(self._weights.has_views, buckets))  # Asked now, as the gathers make views.
         with untracked():
             self._registry.refresh({})
             with state.for_update(self._gets_state):
-                gathers = updater.update(args[1:], kwargs)
-            self._gathers.expect(gathers, guard=guard)
+                updater.update(args[1:], kwargs)
         switches.accept()
         self._gradients.forget_norms()
         mark_stepped(optimizer)
@@ -169,24 +157,17 @@ class ShardedOptimizer(ShardedGradients):
     @untracked()
     def full_masters(self) -> dict[str, Tensor]:
         """The fp32 values of the trained half parameters, on the host. Collective over the sharding group."""
-        self._gathers.wait()
         return self._weights.full_masters(self._registry.buckets, self._collectives)
 
     def rest(self) -> None:
-        """Finish gathering the weights, and end the background thread for now. Starts no communication."""
+        """End the background thread for now. Starts no communication."""
         self._close_view()
         self._reducer.rest()
-        self._gathers.wait()
-
-    def give_up(self) -> None:
-        """After a failure: do not wait for peers any more."""
-        self._gathers.abandon()
 
     @untracked()
     def close(self, *, keep_state: bool = False) -> None:
         """Detach without communication. Parameters get storage of their own, and the optimizer's state is freed."""
         self._close_view()
-        self.give_up()
         self.abort_batch()
         self._remove_guards()
         self._state = StepState.IDLE
@@ -200,7 +181,6 @@ class ShardedOptimizer(ShardedGradients):
         return self._members[id(self.optimizers[0] if optimizer is None else optimizer)].state
 
     def _take_edits(self) -> None:
-        self._gathers.wait()
         self._registry.refresh({})
         for bucket in self._registry.buckets:
             self._weights.take_edits(bucket)

@@ -19,6 +19,7 @@ from lightning_pp.sharding.groups import Groups, hooks_muted, state_tables
 from lightning_pp.sharding.master_weights import MasterWeights
 from lightning_pp.sharding.param_shard import unshared
 from lightning_pp.tensors.storageless import Args, Kwargs
+from lightning_pp.utils.profiling import Phase, phase
 from lightning_pp.utils.torch_compat import step_hooks
 
 
@@ -51,14 +52,14 @@ class Updater:
     def post_hooks(self) -> list[Callable[..., Any]]:
         return [hook for registry in step_hooks(self._optimizer)[1] for hook in registry.values()]
 
-    def update(self, args: Args, kwargs: Kwargs) -> dict[Bucket, list[Work]]:
-        """Update the weights, without calling the step hooks, and start to gather them in the order of their use."""
+    def update(self, args: Args, kwargs: Kwargs) -> None:
+        """Update the weights, without calling the step hooks, and gather each bucket behind the update of the next."""
         reducer, groups = self._gradients.reducer, Groups(self._optimizer)
         own = (b for b in reversed(reducer.used_buckets()) if any(param.tensor in groups for param in b.params))
         used = dict.fromkeys(own)
         # Any other optimizer may count its calls, so it gets exactly one, even with nothing to update.
         calls = [[bucket] for bucket in used] if self._elementwise else [reducer.buckets[::-1]]
-        gathers: dict[Bucket, list[Work]] = {}
+        gathers: list[Work] = []
         with hooks_muted(self._optimizer):
             for call in calls:
                 for bucket in call:
@@ -69,8 +70,8 @@ class Updater:
                 for bucket in call:
                     if bucket in used:
                         self._weights.publish(bucket)
-                        gathers[bucket] = self._collectives.gather(bucket, self._weights.flat[bucket])
-        return gathers
+                        gathers += self._weights.gather(bucket, self._collectives)
+        _wait_for(gathers)
 
     def _step(self, params: list[BucketParam], groups: Groups, args: Args, kwargs: Kwargs) -> None:
         optimizer, loss = self._optimizer, kwargs.pop("closure", None)
@@ -106,3 +107,9 @@ class Updater:
             for param, weight in weights.items():
                 tensor = param.tensor
                 tensor.grad, masters[param].data, tensor.data = None, tensor.data, weight
+
+
+@phase(Phase.ALL_GATHER_WEIGHTS)
+def _wait_for(gathers: list[Work]) -> None:
+    for work in gathers:
+        work.wait()

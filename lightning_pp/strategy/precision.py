@@ -120,7 +120,7 @@ class PrecisionSteps:
         self._hide()
         hooks_follow = lightning_compat.hooks_follow_update(self._trainer)
         if not (overflow := engine.overflow):
-            engine.optimizer_step(engine.mesh.shard_count > 1 and not hooks_follow, closure=lambda: result, **kwargs)
+            engine.optimizer_step(closure=lambda: result, **kwargs)
             self._updated = True
         if self.scale is not None:
             self.scale.update(overflow)

@@ -285,8 +285,6 @@ class Session:
         return step.enter(call_operation, f"distributed.{function.__name__}", call, (tensor,), {})
 
     def fail(self, error: BaseException) -> None:
-        if "partitioned" in vars(self) and self.partitioned.optimizer is not None:
-            self.partitioned.optimizer.give_up()
         if self.distributed is not None:
             self.distributed.fail(error)
 

@@ -26,7 +26,7 @@ TESTED_VERSIONS = ("2.11", "2.13", "2.14")
 REMEDY = f"Install torch {' or '.join(TESTED_VERSIONS)}, or a newer lightning-pp."
 
 try:
-    from torch._dynamo import callback_handler, convert_frame, eval_frame
+    from torch._dynamo import eval_frame
     from torch._ops import OpOverload as OpOverload
     from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
     from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -221,15 +221,6 @@ def call_attribute(module: nn.Module) -> str:
 
 def is_compiled_function(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
-
-
-def has_compiled_anything() -> bool:
-    return bool(convert_frame.FRAME_COUNTER)
-
-
-def call_before_compiling(callback: Callable[..., None]) -> None:
-    if callback not in callback_handler.start_callbacks:
-        callback_handler.register_start_callback(callback)
 
 
 def swap_stance(stance: object) -> object:

@@ -39,7 +39,7 @@ def train_without(kind, file, function, size):
 
 WAITS = {
     "for an activation": ("work", "distributed/p2p.py", "receive", 2),
-    "for the all-gather": ("work", "sharding/pending_gathers.py", "_wait", 1),
+    "for the all-gather": ("work", "sharding/update.py", "_wait_for", 1),
     "of a reduction for its gradients": ("event", "sharding/comm_stream.py", "_execute", 1),
     "of the update for the reductions": ("event", "sharding/comm_stream.py", "wait", 1),
 }

@@ -126,7 +126,7 @@ class Rig:
                         exact.grad = grad if exact.grad is None else exact.grad + grad
 
     def step(self):
-        self.sharded.step(True)
+        self.sharded.step()
         self.twin_optimizer.step()
         self.steps += 1
 

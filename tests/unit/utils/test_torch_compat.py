@@ -279,7 +279,7 @@ def test_gradient_hooks():
 
 
 def compile_something():
-    graphs, starts, layer = [], [], nn.Linear(1, 1)
+    graphs, layer = [], nn.Linear(1, 1)
 
     def backend(graph, inputs):
         graphs.append(graph)
@@ -288,9 +288,8 @@ def compile_something():
     def skipped(x):
         return x + 1
 
-    assert not compat.has_compiled_anything() and compat.call_attribute(layer) == "forward"
+    assert compat.call_attribute(layer) == "forward"
     compat.never_compile(skipped.__code__)
-    compat.call_before_compiling(lambda *_: starts.append(1))
     compiled = torch.compile(lambda x: x * 2, backend=backend)
     stance = compat.swap_stance(compat.EAGER_STANCE)
     compiled(torch.ones(1))
@@ -298,7 +297,7 @@ def compile_something():
     torch.compile(skipped, backend=backend)(torch.ones(1))
     assert graphs == []
     compiled(torch.ones(1))
-    assert len(graphs) == 1 and starts and compat.has_compiled_anything()
+    assert len(graphs) == 1
     assert compat.is_compiled_function(compiled) and not compat.is_compiled_function(skipped)
     layer.compile(backend=backend)
     setattr(layer, compat.call_attribute(layer), lambda: "replaced")
