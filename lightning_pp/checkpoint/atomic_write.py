@@ -122,6 +122,11 @@ def is_replaceable(fs_path: FsPath) -> bool:
     return not fs_path.is_folder() or fs_path.is_sharded() or all(map(_OUR_FILE.fullmatch, fs_path.listing()))
 
 
+def has_our_files(fs_path: FsPath) -> bool:
+    """Whether it is a sharded checkpoint, even a damaged one."""
+    return any(map(_OUR_FILE.fullmatch, fs_path.listing()))
+
+
 def current(fs_path: FsPath) -> FsPath:
     """Where the checkpoint for this path is: at the path, unless a change of form was interrupted."""
     if fs_path.is_file() or fs_path.is_sharded():

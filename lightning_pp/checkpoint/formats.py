@@ -101,6 +101,20 @@ def read_folder(folder: FsPath, load: Callable[[str], object]) -> dict[str, Any]
     return trees.map_paths(checkpoint, link)
 
 
+def read_tensors(checkpoint: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """Put its value in each `LazyTensor`'s place. Tied keys share one."""
+    values: dict[Hashable, torch.Tensor] = {}
+
+    def read(_: Path, leaf: object) -> object:
+        if not isinstance(leaf, LazyTensor):
+            return leaf
+        if leaf.origin not in values:
+            values[leaf.origin] = leaf.read().to(device)
+        return values[leaf.origin]
+
+    return trees.map_paths(checkpoint, read)
+
+
 def consolidate(
     source: str | os.PathLike[str], destination: str | os.PathLike[str], *, weights_only: bool = True
 ) -> None:
@@ -114,15 +128,6 @@ def consolidate(
         with fs_path.fs.open(fs_path.path, "rb") as stream:
             return torch.load(stream, map_location="cpu", weights_only=weights_only)
 
-    values: dict[Hashable, torch.Tensor] = {}
-
-    def read(_: Path, leaf: object) -> object:
-        if not isinstance(leaf, LazyTensor):
-            return leaf
-        if leaf.origin not in values:
-            values[leaf.origin] = leaf.read()
-        return values[leaf.origin]
-
     try:
         folder, target = atomic_write.current(FsPath.of(source)), FsPath.of(destination)
         if not folder.exists():
@@ -131,7 +136,7 @@ def consolidate(
             raise CheckpointError("it is a file, not a sharded folder. A full checkpoint is ordinary already.")
         if not atomic_write.is_replaceable(target):
             raise CheckpointError(f"{target.url}: {NOT_A_CHECKPOINT}")
-        checkpoint = trees.map_paths(read_folder(folder, load), read)
+        checkpoint = read_tensors(read_folder(folder, load), torch.device("cpu"))
         atomic = atomic_write.AtomicWrite(target)
         try:
             atomic.begin(())

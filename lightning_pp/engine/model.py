@@ -124,6 +124,16 @@ class PartitionedModel:
                 "it keeps its initialisation and is never whole on any rank."
             )
         self._unwrap()
+        self.convert(convert, keep_masters=keep_masters)
+        recompute = self.options.activation_checkpointing
+        self.runtime = RankRuntime(
+            self.model_blocks, self.placement, self.distributed, self.mesh, self.timeline, recompute, self.dims.lanes
+        )
+        self._adopt(self.placement)
+        return self.runtime
+
+    def convert(self, convert: Callable[[nn.Module], Any], *, keep_masters: bool) -> None:
+        """To the precision and the device of the run."""
         owned = self.parameters()
         exact = {name: p.data for name, p in owned.items() if keep_masters and p.dtype == torch.float32}
         exact = {name: value for name, value in exact.items() if owned[name].requires_grad}
@@ -131,12 +141,6 @@ class PartitionedModel:
         self.module.to(self.mesh.device)
         self.masters.update({name: value.cpu() for name, value in exact.items() if owned[name].dtype in HALF})
         self.model_blocks.find_buffers_again()
-        recompute = self.options.activation_checkpointing
-        self.runtime = RankRuntime(
-            self.model_blocks, self.placement, self.distributed, self.mesh, self.timeline, recompute, self.dims.lanes
-        )
-        self._adopt(self.placement)
-        return self.runtime
 
     def _unwrap(self) -> None:
         if self.runtime is not None:

@@ -220,6 +220,10 @@ class RankRuntime:
         """A module's call from a hook, or after the run, is a step of its own, without gradients."""
         if self.session is None or self._stepping or self.has_full_weights:
             return forward(*args, **kwargs)
+        return self._call_on_all_ranks(forward, args, kwargs)
+
+    @torch.compiler.disable(reason="The model is divided between ranks. Call it inside `full_weights()`.")
+    def _call_on_all_ranks(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         original = wrapper.inner if (wrapper := wrapper_of(forward)) else forward
         name, device = type(getattr(original, "__self__", original)).__name__, self._mesh.device
         self._outside_calls += 1

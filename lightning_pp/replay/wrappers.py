@@ -70,7 +70,7 @@ class _Replayed(Wrapper):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return self.inner(*args, **kwargs)
+            return self._outside(self.inner, args, kwargs) if self._block is None else self.inner(*args, **kwargs)
         step = self._session.current
         if step is None:
             return self._outside(self.inner, args, kwargs)

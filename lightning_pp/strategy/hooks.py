@@ -105,11 +105,17 @@ class Hooks:
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
         """Around the step and the update. What an overridden `optimizer_step` does before and after are two hooks."""
-        overridden = self._reader.is_open
+        with self.interrupting("optimizer_step"):
+            yield
+
+    @contextlib.contextmanager
+    def interrupting(self, name: str) -> Iterator[None]:
+        """Around training that a hook starts. The rest of the hook is another one, of this `name`."""
+        in_hook = self._reader.is_open
         self._open.close()
         yield
-        if overridden:
-            self._enter("optimizer_step")
+        if in_hook:
+            self._enter(name)
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[None]:

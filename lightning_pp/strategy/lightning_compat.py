@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 import lightning.pytorch
+from lightning.fabric.utilities import imports
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.distributed import _sync_ddp_if_available as all_reduce
 from lightning.fabric.utilities.rank_zero import rank_zero_module
@@ -332,6 +333,52 @@ def finetuning_by_identity(model: Any) -> Patches:
 
     base = package_of(model).callbacks.BaseFinetuning
     return Patches().set(Patch.FINETUNING, base, "filter_on_optimizer", staticmethod(unlisted))
+
+
+def uncompile(model: Any) -> None:
+    """Undo what the Trainer has done to a module that came from `torch.compile`."""
+    if model._compiler_ctx is not None:
+        _module(model, "utilities.compile").to_uncompiled(model)
+
+
+def surround_lr_search(model: Any, around: Callable[[], contextlib.AbstractContextManager[None]]) -> Patches:
+    finder = package_of(model).callbacks.LearningRateFinder
+    plain = finder.lr_find
+
+    @functools.wraps(plain)
+    def lr_find(*args: Any, **kwargs: Any) -> None:
+        with around():
+            plain(*args, **kwargs)
+
+    return Patches().set(Patch.LR_SEARCH, finder, "lr_find", lr_find)
+
+
+def is_tuning(callback: Any) -> bool:
+    """Whether the Tuner has added it, to end the fit once it has its result."""
+    return getattr(callback, "_early_exit", False)
+
+
+def is_interactive() -> bool:
+    return imports._IS_INTERACTIVE
+
+
+def spawning_launcher(strategy: Any, start_method: str, send: Callable[..., Any], receive: Callable[..., Any]) -> Any:
+    """Lightning's own, since its loops test for the class. `send` and `receive` get the methods that they replace."""
+    package = next(p for p in PACKAGES if isinstance(strategy.accelerator, p.accelerators.Accelerator))
+    kind = importlib.import_module(f"{package.__name__}.strategies.launchers")._MultiProcessingLauncher
+    launcher = kind(strategy, start_method)
+    for name, around in (("_collect_rank_zero_results", send), ("_recover_results_in_main_process", receive)):
+        plain = functools.partial(getattr(kind, name), launcher)
+        Patches().set(Patch.SPAWNED_WEIGHTS, launcher, name, functools.partial(around, plain))
+    return launcher
+
+
+def surround_checkpoint_loading(around: Callable[..., Any]) -> Patches:
+    """`load_from_checkpoint` calls `around` with Lightning's loader and that one's arguments."""
+    patches = Patches()
+    for saving in (package.core.saving for package in PACKAGES):
+        patches.set(Patch.CHECKPOINT_FOLDERS, saving, "pl_load", functools.partial(around, saving.pl_load))
+    return patches
 
 
 class CheckpointIOView:

@@ -33,11 +33,13 @@ from lightning_pp.sharding.loss_scaler import LossScaler
 from lightning_pp.sharding.optimizer import ShardedOptimizer
 from lightning_pp.sharding.refusals import check_parameters
 from lightning_pp.strategy import lightning_compat, validation
+from lightning_pp.strategy.compiling import compile_blocks_instead
 from lightning_pp.strategy.evaluating import Evaluating
 from lightning_pp.strategy.fitting import Fitting
 from lightning_pp.strategy.hooks import Hooks, held_tensors
 from lightning_pp.strategy.host import StepHost
 from lightning_pp.strategy.logs import LogCollector
+from lightning_pp.strategy.lr_search import LrSearch
 from lightning_pp.strategy.per_rank import PerRank
 from lightning_pp.strategy.precision import PrecisionSteps
 from lightning_pp.strategy.prediction_writers import write_rows_once
@@ -72,6 +74,7 @@ class Session:
         )
         self._undo = contextlib.ExitStack()
         self.hooks: Hooks | None = None
+        self.lr_search = LrSearch()
         self._per_rank: PerRank | None = None
         self._evaluating: Evaluating | None = None
         self._loop_end = Patches()
@@ -143,6 +146,7 @@ class Session:
 
     def start(self, trainer: Trainer, convert: Callable[[nn.Module], Any], to_device: Callable[[Any], Any]) -> None:
         self._trainer = trainer
+        compile_blocks_instead(self.partitioned)
         self.engine = Engine(self.partitioned, self.partitioned.settle(convert, keep_masters=trainer.state.fn == "fit"))
         self._logs = LogCollector(self.engine)
         self._host, self._to_device = StepHost(trainer, self.engine, self._logs), to_device
@@ -193,6 +197,14 @@ class Session:
         self._undo.callback((precision := PrecisionSteps(self.engine, trainer, scale)).close)
         self.fitting = Fitting(trainer, self._host, self._per_rank, precision, self._to_device)
         self._undo.enter_context(lightning_compat.finetuning_by_identity(self._model))
+        self._undo.enter_context(self.lr_search.following(trainer, self.hooks))
+
+    def after_loading(self, convert: Callable[[nn.Module], Any]) -> None:
+        """In mid-run, as after a search for the learning rate, the fit starts over from the loaded weights."""
+        if self.lr_search.is_following:
+            self.engine.discard_gradients()
+            self.partitioned.convert(convert, keep_masters=True)
+            self.fitting = Fitting(self.trainer, self._host, self._per_rank, self.fitting.precision, self._to_device)
 
     def reconnect(self) -> bool:
         """Before any run: use the connections of the run that has divided the model. Returns whether there are any."""

@@ -15,7 +15,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -27,13 +27,14 @@ from lightning_pp.distributed.context import DistributedContext
 from lightning_pp.distributed.mesh import Mesh, backend_timeout, is_direct
 from lightning_pp.engine.config import PARSERS, check_devices, parse_options, parse_timeout
 from lightning_pp.engine.self_test import check_torch
-from lightning_pp.errors import PipelineError, UnsupportedError
+from lightning_pp.errors import PipelineError
 from lightning_pp.sharding.loss_scaler import LossScaler
-from lightning_pp.strategy import lightning_compat, validation
+from lightning_pp.strategy import lightning_compat, spawning, summary, validation
+from lightning_pp.strategy.folder_loading import load_file_or_folder
 from lightning_pp.strategy.replica_collectives import all_gather
 from lightning_pp.strategy.session import Session
 
-ALIAS, DDP_ALIAS = "pp_sharding", "pp_sharding_ddp"
+ALIAS, DDP_ALIAS, NOTEBOOK_ALIAS = "pp_sharding", "pp_sharding_ddp", "pp_sharding_notebook"
 
 
 class PipelineShardingStrategy(DDPStrategy):
@@ -69,7 +70,8 @@ class PipelineShardingStrategy(DDPStrategy):
         state_dict_type: "full" saves one ordinary Lightning file, "sharded" a folder with a part from each rank.
         timeout: How long a rank waits for another, as a timedelta or in seconds.
         process_group_backend: "nccl" or "gloo". None: the device's usual one.
-        start_method: Only "popen", Lightning's subprocess launcher.
+        start_method: "popen" runs the script again for each rank. With "spawn", "fork" or "forkserver", the ranks last
+            for one run, and this process then has the whole trained model.
     """
 
     def __init__(
@@ -107,11 +109,6 @@ class PipelineShardingStrategy(DDPStrategy):
     ) -> None:
         given = locals()
         self._options = parse_options(**{name: given[name] for name in PARSERS})
-        if start_method != "popen":
-            raise UnsupportedError(
-                f"start_method={start_method!r} returns one rank's weights to the main process, and no rank has them "
-                'all. Use "popen" from a script, torchrun or SLURM.'
-            )
         super().__init__(
             accelerator=accelerator,
             parallel_devices=parallel_devices,
@@ -119,6 +116,7 @@ class PipelineShardingStrategy(DDPStrategy):
             checkpoint_io=checkpoint_io,
             precision_plugin=precision_plugin,
             process_group_backend=process_group_backend,
+            start_method=spawning.parse_start_method(start_method),
             timeout=parse_timeout(1800 if timeout is None else timeout),
         )
         self._checkpoints = CheckpointManager(self._options.state_dict_type)
@@ -126,6 +124,7 @@ class PipelineShardingStrategy(DDPStrategy):
         self._default_device: DefaultDevice | None = None
         self._scale: LossScaler | None = None
         self._timelines: dict[int | None, Path] = {}
+        self._told_of_folders = False
 
     # What this strategy adds to Lightning's interface.
 
@@ -161,6 +160,8 @@ class PipelineShardingStrategy(DDPStrategy):
         Args:
             device: Where the other ranks' weights are put. None: this rank's device.
         """
+        if self._start_method != "popen" and not self._state.reconnect():  # The ranks' parent has them anyway.
+            return contextlib.nullcontext()
         return self._state.full_weights(torch.device(device or self.root_device))
 
     def record_timeline(self, path: str | os.PathLike[str], step: int | None = None) -> None:
@@ -181,6 +182,9 @@ class PipelineShardingStrategy(DDPStrategy):
         if DDP_ALIAS not in strategy_registry:
             description = "The same, with a batch for each rank as under DDP"
             strategy_registry.register(DDP_ALIAS, cls, description=description, batch_per_rank=True)
+        if NOTEBOOK_ALIAS not in strategy_registry:
+            description = f"{ALIAS} with forked ranks, for notebooks"
+            strategy_registry.register(NOTEBOOK_ALIAS, cls, description=description, start_method="fork")
 
     @property
     def _state(self) -> Session:
@@ -211,7 +215,19 @@ class PipelineShardingStrategy(DDPStrategy):
     @override
     def _configure_launcher(self) -> None:
         check_devices(self._options, self.num_nodes * self.num_processes)
-        super()._configure_launcher()
+        spawning.check_start_method(self._start_method)
+        if self._start_method == "popen":
+            super()._configure_launcher()
+        else:
+            send = partial(spawning.send_whole_model, self._whole_state_dict)
+            self._launcher = lightning_compat.spawning_launcher(
+                self, self._start_method, send, spawning.receive_whole_model
+            )
+
+    def _whole_state_dict(self) -> dict[str, Any]:
+        """In rank 0's host memory, as a spawned rank's last act."""
+        self._checkpoints = CheckpointManager("full")
+        return self.lightning_module_state_dict()
 
     @override
     def setup_distributed(self) -> None:
@@ -228,6 +244,9 @@ class PipelineShardingStrategy(DDPStrategy):
         assert self.lightning_module is not None and self._timeout is not None
         trainer = self.lightning_module.trainer
         check_torch()
+        if self._start_method != "popen":
+            validation.check_not_tuning(trainer)
+            spawning.unshare(self.lightning_module)
         super().setup_environment()
         distributed = DistributedContext.join(self.root_device, self._timeout)
         self._current = Session(self._options, self.lightning_module, self.num_processes, self.world_size, distributed)
@@ -438,6 +457,9 @@ class PipelineShardingStrategy(DDPStrategy):
             return
         extra = {"loss_scale": self._scale.state_dict()} if self._scale else {}
         self._checkpoints.save(checkpoint, filepath, self._mesh, self._checkpoint_plugin, storage_options, extra)
+        if self._options.state_dict_type == "sharded" and not self._told_of_folders:
+            self._told_of_folders = True
+            rank_zero_info(summary.SHARDED_CHECKPOINTS)
 
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
@@ -445,6 +467,7 @@ class PipelineShardingStrategy(DDPStrategy):
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        self._state.lr_search.raise_if_failed()
         return self._checkpoints.load(checkpoint_path, self._state.world_host, self._checkpoint_plugin, weights_only)
 
     @override
@@ -454,6 +477,7 @@ class PipelineShardingStrategy(DDPStrategy):
             partitioned.prepare_loading(widen=trainer.precision.endswith("16-true"))
         self._checkpoints.load_model(dict(checkpoint), partitioned.module, partitioned.mesh, strict)
         partitioned.note_loaded(checkpoint["state_dict"])
+        self._state.after_loading(self.precision_plugin.convert_module)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -472,7 +496,8 @@ def session_of(strategy: PipelineShardingStrategy) -> Session:
 
 
 def register() -> None:
-    """Make the alias, and the class, acceptable to the Trainers of both of Lightning's packages."""
+    """Make the aliases, the class and its checkpoint folders acceptable to both of Lightning's packages."""
+    lightning_compat.surround_checkpoint_loading(load_file_or_folder)
     for package in lightning_compat.PACKAGES:
         package.strategies.DDPStrategy.register(PipelineShardingStrategy)
         PipelineShardingStrategy.register_strategies(package.strategies.StrategyRegistry)

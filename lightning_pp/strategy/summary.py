@@ -10,6 +10,11 @@ from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
 from lightning_pp.pipeline.planner import Plan
 
+SHARDED_CHECKPOINTS = (
+    "lightning_pp: checkpoints are folders. `ckpt_path` takes one, and so does `load_from_checkpoint` after "
+    "`import lightning_pp`. For any other reader, make a file of it: `lightning-pp consolidate FOLDER FILE`."
+)
+
 
 def count(number: float) -> str:
     return next(

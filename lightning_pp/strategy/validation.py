@@ -83,6 +83,15 @@ def check_trainer(trainer: Trainer, world_size: int) -> None:
         _check_callback(callback, package.callbacks, world_size)
 
 
+def check_not_tuning(trainer: Trainer) -> None:
+    """In spawned or forked ranks."""
+    if any(map(lightning_compat.is_tuning, trainer.callbacks)):  # type: ignore[attr-defined]
+        raise UnsupportedError(
+            "Lightning's Tuner cannot get a result out of spawned or forked ranks. Give the Trainer a "
+            "`LearningRateFinder` callback, which sets the learning rate at the start of `fit`."
+        )
+
+
 def _running(trainer: Trainer) -> str:
     assert trainer.state.fn is not None
     return trainer.state.fn.value
@@ -105,7 +114,7 @@ def _check_callback(callback: Any, callbacks: Any, world_size: int) -> None:
         raise UnsupportedError(
             "StochasticWeightAveraging runs extra steps without a backward pass. Use Lightning's `WeightAveraging`."
         )
-    if isinstance(callback, (callbacks.ModelPruning, callbacks.BatchSizeFinder, callbacks.LearningRateFinder)):
+    if isinstance(callback, (callbacks.ModelPruning, callbacks.BatchSizeFinder)):
         raise UnsupportedError(
             f"{type(callback).__name__} replaces or restores parameters in mid-run, which a sharded optimizer cannot "
             "follow. Run it on a single device."

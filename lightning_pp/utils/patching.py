@@ -40,6 +40,9 @@ class Patch(enum.Enum):
     TENSOR_SUBCLASSES = enum.auto()
     META_INIT = enum.auto()
     DRY_STEP = enum.auto()
+    LR_SEARCH = enum.auto()
+    SPAWNED_WEIGHTS = enum.auto()
+    CHECKPOINT_FOLDERS = enum.auto()
 
 
 class Patches:

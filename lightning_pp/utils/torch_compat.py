@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
@@ -26,7 +27,8 @@ TESTED_VERSIONS = ("2.11", "2.13", "2.14")
 REMEDY = f"Install torch {' or '.join(TESTED_VERSIONS)}, or a newer lightning-pp."
 
 try:
-    from torch._dynamo import eval_frame
+    from torch._dynamo import config as _dynamo_config
+    from torch._dynamo import eval_frame, external_utils
     from torch._ops import OpOverload as OpOverload
     from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
     from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -221,6 +223,32 @@ def call_attribute(module: nn.Module) -> str:
 
 def is_compiled_function(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def compiler_of(function: Any) -> Callable[..., Any] | None:
+    """What compiles other functions with the settings that `torch.compile` was given for this one."""
+    function = getattr(function, "__func__", function)
+    if not (inspect.isfunction(function) and is_compiled_function(function)):
+        return None
+    context = inspect.getclosurevars(function).nonlocals.get("self")
+    return context if isinstance(context, eval_frame.OptimizeContext) else None
+
+
+def compiled_source(function: Any) -> Callable[..., Any]:
+    """What was given to `torch.compile`."""
+    source = function._torchdynamo_orig_callable
+    is_extra_frame = inspect.isfunction(source) and source.__code__.co_filename == external_utils.__file__
+    return source.__wrapped__ if is_extra_frame else source  # type: ignore[attr-defined]
+
+
+def uses_cuda_graphs(compiler: Any) -> bool:
+    backend = getattr(eval_frame.innermost_backend(compiler.callback), "compiler_name", None)
+    return backend == "cudagraphs" or bool((compiler.compiler_config or {}).get("triton.cudagraphs"))
+
+
+def more_recompilations(factor: int) -> contextlib.AbstractContextManager[None]:
+    limits = ("recompile_limit", "accumulated_recompile_limit")
+    return _dynamo_config.patch({name: getattr(_dynamo_config, name) * factor for name in limits})
 
 
 def swap_stance(stance: object) -> object:

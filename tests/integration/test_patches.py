@@ -1,4 +1,4 @@
-"""Importing the package patches nothing, a fit leaves no patch behind, and the manual lists them all."""
+"""Importing the package patches one function, a fit leaves no patch behind, and the manual lists them all."""
 
 import gc
 import subprocess
@@ -38,12 +38,13 @@ def changes(before):
 """
 
 
-def test_importing_patches_nothing():
+def test_importing_patches_only_the_loader_of_checkpoint_folders():
     script = "before, kernels = functions(); import lightning_pp; print(changes(before), kernels == functions()[1])"
     done = subprocess.run(
         [sys.executable, "-c", FUNCTIONS + script], capture_output=True, text=True, timeout=120, cwd=ROOT
     )
-    assert done.stdout.strip() == "[] True", done.stderr
+    loaders = [str((f"{package}.core.saving", "pl_load")) for package in ("lightning.pytorch", "pytorch_lightning")]
+    assert done.stdout.strip() == f"{loaders} True", done.stderr
 
 
 def changes_by_a_fit():

@@ -1,7 +1,7 @@
 """The code in docs/recipes.md, under stock Lightning and under each alias.
 
-Each section has a function in `RECIPES`. It gets the names that the section defines and a maker of Trainers, and returns
-what has to come out the same.
+Each section has a function in `RECIPES`. It gets the names that the section defines and a maker of Trainers, and
+returns what has to come out the same.
 """
 
 import re

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning, StochasticWeightAveraging
 from lightning.pytorch.plugins import Precision
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from lightning_pp import PipelineShardingStrategy, UnsupportedError
+from lightning_pp import UnsupportedError
 from tests.utils.harness import launch, launch_fresh
 from tests.utils.models import Stack, pictures, regression, resnet
 from tests.utils.training import fit, loader, make_trainer
@@ -47,10 +47,9 @@ class Iterating(Stack):
         pass
 
 
-class CompiledWhole(Stack):
-    def __init__(self):
-        super().__init__()
-        self.layers = torch.compile(nn.Sequential(*self.layers), backend="eager")
+class CompiledInAHook(Stack):
+    def on_train_start(self):
+        self.compile(backend="eager")
 
 
 class Scripted(Stack):
@@ -80,7 +79,7 @@ REFUSALS = {
     "LBFGS": (Lbfgs, {}, {}, "such as AdamW"),
     "stray parameter": (Stray, {}, {}, "not a parameter of the LightningModule"),
     "dataloader_iter": (Iterating, {}, {}, r"training_step\(batch, batch_idx\)"),
-    "layers compiled together": (CompiledWhole, {}, {}, r"block\.compile\(\)"),
+    "compiled whole in a hook": (CompiledInAHook, {}, {}, r"block\.compile\(\)"),
     "scripted module": (Scripted, {}, {}, "`head` is a TorchScript module"),
     "ragged batch": (Ragged, {"num_microbatches": 2}, {}, r"batch\[2\]` has 3 rows.*num_microbatches=1"),
     "unknown split point": (Stack, {"split_points": ["layer.2"]}, {}, r"nearest names are 'layers\.2'"),
@@ -89,7 +88,7 @@ REFUSALS = {
     "own precision plugin": (Stack, {}, {"plugins": [OwnPrecision()]}, "takes over optimizer_step"),
     "timed validation": (Stack, {}, {"val_check_interval": "00:00:01:00"}, "in batches"),
     "StochasticWeightAveraging": (Stack, {}, {"callbacks": [StochasticWeightAveraging(0.1)]}, "WeightAveraging"),
-    "LearningRateFinder": (Stack, {}, {"callbacks": [LearningRateFinder()]}, "single device"),
+    "ModelPruning": (Stack, {}, {"callbacks": [ModelPruning("l1_unstructured")]}, "single device"),
     "saving on exceptions": (
         Stack,
         {},
@@ -119,11 +118,6 @@ def test_a_pipeline_size_that_does_not_divide_the_devices_is_refused():
     launch(2, indivisible_devices)
 
 
-def test_spawning_is_refused():
-    with pytest.raises(UnsupportedError, match="torchrun"):
-        PipelineShardingStrategy(start_method="spawn")
-
-
 def own_sampler():
     data = TensorDataset(*regression(1)[0])
     with pytest.raises(UnsupportedError, match="data_parallel_rank"):
@@ -132,15 +126,6 @@ def own_sampler():
 
 def test_a_sampler_over_all_ranks_is_refused():
     launch(2, own_sampler)
-
-
-def compiled_module():
-    with pytest.raises(UnsupportedError, match=r"block\.compile\(\)"):
-        fit(torch.compile(Stack(), backend="eager"), regression(), {"pipeline_parallel_size": 2})
-
-
-def test_a_module_compiled_whole_is_refused():
-    launch(2, compiled_module)
 
 
 def learned_batch():

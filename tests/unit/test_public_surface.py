@@ -61,8 +61,9 @@ def test_the_class_path_that_saved_configs_hold():
 
 
 @pytest.mark.parametrize("package", [pl, pytorch_lightning], ids=lambda package: package.__name__)
-def test_the_alias(package):
-    assert type(package.strategies.StrategyRegistry.get("pp_sharding")) is lightning_pp.PipelineShardingStrategy
+@pytest.mark.parametrize("alias", ["pp_sharding", "pp_sharding_ddp", "pp_sharding_notebook"])
+def test_the_alias(package, alias):
+    assert type(package.strategies.StrategyRegistry.get(alias)) is lightning_pp.PipelineShardingStrategy
 
 
 @pytest.mark.parametrize("name", ["gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v"])

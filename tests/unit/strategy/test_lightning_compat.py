@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import importlib
 import inspect
 import signal
 import sys
@@ -304,3 +305,44 @@ def test_acting_as_another_rank(model, package):
         compat.act_as_rank(patches, trainer, 3, lambda: True)
         assert (trainer.global_rank, trainer.is_global_zero, on_rank_zero()) == (3, False, None)
     assert trainer.is_global_zero and on_rank_zero()
+
+
+def test_a_module_from_the_compiler(model):
+    plain = model.training_step
+    compat.uncompile(model)
+    utilities = importlib.import_module(f"{compat.package_of(model).__name__}.utilities.compile")
+    assert utilities.from_compiled(torch.compile(model, backend="eager")).training_step != plain
+    compat.uncompile(model)
+    assert model.training_step == plain
+
+
+def test_the_search_for_a_learning_rate(model, package, tmp_path):
+    trainer, seen = make_trainer(model, default_root_dir=tmp_path), []
+
+    @contextlib.contextmanager
+    def around():
+        seen.extend([compat.is_tuning(trainer.callbacks[0]), len(model.seen)])
+        with contextlib.ExitStack() as stack:
+            stack.callback(lambda: seen.append(len(model.seen)))
+            yield
+
+    with compat.surround_lr_search(model, around):
+        package.tuner.Tuner(trainer).lr_find(model, DataLoader(torch.ones(4, 1)), num_training=2, update_attr=False)
+    assert seen == [True, 0, 2] and not compat.is_tuning(package.callbacks.LearningRateFinder())
+
+
+def test_the_spawning_launcher(model, package):
+    strategy = package.strategies.DDPStrategy(package.accelerators.CPUAccelerator())
+    launcher = compat.spawning_launcher(strategy, "fork", lambda plain: plain, lambda plain: plain)
+    assert type(launcher).__module__.startswith(package.__name__) and launcher.is_interactive_compatible
+    for name in ("_collect_rank_zero_results", "_recover_results_in_main_process"):
+        assert getattr(launcher, name)().func is getattr(type(launcher), name)
+    assert compat.is_interactive() is False
+
+
+def test_the_loader_of_checkpoints(model):
+    state = {name: torch.ones_like(value) for name, value in model.state_dict().items()}
+    with compat.surround_checkpoint_loading(
+        lambda *_, **__: {"state_dict": state, "pytorch-lightning_version": "2.6.0"}
+    ):
+        assert type(model).load_from_checkpoint("nowhere").layers[0].weight == 1

@@ -373,3 +373,19 @@ def test_save_opens_its_file_with_this_class(tmp_path, monkeypatch):
 def test_only_a_constructed_optimizer_has_state_dict_hooks():
     assert compat.has_state_dict_hooks(torch.optim.SGD([torch.ones(1)]))
     assert not compat.has_state_dict_hooks(object.__new__(torch.optim.SGD))
+
+
+def test_the_settings_of_a_compiled_function():
+    def double(x):
+        return x * 2
+
+    layer, limit = nn.Linear(1, 1), torch._dynamo.config.recompile_limit
+    for source in (double, layer.forward):
+        compiled = torch.compile(source, backend="eager")
+        assert compat.compiled_source(compiled) == source
+    compiler = compat.compiler_of(compiled)
+    assert compat.compiler_of(compiler(double)) is compiler and not compat.uses_cuda_graphs(compiler)
+    assert compat.compiler_of(double) is compat.compiler_of(torch.compiler.disable(double)) is None
+    assert compat.uses_cuda_graphs(compat.compiler_of(torch.compile(double, backend="cudagraphs")))
+    with compat.more_recompilations(3):
+        assert torch._dynamo.config.recompile_limit == 3 * limit
