@@ -8,90 +8,130 @@ from __future__ import annotations
 import contextlib
 import pickle
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.replay import codec
 from lightning_pp.replay.local_model import ARGUMENTS
 from lightning_pp.replay.recorder import StepRecorder
-from lightning_pp.replay.refs import ASIDE, ON_REQUEST
+from lightning_pp.replay.refs import ASIDE, ON_REQUEST, RemoteTensor
 from lightning_pp.replay.results import versions_of
 from lightning_pp.replay.signature import Call
-from lightning_pp.replay.state import Change, Edit, State, follow, repeat, takes
-from lightning_pp.replay.tape import BlockEffects
+from lightning_pp.replay.state import Change, Edit, follow, identity, repeat, takes
+from lightning_pp.replay.tape import BlockEffects, Encoded
+from lightning_pp.replay.tracking import TrackedState
 from lightning_pp.utils.patching import MISSING
+from lightning_pp.utils.python_state import ATOMS
 from lightning_pp.utils.rng import host_state, set_host_state
 from lightning_pp.utils.torch_compat import version_of
 from lightning_pp.utils.trees import Path
 
 _WEIGHTS = "the weights"
+_EDITS = list(Edit)
+_INERT = frozenset({*ATOMS, Tensor, RemoteTensor, nn.Parameter})
+_requires_grad, _is_leaf = attrgetter("requires_grad"), attrgetter("is_leaf")
 
 
 class BlockWatch:
     """Made on the rank that computes, before the block runs."""
 
-    def __init__(self, step: StepRecorder, block: int, arguments: object) -> None:
+    def __init__(self, step: StepRecorder, block: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._step, self._block, self._draws = step, block, host_state()
-        self._state = State({**step.local.roots_of(block), ARGUMENTS: arguments}, step.local.scopes)
+        self._states = [step.local.tracked_state(block), *_track_arguments(step, args, kwargs)]
+        self._held = [tensor for state in self._states for tensor in state.tensors()]
         self._shared = step.local.shared_weights(block)
-        self._versions = versions_of(list(self._shared.values()))
+        self._watched = [*self._held, *self._shared.values()]
+        self._versions = versions_of(self._watched) if self._watched else []
         self._paths: list[Path] = []
         if step.accesses is not None:
-            step.accesses.read_block(block, self._state)
+            step.accesses.read_block(block, self._states, self._held)
 
     def _touched(self) -> Iterator[tuple[Path, Tensor, bool]]:
         """The tensors that other ranks must hear of, and whether each was changed. The others get a `.grad`."""
-        local = self._step.local
-        for path, _, tensor, version in self._state.tensors:
-            changed = version != version_of(tensor)
-            if (changed or (tensor.requires_grad and tensor.is_leaf)) and id(tensor) not in local.weight_indices:
-                yield path, tensor, changed
-        if self._versions != (after := versions_of(list(self._shared.values()))):
-            for (index, tensor), old, new in zip(self._shared.items(), self._versions, after, strict=True):
+        local, count, before, after = self._step.local, len(self._held), self._versions, versions_of(self._watched)
+        if before[:count] != after[:count] or any(map(_is_leaf, filter(_requires_grad, self._held))):
+            changed = {id(tensor): old != new for tensor, old, new in zip(self._held, before, after, strict=False)}
+            for path, tensor in (held for state in self._states for held in state.paths()):
+                if id(tensor) not in changed or id(tensor) in local.weight_indices:
+                    continue
+                if changed[id(tensor)] or (tensor.requires_grad and tensor.is_leaf and not tensor.is_inference()):
+                    yield path, tensor, changed[id(tensor)]
+        if before[count:] != after[count:]:
+            for (index, tensor), old, new in zip(self._shared.items(), before[count:], after[count:], strict=True):
                 # Batch normalisation counts no version for its statistics, but it does for its counter.
                 if old != new or not local.model_blocks.weights[index].is_parameter:
                     yield (_WEIGHTS, index), tensor, True
 
     def add_arguments(self, call: Call, versions: list[int]) -> None:
         """The tensors that the block touched count as arguments of its call, so that they are recorded like those."""
-        for path, tensor, changed in self._touched():
+        for path, tensor, changed in self._touched() if self._watched else ():
             if not any(tensor is argument for argument in call.tensors):
                 self._paths.append(path)
                 call.describe(tensor)
                 versions.append(version_of(tensor) - changed)
 
-    def effects(self, call: Call) -> BlockEffects | None:
-        """Once the block's output has been recorded."""
-        changes, draws = self._state.changes(), host_state()
+    def effects(self, call: Call, made: list[Tensor]) -> BlockEffects | None:
+        """Once the block's output has been recorded. The tensors that it has left behind are added to `made`."""
+        step, (own, *others), draws = self._step, self._states, host_state()
+        changes = own.changes()
+        step.local.keep_tracking(self._block, own)
+        for state in others:  # Something may be reached in both ways.
+            known = set(map(_subject, changes))
+            changes += [change for change in state.changes() if not known or _subject(change) not in known]
         if not changes and not self._paths and draws == self._draws:
             return None
         edits = []
-        with _refusing(self._step, self._block):
+        with _refusing(step, self._block), step.results.collecting(made):
             # A cache in an argument is rarely read, so its tensors are only sent if they are.
             for in_argument, first in ((False, ASIDE), (True, ON_REQUEST)):
-                with self._step.cursor.aside(first):
-                    edits += [self._encode(c, call) for c in changes if (c.path[0] == ARGUMENTS) is in_argument]
+                if some := [change for change in changes if (change.path[0] == ARGUMENTS) is in_argument]:
+                    with step.cursor.aside(first):
+                        edits += [self._encode(change, call) for change in some]
             paths = codec.encode(self._paths, _no_tensor) if self._paths else b""
         return paths, list(filter(None, edits)), None if draws == self._draws else draws
 
-    def _encode(self, change: Change, call: Call) -> tuple[bytes, bytes | None] | None:
-        step, value = self._step, change.value
-        if change.overwrites and step.accesses is not None:
-            step.accesses.write_place(change.container, change.path, change.key)
+    def _encode(self, change: Change, call: Call) -> tuple[Encoded, Encoded | None] | None:
+        step, (path, container, edit, key, value, _), overwrites = self._step, change, change.overwrites
+        if overwrites and step.accesses is not None:
+            step.accesses.write_place(container, path, key)
+        where: Encoded = path, int(edit), key, overwrites
         try:
-            where = codec.encode((change.path, int(change.edit), change.key, change.overwrites), _no_tensor)
+            if not codec.PLAIN.issuperset(map(type, (key, *path))):
+                where = codec.encode(where, _no_tensor)
         except codec.UNPICKLABLE:
-            if change.overwrites and change.edit is not Edit.REMOVAL:
+            if overwrites and edit is not Edit.REMOVAL:
                 raise
             return None  # Each rank fills such a cache for itself.
-        if value is not MISSING:
-            with contextlib.suppress(*codec.UNPICKLABLE):
-                is_generator = isinstance(change.container, torch.Generator)
-                return where, step.results.encode_value(value.numpy() if is_generator else value, call)
-        return where, None
+        value = value.numpy() if isinstance(container, torch.Generator) else value
+        try:
+            return where, None if value is MISSING else step.results.encode_value(value, call)
+        except codec.UNPICKLABLE:
+            return where, None
+
+
+def _subject(change: Change) -> tuple[int, Edit, Any]:
+    return identity(change.container), change.edit, change.key
+
+
+def _has_state(value: Any) -> bool:
+    return type(value) not in _INERT and not (type(value) is tuple and _INERT.issuperset(map(type, value)))
+
+
+def _track_arguments(step: StepRecorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[TrackedState]:
+    """Layer after layer is given the same cache, so its state is kept until the stage ends."""
+    if not (found := [item for item in (*enumerate(args), *kwargs.items()) if _has_state(item[1])]):
+        return []
+    key = [(place, id(value)) for place, value in found]
+    if step.tracked_arguments is not None and step.tracked_arguments[0] == key:
+        step.tracked_arguments[1].refresh()
+    else:
+        arguments = tuple({place: value for place, value in found if type(place) is kind} for kind in (int, str))
+        step.tracked_arguments = key, TrackedState({ARGUMENTS: arguments}, step.local.scopes)
+    return [step.tracked_arguments[1]]
 
 
 def _roots(step: StepRecorder, block: int, arguments: object) -> dict[Any, Any]:
@@ -112,17 +152,25 @@ def repeat_effects(step: StepRecorder, block: int, arguments: object, call: Call
     if draws is not None:
         set_host_state(draws)
     found: list[Any] = []
+    last_path = container = None
     for where, data in edits:  # An edit may move what a later one's path leads through.
-        with contextlib.suppress(codec.UnknownTypeError):  # The key of a cache.
-            path, *rest = codec.decode(where, _no_tensor, local.device)
-            if takes(container := follow(roots, path, local.scopes), Edit(rest[0])):  # Or it is the other rank's alone.
-                found.append((container, data, path, *rest))
-    for container, data, path, code, key, overwrites in found:
-        edit, value = Edit(code), MISSING
+        try:
+            path, code, key, overwrites = (
+                codec.decode(where, _no_tensor, local.device) if type(where) is bytes else where
+            )
+        except codec.UnknownTypeError:  # The key of a cache.
+            continue
+        if path is not last_path:
+            last_path, container = path, follow(roots, path, local.scopes)
+        if takes(container, _EDITS[code]):  # Or it is the other rank's alone.
+            found.append((container, data, path, _EDITS[code], key, overwrites))
+    for container, data, path, edit, key, overwrites in found:
         if overwrites and step.accesses is not None:
             step.accesses.write_place(container, path, key)
-        with contextlib.suppress(codec.UnknownTypeError):
+        try:
             value = MISSING if data is None else step.results.decode_value(data, call)
+        except codec.UnknownTypeError:
+            value = MISSING
         if isinstance(container, torch.Generator):
             value = torch.from_numpy(value.copy())
         elif value is MISSING and edit is not Edit.REMOVAL:

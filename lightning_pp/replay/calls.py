@@ -176,14 +176,12 @@ def _call_block(step: StepRecorder, block: int, forward: Function, args: Args, k
 
 
 def _record_block(step: StepRecorder, block: int, call: Call, forward: Function, args: Args, kwargs: Kwargs) -> Any:
-    versions, watch = versions_of(call.tensors), BlockWatch(step, block, (args, kwargs))
+    versions, watch = versions_of(call.tensors), BlockWatch(step, block, args, kwargs)
     output, writes = step.run_block(block, forward, args, kwargs)
     given = len(call.tensors)
     watch.add_arguments(call, versions)
     output = step.record(call, (output, writes), versions, True)[0] if writes else step.record(call, output, versions)
-    with step.results.collecting(left := call.tensors[given:]):
-        effects = watch.effects(call)
-    if effects:
+    if effects := watch.effects(call, left := call.tensors[given:]):
         step.entries[-1] = step.entries[-1]._replace(block_effects=effects)
     if effects or writes:
         _note_left_behind(step, left + tensors_in(writes))

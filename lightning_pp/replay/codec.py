@@ -25,6 +25,7 @@ from lightning_pp.replay import subclasses
 _known: dict[str, Any] = {}
 _GLOBALS = (type, types.FunctionType, types.BuiltinFunctionType)
 UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RecursionError, ValueError)
+PLAIN = frozenset({type(None), bool, int, float, str})
 _OWNERS = (type(None), types.ModuleType, type)
 
 
@@ -79,10 +80,8 @@ class _Encoder(pickle.Pickler):
             return ("tensor", self._tensor(value)) if is_bare else self._encode_subclass(value)
         if id(value) in self._kept:
             return "kept", self._kept[id(value)]
-        if isinstance(value, torch.dtype):
-            return "dtype", DTYPE_CODES[value]
-        if isinstance(value, torch.device):
-            return "device", value.type
+        if isinstance(value, (torch.dtype, torch.device)):
+            return _name_constant(value)
         if isinstance(value, (nn.Module, types.MethodType)) or value is getattr:
             raise pickle.PicklingError(f"a {type(value).__name__} cannot be sent")
         if isinstance(value, _GLOBALS):
@@ -113,10 +112,8 @@ class _Decoder(PlainUnpickler):
                 return subclasses.dress(self._tensor(tensor), cls, fields)
         if kind == "kept":
             return self._kept[value]
-        if kind == "dtype":
-            return DTYPES[value]
-        if kind == "device":
-            return self._device if value == self._device.type else torch.device(value)
+        if kind in ("dtype", "device"):
+            return _find_constant(kind, value, self._device)
         if value not in _known:
             raise UnknownTypeError(
                 f"Another rank sent a `{value}`, a type that this rank has not met in its own batches or results. "
@@ -135,6 +132,29 @@ def encode(value: Any, tensor: Callable[[Tensor], Any], kept: Sequence[Any] = ()
 def decode(data: bytes, tensor: Callable[[Any], Tensor], device: torch.device, kept: Sequence[Any] = ()) -> Any:
     """The inverse of `encode`. The sender's accelerator becomes `device`."""
     return _Decoder(data, tensor, kept, device).load()
+
+
+def abbreviate(value: Any, tensor: Callable[[Tensor], Any]) -> tuple[str, Any] | None:
+    """A quicker form for a single plain value, tensor, dtype or device."""
+    if (kind := type(value)) in PLAIN:
+        return "plain", value
+    if kind is Tensor and subclasses.is_bare(value):
+        return "tensor", tensor(value)
+    return _name_constant(value) if kind is torch.dtype or kind is torch.device else None
+
+
+def expand(short: tuple[Any, ...], tensor: Callable[[Any], Tensor], device: torch.device) -> Any:
+    """The inverse of `abbreviate`."""
+    kind, value = short
+    return value if kind == "plain" else tensor(value) if kind == "tensor" else _find_constant(kind, value, device)
+
+
+def _name_constant(value: torch.dtype | torch.device) -> tuple[str, Any]:
+    return ("dtype", DTYPE_CODES[value]) if isinstance(value, torch.dtype) else ("device", value.type)
+
+
+def _find_constant(kind: str, name: Any, device: torch.device) -> torch.dtype | torch.device:
+    return DTYPES[name] if kind == "dtype" else device if name == device.type else torch.device(name)
 
 
 # What torch calls return is known from the start.

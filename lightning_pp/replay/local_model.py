@@ -13,6 +13,7 @@ from lightning_pp.partition.placement import Placement
 from lightning_pp.replay.refs import RefTable
 from lightning_pp.replay.scopes import Scopes
 from lightning_pp.replay.tape import RETURN, Key
+from lightning_pp.replay.tracking import TrackedState
 from lightning_pp.utils.trees import Path, dotted
 
 ARGUMENTS = "the arguments"
@@ -42,10 +43,11 @@ class LocalModel:
         self.serial_reasons: list[str] = []
         self._roots: dict[int | None, dict[Any, Any]] = {}
         self._shared: dict[int, dict[int, Tensor]] = {}
+        self._tracked: dict[int, TrackedState] = {}
         self._names: dict[int, str] = {}
 
     def place(self, placement: Placement) -> None:
-        self.placement, self._shared = placement, {}
+        self.placement, self._shared, self._tracked = placement, {}, {}
         self.weight_tensors = [weight.tensor for weight in self.model_blocks.weights]
         self.weight_indices.update({id(weight.tensor): index for index, weight in enumerate(self.model_blocks.weights)})
 
@@ -56,6 +58,21 @@ class LocalModel:
             known = {self.module_indices[id(module)]: module for module in modules if id(module) in self.module_indices}
             self._roots[block] = self.scopes.roots(known)
         return self._roots[block]
+
+    def tracked_state(self, block: int) -> TrackedState:
+        """What a block can reach now."""
+        if (state := self._tracked.pop(block, None)) is None:
+            return TrackedState(self.roots_of(block), self.scopes)
+        state.refresh()
+        return state
+
+    def keep_tracking(self, block: int, state: TrackedState) -> None:
+        """For the block's next call, unless that would keep a step's tensors alive."""
+        if not state.stale and not state.holds_any(self.refs):
+            self._tracked[block] = state
+
+    def stop_tracking(self) -> None:
+        self._tracked = {}
 
     def shared_weights(self, block: int) -> dict[int, Tensor]:
         """Those of a block that another block or another rank has too."""

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from lightning_pp.replay.attributes import Attributes
 from lightning_pp.replay.local_model import LocalModel
-from lightning_pp.replay.state import Edit, State, differences, identity, note_place, part_of, parts_of
+from lightning_pp.replay.state import Edit, State, differences, identity, note_place, part_of
+from lightning_pp.replay.tracking import TrackedState
 from lightning_pp.utils.trees import Path
 
 
@@ -44,6 +45,10 @@ class AccessOrder:
             self._reads.pop(key, None)
             self._writes.pop(key, None)
         return key
+
+    def lasting_parts(self, places: dict[int, list[Hashable]]) -> list[Hashable]:
+        """The parts of those `places`, by their identities, that last."""
+        return [part for place in places.keys() & self.lasting.keys() for part in places[place]]
 
     def read(self, key: Hashable, serial: int) -> None:
         if (write := self._writes.get(key)) is not None and write[0] > serial:
@@ -108,15 +113,16 @@ class StepAccesses:
     def blame_carried(self) -> None:
         self._order.note_violation(self.carried)
 
-    def read_block(self, block: int, state: State) -> None:
+    def read_block(self, block: int, states: list[TrackedState], tensors: list[Tensor]) -> None:
         """An opaque block is taken to read all that it can reach."""
-        self._order.read(("block", block), self._serial)
-        for _, container, _ in state.places:
-            for key in parts_of(container) if identity(container) in self._order.lasting else ():
-                self._order.read(key, self._serial)
-        for held in state.tensors:
-            if id(held.tensor) not in self._local.refs:
-                self.read_tensor(held.tensor)
+        order, serial, refs = self._order, self._serial, self._local.refs
+        order.read(("block", block), serial)
+        for state in states:
+            for key in order.lasting_parts(state.parts):
+                order.read(key, serial)
+        for tensor in tensors:
+            if id(tensor) not in refs:
+                self.read_tensor(tensor)
 
     def write_place(self, container: Any, path: Path, key: Any) -> None:
         if identity(container) in self._order.lasting:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from lightning_pp.replay.refs import EVERYWHERE, NOWHERE, Cursor
 from lightning_pp.replay.signature import Call
 from lightning_pp.replay.stand_ins import RemoteNode
 from lightning_pp.replay.subclasses import is_bare
-from lightning_pp.replay.tape import Effects, ResultKind, Write
+from lightning_pp.replay.tape import Effects, Encoded, ResultKind, Write
 from lightning_pp.tensors.placeholder import Placeholder
 from lightning_pp.utils.torch_compat import is_alias, version_of
 
@@ -29,7 +30,6 @@ _Form = tuple[tuple[int, ...], int, bool]  # Shape, dtype code, and whether it i
 TensorSpec = tuple[int, _Form] | int
 """A tensor's number and form; or the index of an argument; or, counting down from -1, that of a weight."""
 
-_PLAIN = frozenset({type(None), bool, int, float, str})
 _HOST = torch.device("cpu")
 # These change their arguments without counting a version.
 _QUIET_WRITERS = frozenset({"batch_norm", "instance_norm", "native_batch_norm", "data="})
@@ -75,7 +75,7 @@ class Results:
 
     def encode(self, result: Any, call: Call) -> tuple[ResultKind, Any, Any, list[Tensor]]:
         """The kind and the payload, the result to hand to the step, and the tensors in it that are new."""
-        if type(result) in _PLAIN:
+        if type(result) in codec.PLAIN:
             return VALUE, result, result, []
         self._made, self._replaced = [], False
         payload: Any
@@ -115,11 +115,15 @@ class Results:
         finally:
             self._made = None
 
-    def encode_value(self, value: Any, call: Call) -> bytes:
-        return codec.encode(value, lambda tensor: self._spec(tensor, call), call.objects)
+    def encode_value(self, value: Any, call: Call) -> Encoded:
+        spec = partial(self._spec, call=call)
+        return codec.abbreviate(value, spec) or codec.encode(value, spec, call.objects)
 
-    def decode_value(self, data: bytes, call: Call) -> Any:
-        return codec.decode(data, lambda spec: self._tensor(spec, call), self._local.device, call.objects)
+    def decode_value(self, data: Encoded, call: Call) -> Any:
+        tensor, device = partial(self._tensor, call=call), self._local.device
+        if isinstance(data, tuple):
+            return codec.expand(data, tensor, device)
+        return codec.decode(data, tensor, device, call.objects)
 
     def rename(self, result: Any, call: Call, first: int) -> bool:
         """Number what a block made (from number `first` on) and returned, as `encode` would for an opaque block.

@@ -160,6 +160,7 @@ class ReplaySession:
 
     def close(self) -> None:
         self._pool.close()
+        self.local.stop_tracking()
         self._recorders, self._order = {}, None
 
 

@@ -1,7 +1,6 @@
 """The Python state that a block can reach, and what a stretch of the step has changed in it.
 
-This runs around every call of an opaque block, so it copies no tensor. Modules' own attributes are not compared:
-`attributes.py` sees those being set.
+It copies no tensor. Modules' own attributes are not compared: `attributes.py` sees those being set.
 """
 
 from __future__ import annotations
@@ -14,14 +13,13 @@ import operator
 import random
 import types
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_pp.replay.refs import is_here
 from lightning_pp.replay.scopes import Scopes
 from lightning_pp.tensors.storageless import StoragelessTensor
 from lightning_pp.utils.patching import MISSING
@@ -57,9 +55,10 @@ class _Kind(enum.Enum):
     FUNCTION = enum.auto()
     ITERATOR = enum.auto()
     NATIVE = enum.auto()  # A generator or an array.
+    BUFFERS = enum.auto()  # A module's table of them.
 
 
-_LEAF, _TENSOR, _MODULE, _MAPPING, _COLLECTION, _TUPLE, _OBJECT, _FUNCTION, _ITERATOR, _NATIVE = _Kind
+_LEAF, _TENSOR, _MODULE, _MAPPING, _COLLECTION, _TUPLE, _OBJECT, _FUNCTION, _ITERATOR, _NATIVE, _BUFFERS = _Kind
 _KINDS: tuple[tuple[Any, _Kind], ...] = (
     ((*ATOMS, type, types.ModuleType, enum.Enum, io.IOBase), _LEAF),
     (Tensor, _TENSOR),
@@ -124,61 +123,112 @@ class HeldTensor(NamedTuple):
     version: int
 
 
-class State:
-    """What can be reached from some `roots`. Each thing is known by its path of keys, which begins with a root's.
+Place = tuple[Path, Any, Any]
+"""A container, a generator or an array: its path, itself, and what it held."""
+
+
+class Node:
+    """One thing that can be reached, as it was when `read` was last called.
 
     Attributes:
-        places: The containers, generators and arrays, each with its path and with what it held.
+        container: Through which it is entered, such as an object's `__dict__`.
+        place: None if it cannot change, or is a module.
+        tensors: Those among its items, with their keys.
+        inner: Its other items that have something inside, with their keys and kinds.
+    """
+
+    __slots__ = ("container", "depth", "inner", "kind", "path", "place", "tensors", "value")
+
+    def __init__(self, path: Path, value: Any, kind: _Kind, depth: int) -> None:
+        self.path, self.value, self.kind, self.depth = path, value, kind, depth
+
+    def read(self, scopes: Scopes) -> None:
+        kind, container, place = self.kind, self.value, None
+        items: Any = ()
+        if kind is _MODULE:
+            container = vars(container)
+            items = [item for item in container.items() if item[0] not in _TORCH_FIELDS]
+        elif kind is _NATIVE:
+            place = (self.path, container, access[0]()) if (access := accessors(container)) else None
+        elif kind is _FUNCTION:
+            items = (container := scopes.of_function(container)).items()
+        elif kind is _TUPLE:
+            items = enumerate(container[:FOLLOWED])
+        elif kind is _BUFFERS:
+            items = container.items()
+        elif kind is not _ITERATOR:
+            container = _fields_of(container) if kind is _OBJECT else container
+            place = self.path, container, (before := _copy(container))
+            if type(before) is not int and not isinstance(container, set):
+                items = itertools.islice(before.items() if type(before) is dict else enumerate(before), FOLLOWED)
+        self.container, self.place = container, place
+        self.tensors: list[tuple[Any, Tensor]] = []
+        self.inner: list[tuple[Any, Any, _Kind]] = []
+        for key, item in items:
+            if type(item) in ATOMS or (inner := _kind_of(type(item))) is _LEAF:
+                continue
+            if inner is _TENSOR:
+                self.tensors.append((key, item))
+            elif kind is _MODULE and key == BUFFERS:
+                self.inner.append((key, item, _BUFFERS))
+            elif self.depth:
+                self.inner.append((key, item, inner))
+
+    def views(self) -> list[Collection[Any]]:
+        """Live ones of all that `read` depends on, but for a native state. Of a long container, the length counts."""
+        container = self.container
+        if self.kind in (_FUNCTION, _TUPLE, _ITERATOR, _NATIVE):
+            return []
+        if self.is_long:
+            return [()]
+        if isinstance(container, dict):
+            return [dict.values(container), *[dict.keys(container)] * (self.kind is _MAPPING)]
+        return [container.values() if type(container) is Fields else container]
+
+    @property
+    def is_long(self) -> bool:
+        return self.place is not None and type(self.place[2]) is int
+
+    @property
+    def is_native(self) -> bool:
+        return self.kind is _NATIVE
+
+
+def walk(roots: Mapping[Any, Any], scopes: Scopes) -> list[Node]:
+    """All that can be reached from `roots`. Each thing comes once, with a path of keys that begins with a root's."""
+    nodes: list[Node] = []
+    seen = {id(root) for root in roots.values()}
+    for key, root in roots.items():
+        _enter(Node((key,), root, _kind_of(type(root)), _DEPTH), scopes, seen, nodes)
+    return nodes
+
+
+def _enter(node: Node, scopes: Scopes, seen: set[int], nodes: list[Node]) -> None:
+    node.read(scopes)
+    nodes.append(node)
+    for key, item, kind in node.inner:
+        if id(item) not in seen:
+            seen.add(id(item))
+            _enter(Node((*node.path, key), item, kind, node.depth - 1), scopes, seen, nodes)
+
+
+class State:
+    """What can be reached from some `roots` now.
+
+    Attributes:
         iterators: Those whose state cannot be seen.
     """
 
     def __init__(self, roots: Mapping[Any, Any], scopes: Scopes) -> None:
-        self.places: list[tuple[Path, Any, Any]] = []
-        self.tensors: list[HeldTensor] = []
-        self.iterators: list[tuple[Path, Any]] = []
-        self._scopes, self._seen = scopes, {id(root) for root in roots.values()}
-        for key, root in roots.items():
-            self._enter((key,), root, _kind_of(type(root)), _DEPTH)
-
-    def _enter(self, path: Path, value: Any, kind: _Kind, depth: int) -> None:
-        items: Any
-        if kind is _MODULE:
-            items = [item for item in vars(value).items() if item[0] not in _TORCH_FIELDS and item[1] is not None]
-            value = vars(value)
-        elif kind is _NATIVE:
-            if access := accessors(value):
-                self.places.append((path, value, access[0]()))
-            return
-        elif kind is _ITERATOR:
-            self.iterators.append((path, value))
-            return
-        elif kind is _FUNCTION:
-            items = (value := self._scopes.of_function(value)).items()
-        elif kind is _TUPLE:
-            items = enumerate(value[:FOLLOWED])
-        else:
-            value = _fields_of(value) if kind is _OBJECT else value
-            self.places.append((path, value, before := _copy(value)))
-            if type(before) is int or isinstance(value, set):
-                return
-            items = itertools.islice(before.items() if type(before) is dict else enumerate(before), FOLLOWED)
-        for key, item in items:
-            if kind is _MODULE and key == BUFFERS:
-                self._enter_buffers((*path, key), item)
-                continue
-            if type(item) in ATOMS or (inner := _kind_of(type(item))) is _LEAF or id(item) in self._seen:
-                continue
-            if inner is _TENSOR:
-                if not isinstance(item, StoragelessTensor) and not item.is_inference():
-                    self.tensors.append(HeldTensor((*path, key), value, item, version_of(item)))
-            elif depth:
-                self._seen.add(id(item))
-                self._enter((*path, key), item, inner, depth - 1)
-
-    def _enter_buffers(self, path: Path, buffers: Any) -> None:
-        for name, buffer in buffers.items():
-            if buffer is not None and is_here(buffer) and not buffer.is_inference():
-                self.tensors.append(HeldTensor((*path, name), buffers, buffer, version_of(buffer)))
+        nodes = walk(roots, scopes)
+        self.places = [node.place for node in nodes if node.place]
+        self.iterators = [(node.path, node.value) for node in nodes if node.kind is _ITERATOR]
+        self.tensors = [
+            HeldTensor((*node.path, key), node.container, tensor, version_of(tensor))
+            for node in nodes
+            for key, tensor in node.tensors
+            if not isinstance(tensor, StoragelessTensor) and not tensor.is_inference()
+        ]
 
     def mappings(self) -> list[tuple[Path, Any]]:
         """The places in which a step may keep settings of its own."""
@@ -210,7 +260,7 @@ def _copy(container: Any) -> Any:
     return {name: container[name] for name in container} if type(container) is Fields else list(container)
 
 
-def note_place(path: Path, container: Any) -> tuple[Path, Any, Any]:
+def note_place(path: Path, container: Any) -> Place:
     """A place as it is now, for `differences`."""
     return path, container, access[0]() if (access := accessors(container)) else _copy(container)
 
@@ -227,7 +277,7 @@ def differences(path: Path, container: Any, before: Any) -> Iterator[Change]:
             yield Change(path, container, Edit.GROWTH, value=container[before:])
     elif kind is _MAPPING:
         now = _copy(container) if type(container) is Fields else container
-        if len(now) != len(before) or not all(map(operator.is_, dict.values(now), before.values())):
+        if dict.keys(now) != before.keys() or not all(map(operator.is_, dict.values(now), before.values())):
             for key in {**before, **dict.fromkeys(dict.keys(now))}:
                 if not is_same(old := before.get(key, MISSING), new := dict.get(now, key, MISSING)):
                     yield Change(path, container, Edit.REMOVAL if new is MISSING else Edit.ITEM, key, new, old)

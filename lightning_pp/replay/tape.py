@@ -18,7 +18,10 @@ Name = str | int
 Key = tuple[Any, ...]
 """A call's `Name`, then its arguments with each tensor replaced by its number. A plain tuple, to be quick."""
 
-BlockEffects = tuple[bytes, list[tuple[bytes, bytes | None]], Any]
+Encoded = bytes | tuple[Any, ...]
+"""The bytes of `codec.encode` or, for something simple, a tuple of builtin values."""
+
+BlockEffects = tuple[bytes, list[tuple[Encoded, Encoded | None]], Any]
 """Encoded by `block_effects.py`: further tensors, edits of containers, and the state of the host's generators."""
 
 RETURN = "the step's end"
@@ -31,7 +34,7 @@ class ResultKind(enum.IntEnum):
     VALUE = 0  # The result itself: None, a number or a string.
     TENSOR = 1  # A `TensorSpec`.
     TENSORS = 2  # A `TensorSpec` or None for each item of a tuple.
-    PICKLED = 3  # The bytes of `codec.encode`.
+    PICKLED = 3  # An `Encoded` value.
     UNAVAILABLE = 4  # Nothing, since the result cannot be sent.
     VIEWS = 5  # The number of the first of some views of a tensor that all ranks have. Each rank makes them itself.
     TRACED = 6  # Nothing. Each rank makes the call, and the entries that follow are those inside it.

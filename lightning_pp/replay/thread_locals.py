@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import operator
 import sys
 import threading
@@ -14,7 +15,7 @@ from typing import Any
 
 from lightning_pp.utils.patching import MISSING, fields_of
 
-_CONTAINERS = (list, dict, set)
+_CONTAINERS = frozenset({list, dict, set})
 _LONG = 256  # A container with more items is no stack of settings, and is shared and not copied.
 
 
@@ -89,34 +90,55 @@ def _own_copy(value: Any) -> Any:
     return value.copy() if type(value) in _CONTAINERS and len(value) <= _LONG else value
 
 
+_Fields = dict[str, Any]
+_Given = dict[int, tuple[_Fields, list[tuple[str, Any, Any]]]]
+"""By the `id` of a thread's fields: what it was given, and the original and the contents of each copied container."""
+
+
 class ThreadLocals:
     """Those of the thread that creates it, which must be waiting while another calls `adopt` or `hand_back`."""
 
     def __init__(self) -> None:
-        self._locals = [(local, _fields(local)) for local in _census.take()]
+        self._locals = _census.take()
+        self._theirs = _all_fields(self._locals)
+        self._pairs: dict[threading.Thread, list[tuple[_Fields, _Fields]]] = {}
 
-    def adopt(self) -> dict[tuple[int, str], tuple[Any, Any, Any]]:
+    def _in_use(self) -> list[tuple[_Fields, _Fields]]:
+        """This thread's fields and the creator's."""
+        if (thread := threading.current_thread()) not in self._pairs:
+            self._pairs[thread] = list(zip(_all_fields(self._locals), self._theirs, strict=True))
+        return [pair for pair in self._pairs[thread] if pair[0] or pair[1]]
+
+    def adopt(self) -> _Given:
         """Each step gets containers of its own, since one may be a stack of contexts. The result is for `hand_back`."""
         given = {}
-        for index, (local, theirs) in enumerate(self._locals):
-            if (own := _fields(local)) or theirs:
-                own.clear()
-                for name, value in theirs.items():
-                    copied = type(value) in _CONTAINERS and len(value) <= _LONG
-                    own[name] = value.copy() if copied else value
-                    given[index, name] = own[name], value, value.copy() if copied else None
+        for own, theirs in self._in_use():
+            own.clear()
+            own.update(theirs)
+            copied = []
+            for name, value in theirs.items():
+                if type(value) in _CONTAINERS and len(value) <= _LONG:
+                    own[name] = value.copy()
+                    copied.append((name, value, value.copy()))
+            given[id(own)] = own.copy(), copied
         return given
 
-    def hand_back(self, given: dict[tuple[int, str], tuple[Any, Any, Any]]) -> None:
-        for index, (local, theirs) in enumerate(self._locals):
-            for name, value in _fields(local).items():
-                own, original, before = given.pop((index, name), (MISSING, None, None))
-                if value is not own:
+    def hand_back(self, given: _Given) -> None:
+        for own, theirs in self._in_use():
+            before, copied = given.get(id(own)) or ({}, [])
+            for name, value in own.items():
+                if value is not before.get(name, MISSING):
                     theirs[name] = value
-                elif before is not None and (value or before):
-                    _merge(original, before, value)
-        for index, name in given:
-            self._locals[index][1].pop(name, None)
+            for name in before:
+                if name not in own:
+                    theirs.pop(name, None)
+            for name, original, contents in copied:
+                if (value := own.get(name)) is before[name] and (value or contents):
+                    _merge(original, contents, value)
+
+
+def _all_fields(found: list[threading.local]) -> list[_Fields]:
+    return list(map(threading.local.__getattribute__, found, itertools.repeat("__dict__")))
 
 
 def _merge(target: Any, before: Any, after: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import ctypes
 import hashlib
 import random
 from collections.abc import Iterator
@@ -15,11 +16,50 @@ import torch
 HostRngState = tuple[Any, ...]
 
 
-def host_state() -> HostRngState:
-    """The state of Python's and NumPy's global generators, as plain values."""
-    version, words, gauss = random.getstate()
-    name, keys, *rest = np.random.get_state()
-    return version, array.array("I", words).tobytes(), gauss, name, keys.tobytes(), *rest  # type: ignore[attr-defined]
+def _memory_of(generator: object) -> memoryview:
+    """A live view of an object's fields, behind the header with its reference count."""
+    size = type(generator).__basicsize__ - object.__basicsize__
+    return memoryview((ctypes.c_char * size).from_address(id(generator) + object.__basicsize__))
+
+
+def _draws_show_in_memory() -> bool:
+    """Whether these releases of Python and NumPy keep a generator's whole state in its objects."""
+    ours, bits = random.Random(0), np.random.MT19937(0)
+    theirs = np.random.RandomState(bits)
+    theirs.standard_normal()  # The next one is only taken from a cache.
+    for generator, draw in ((ours, ours.random), (theirs, theirs.standard_normal), (bits, theirs.random)):
+        before = _memory_of(generator).tobytes()
+        draw()
+        if _memory_of(generator).tobytes() == before:
+            return False
+    return True
+
+
+class _GlobalGenerators:
+    """Their state is wanted around each call of a block. It is read again only if their memory has changed."""
+
+    def __init__(self) -> None:
+        self._python: Any = random.getstate.__self__  # type: ignore[attr-defined]
+        self._numpy: Any = np.random.get_state.__self__  # type: ignore[attr-defined]
+        self._shows = _draws_show_in_memory()
+        self._known: tuple[Any, HostRngState, list[memoryview], object] = (None, (), [], None)
+
+    def state(self) -> HostRngState:
+        seen, state, views, _ = self._known
+        if self._shows and seen == (b"".join(views), self._python.gauss_next):
+            return state
+        bits = np.random.get_bit_generator()
+        views = [_memory_of(generator) for generator in (self._python, self._numpy, bits)]
+        seen = b"".join(views), self._python.gauss_next
+        version, words, gauss = self._python.getstate()
+        name, keys, *rest = self._numpy.get_state()
+        state = version, array.array("I", words).tobytes(), gauss, name, keys.tobytes(), *rest
+        self._known = seen, state, views, bits
+        return state
+
+
+host_state = _GlobalGenerators().state
+"""The state of Python's and NumPy's global generators, as plain values."""
 
 
 def set_host_state(state: HostRngState) -> None:

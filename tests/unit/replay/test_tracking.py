@@ -1,0 +1,87 @@
+"""State that is followed from call to call shows the same changes as state that is walked anew each time."""
+
+import random
+from collections import deque
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from lightning_pp.replay.scopes import Scopes
+from lightning_pp.replay.state import State, follow
+from lightning_pp.replay.tracking import TrackedState
+
+
+class Slotted:
+    __slots__ = ("a", "b", "c")
+
+
+def new_value(draw):
+    makers = [draw.random, lambda: None, lambda: torch.zeros(1), list, dict, deque, set, SimpleNamespace, Slotted]
+    return draw.choice([*makers, nn.Identity, lambda: np.zeros(2), lambda: ([], torch.zeros(1))])()
+
+
+def change_something(root, draw):
+    """Go down a random path, and change what is at its end."""
+    value = root
+    while draw.random() < 0.75:
+        if isinstance(value, (list, deque, tuple, dict)):
+            inner = list(value.values() if isinstance(value, dict) else value)
+        else:
+            inner = [getattr(value, name, None) for name in "abc"]
+        if not (inner := [item for item in inner if not isinstance(item, (float, type(None), torch.Tensor))]):
+            break
+        value = draw.choice(inner)
+    name, action = draw.choice("abc"), draw.random()
+    if isinstance(value, np.ndarray):
+        value += 1
+    elif isinstance(value, set):
+        value.add(draw.random())
+    elif isinstance(value, (list, deque)):
+        value.pop() if value and action < 0.3 else value.append(new_value(draw))
+    elif isinstance(value, dict):
+        value[name] = value.popitem()[1] if value and action < 0.3 else new_value(draw)
+    elif not isinstance(value, tuple) and not isinstance(getattr(value, name, None), nn.Module):
+        setattr(value, name, new_value(draw))
+
+
+def described(changes):
+    return sorted(repr((change.path, change.edit, change.key, type(change.value))) for change in changes)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tracked_state_equals_a_new_walk(seed):
+    draw, scopes = random.Random(seed), Scopes()
+    roots = {"root": SimpleNamespace(a=[], b={}, c=nn.Identity())}
+    tracked, found = TrackedState(roots, scopes), 0
+    for _ in range(40):
+        for _ in range(draw.randrange(3)):
+            change_something(list(vars(roots["root"]).values())[draw.randrange(3)], draw)
+        tracked.refresh()
+        walked = State(roots, scopes)
+        assert set(map(id, tracked.tensors())) == {id(held.tensor) for held in walked.tensors}
+        assert all(follow(roots, path, scopes) is tensor for path, tensor in tracked.paths())
+        for _ in range(draw.randrange(3)):
+            change_something(list(vars(roots["root"]).values())[draw.randrange(3)], draw)
+        changes = tracked.changes()
+        assert described(changes) == described(walked.changes())
+        found += len(changes)
+    assert found > 5
+
+
+def test_an_object_that_gets_another_dict_is_still_followed():
+    holder = SimpleNamespace(inner=nn.Identity())
+    tracked = TrackedState({"root": holder}, Scopes())
+    holder.inner.__dict__ = {**vars(holder.inner), "seen": []}
+    tracked.refresh()
+    holder.inner.seen.append(1)
+    assert [(change.path, change.value) for change in tracked.changes()] == [(("root", "inner", "seen"), [1])]
+
+
+def test_a_key_that_replaces_another_with_the_same_value_is_a_change():
+    seen = {"old": None}
+    tracked = TrackedState({"root": seen}, Scopes())
+    seen["new"] = seen.pop("old")
+    assert {change.key for change in tracked.changes()} == {"old", "new"}
