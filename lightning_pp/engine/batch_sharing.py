@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from torch.utils.hooks import RemovableHandle
-
 from lightning_pp.distributed.p2p import Transport
 from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.errors import PipelineError
 from lightning_pp.pipeline.broadcast import broadcast
 from lightning_pp.replay.profiler import has_inner_hooks
 from lightning_pp.utils import rng
+from lightning_pp.utils.grad_hooks import hook_count
 from lightning_pp.utils.profiling import Phase, phase
 
 
@@ -27,7 +26,7 @@ class DataPosition(NamedTuple):
 class BatchSharing:
     def __init__(self, model: PartitionedModel, transport: Transport) -> None:
         self._blocks, self._mesh, self._transport = model.model_blocks.blocks, model.mesh, transport
-        self._hooked, self._last_hook = self._find_hooked(), RemovableHandle.next_id
+        self._hooked, self._last_hook = self._find_hooked(), hook_count()
 
     @property
     def hooked(self) -> list[int]:
@@ -43,8 +42,8 @@ class BatchSharing:
         if self._transport.size == 1:
             return batch, False
         hooked, own = self._hooked, rng.host_state()
-        if self._last_hook != RemovableHandle.next_id:
-            self._last_hook, hooked = RemovableHandle.next_id, self._find_hooked()
+        if self._last_hook != hook_count():
+            self._last_hook, hooked = hook_count(), self._find_hooked()
         note = (position.loop, position.batch, position.is_last), hooked, own
         batch, (theirs, hooked, state) = broadcast(self._transport, batch, note, self._mesh.device)
         if theirs != position:

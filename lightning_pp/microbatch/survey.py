@@ -16,6 +16,7 @@ from lightning_pp.microbatch.graph import Fact
 from lightning_pp.microbatch.laboratory import NUDGE, Laboratory, Note
 from lightning_pp.microbatch.operations import SCALINGS, bound_on_rows
 from lightning_pp.microbatch.watching import Labels, Watcher
+from lightning_pp.replay.costs import cost_by_shapes
 from lightning_pp.utils.torch_compat import DisableTorchDispatch, DisableTorchFunction
 
 Facts = dict[Hashable, dict[int, Fact]]
@@ -44,6 +45,13 @@ class _Record(NamedTuple):
     tuple_type: type  # To rebuild the result with, if it is a tuple.
 
 
+class RowCost(NamedTuple):
+    """The `operations` that a forward pass has for each row, and its `calls`."""
+
+    operations: float
+    calls: int
+
+
 class Survey(Watcher):
     """Records a step and changes nothing. With a `leader`, it reads the leader's numbers, so as to take its path."""
 
@@ -65,6 +73,15 @@ class Survey(Watcher):
 
     def label(self, tensor: Tensor) -> _Source | None:
         return self._labels.get(tensor)
+
+    def row_cost(self) -> RowCost:
+        """Views count as if they were copies, since only shapes are known."""
+        total = 0.0
+        for call, inputs, shapes, *_ in (record for record in self.records.values() if record.shapes):
+            older = [source.shape for source in inputs if source.address is None and not source.rows]
+            matrices = sum(math.prod(shape) for shape in older if len(shape) == 2)
+            total += cost_by_shapes(call.name, [source.shape for source in inputs], math.prod(shapes[0]), matrices)
+        return RowCost(total / self.rows, len(self.records))
 
     def _metric(self, method: Function, args: Args, kwargs: Kwargs) -> Any:
         self.metric_results.append(super()._metric(method, args, kwargs))

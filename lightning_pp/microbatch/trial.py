@@ -28,7 +28,7 @@ from lightning_pp.microbatch.dry_run import DryRun
 from lightning_pp.microbatch.laboratory import Laboratory, Note
 from lightning_pp.microbatch.metrics import MetricGuard
 from lightning_pp.microbatch.side_effects import Snapshot
-from lightning_pp.microbatch.survey import Survey, drops_a_dimension, find_facts
+from lightning_pp.microbatch.survey import RowCost, Survey, drops_a_dimension, find_facts
 from lightning_pp.microbatch.watching import Watcher
 from lightning_pp.utils import rng
 from lightning_pp.utils.grad_hooks import is_hooked
@@ -77,6 +77,7 @@ class Verdict(NamedTuple):
         difference: By how much cutting changed the gradient of the trial's rows, relative to its norm.
         sets_up: The step made a list that was not there, which later steps may only add to.
         growing: The lists outside the module and its callbacks to which the step adds.
+        cost: That of this rank's rows. It alone differs between ranks.
     """
 
     reason: str | None = None
@@ -85,6 +86,7 @@ class Verdict(NamedTuple):
     used_logger: bool = False
     sets_up: bool = False
     growing: Sequence[str] = ()
+    cost: RowCost = RowCost(0.0, 0)
 
 
 class _Reference(NamedTuple):
@@ -209,7 +211,9 @@ class Trial:
         rules.watched.update(*host.gather(list(rules.watched)))
         reason, growing = next(iter(self._reasons), None), [change.name for change in changes if change.grows_global]
         usable = rules if self.insist or reason is None else None
-        return Verdict(reason, usable, difference, sets_up=traits.sets_up, growing=growing)
+        return Verdict(
+            reason, usable, difference, sets_up=traits.sets_up, growing=growing, cost=whole.survey.row_cost()
+        )
 
     def _probe(self, rows: list[int], survey: Survey, notes: Notes) -> Survey:
         """The second survey, on fewer rows."""

@@ -20,7 +20,7 @@ from lightning_pp.replay.profiler import StepProfile
 from lightning_pp.utils.profiling import logger
 
 # In operations: what a device computes in the time of one hand-over between stages, or of deferring one linear layer.
-_STAGE_OVERHEAD = {"cpu": 2e7, "cuda": 5e10}
+STAGE_OVERHEAD = {"cpu": 2e7, "cuda": 5e10}
 _DEFERRAL_OVERHEAD = {"cpu": 3e6, "cuda": 5e9}
 _SIMULATED_PER_STAGE = 16  # More micro-batches only lengthen the steady state.
 _MARGIN = 0.98  # A later, more intricate candidate has to be this much faster.
@@ -143,7 +143,7 @@ def _costs(route: Route, placement: Placement, profile: StepProfile, split: bool
     share = min(profile.linear_share, 1.0)
     extra = share * _DEFERRAL_OVERHEAD[kind] / max(profile.linear_size, 1.0) if split else 0.0
     return Costs(
-        forward=[cost * (1 + extra) + _STAGE_OVERHEAD[kind] for cost in work],
-        backward=[cost * (2 - share + extra) + _STAGE_OVERHEAD[kind] for cost in work],
+        forward=[cost * (1 + extra) + STAGE_OVERHEAD[kind] for cost in work],
+        backward=[cost * (2 - share + extra) + STAGE_OVERHEAD[kind] for cost in work],
         weight=[cost * share for cost in work],
     )

@@ -27,6 +27,7 @@ from lightning_pp.pipeline.split_functions import CompiledSplit, Split, SplitWei
 from lightning_pp.pipeline.weight_operations import MATCHERS, Match, MatrixProduct
 from lightning_pp.pipeline.weight_operations import Product as Product
 from lightning_pp.replay.wrappers import Wrapper, wrapper_of
+from lightning_pp.tensors.swap import real_class
 from lightning_pp.utils.grad_hooks import is_hooked
 from lightning_pp.utils.torch_compat import (
     DisableTorchFunctionSubclass,
@@ -81,9 +82,9 @@ class _SplitLayer(Wrapper):
 
     def _split(self, split: SplitWeight, match: Match) -> Tensor | None:
         operation, inputs, weight, bias, options = match
-        if type(weight) is not nn.Parameter or not weight.requires_grad or not weight.numel():
+        if _class_of(weight) is not nn.Parameter or not weight.requires_grad or not weight.numel():
             return None
-        if not (_is_plain(inputs) and inputs.numel() and (bias is None or type(bias) in _PLAIN)):
+        if not (_is_plain(inputs) and inputs.numel() and (bias is None or _class_of(bias) in _PLAIN)):
             return None
         if self._owner.is_direct and not isinstance(operation, MatrixProduct):
             return None
@@ -248,6 +249,14 @@ def _give_to_autograd(products: list[Product]) -> None:
 def _leaves_calls_alone(mode: object) -> bool:
     """Another mode might compute something else in place of an operation. torch's own sets the default device."""
     return type(mode).__module__.startswith(("lightning_pp.", "torch.utils."))
+
+
+def _class_of(weight: Tensor) -> type:
+    """A weight that we have left without storage gets it back when it is used."""
+    kind = type(weight)
+    if kind is nn.Parameter or torch.compiler.is_compiling() or not kind.__module__.startswith("lightning_pp."):
+        return kind
+    return real_class(weight)
 
 
 def _is_plain(tensor: Tensor) -> bool:

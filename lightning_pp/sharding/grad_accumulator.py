@@ -105,7 +105,7 @@ class GradAccumulator:
 
     def _watch(self, param: BucketParam) -> None:
         if param not in self._hooks and param.tensor.requires_grad:
-            self._hooks[param] = param.tensor.register_post_accumulate_grad_hook(OwnHook(self._on_gradient, param))
+            self._hooks[param] = OwnHook(self._on_gradient, param).register(param.tensor)
 
     def _can_bind(self, bucket: Bucket) -> bool:
         return bucket.dtype == bucket.grad_dtype and not self._reducer.scatters and self._reducer.is_open(bucket)

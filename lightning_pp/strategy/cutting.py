@@ -11,7 +11,7 @@ import copy
 import enum
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
@@ -26,11 +26,14 @@ from lightning_pp.microbatch.trial import GRADIENT_HOOK, HOST_DRAWS, Trial, Verd
 from lightning_pp.partition.blocks import ModelBlocks, is_compiled
 from lightning_pp.strategy import summary
 from lightning_pp.strategy.attempt import Batch, CutAttempt
+from lightning_pp.strategy.batch_parts import BatchParts
 from lightning_pp.strategy.host import StepHost
 from lightning_pp.utils import rng
 from lightning_pp.utils.grad_hooks import is_hooked
 from lightning_pp.utils.profiling import logger
 from lightning_pp.utils.torch_compat import DisableTorchFunctionSubclass
+
+_T = TypeVar("_T")
 
 # A batch that is taken back costs a few steps. That may happen this often, and once more in every so many batches.
 _FREE_SETBACKS, _BATCHES_PER_SETBACK = 8, 50
@@ -81,6 +84,7 @@ class Cutting:
         self._engine, self._model, self._options = host.engine, host.engine.model, host.engine.model.options
         self.asked_for = self._options.num_microbatches != "auto" or self._options.microbatch_weight is not None
         self._cutter = Cutter()
+        self._parts = BatchParts(self._model, self._cutter)
         self._snapshot: Snapshot | None = None
         self._block_settings = _settings_of_blocks(self._model.model_blocks)
         self._batches = self._setbacks = self._misses = 0
@@ -148,11 +152,22 @@ class Cutting:
         size = 2 if max(each.largest_part for each in found) == 1 else 3
         order = list(dict.fromkeys([*first_rows[: size - 1], *telling_rows(batch.value, own.total)]))
         self._adopt(self._new_trial(batch).decide(order, size, self._nudged))
+        if self._phase is CuttingPhase.CUTTING and not self.asked_for:
+            self._parts.learn(batch.value, self._of_this_pipeline(self._host.gather(self.verdict.cost))[0])
+            if size == 2 and self._host.any_rank(self._count_rows(batch, count).largest_part > 1):
+                self._adopt(self._new_trial(batch).decide(order, 3, self._nudged))
         return True
+
+    def _of_this_pipeline(self, gathered: list[_T]) -> list[_T]:
+        mesh = self._model.mesh
+        return gathered[mesh.replica * mesh.pipeline_size :][: mesh.pipeline_size]
+
+    def _paying(self, batch: Batch, most: int) -> int:
+        return most if self.asked_for else self._parts.count(batch.value, most)
 
     def _count_rows(self, batch: Batch, count: int) -> _Rows:
         try:
-            sizes = self._cutter.cut(batch.value, count)[1]
+            sizes = self._cutter.cut(batch.value, self._paying(batch, count))[1]
         except UncuttableError as error:
             if self._options.num_microbatches != "auto":
                 raise
@@ -194,7 +209,7 @@ class Cutting:
         guarded = traced and self.exact and (may_retry or not self.asked_for)
         switched = self._refresh(rules, guarded) if traced else None
         snapshot = self._snapshot if traced else None
-        attempt = CutAttempt(work, settings, host, snapshot, count, rules, self._cutter, guarded)
+        attempt = CutAttempt(work, settings, host, snapshot, self._paying(work[0], count), rules, self._cutter, guarded)
         with contextlib.closing(attempt):
             attempt.run()
             switched = self._engine.runtime.note_disorder() or switched
@@ -228,7 +243,7 @@ class Cutting:
         votes = self._host.gather(_Vote(problem, attempt.odd_rows(), attempt.had_backward(), used_logger, unweighed))
         return _Vote(
             problem=next(vote.problem for vote in votes if vote.problem),
-            odd_rows=next(filter(None, (votes[rank].odd_rows for rank in self._model.mesh.pipeline_ranks)), []),
+            odd_rows=next(filter(None, (vote.odd_rows for vote in self._of_this_pipeline(votes))), []),
             had_backward=any(vote.had_backward for vote in votes),
             used_logger=any(vote.used_logger for vote in votes),
             unweighed=any(vote.unweighed for vote in votes),
