@@ -61,6 +61,9 @@ class Work:
         head = nn.LayerNorm(self.width), nn.Linear(self.width, VOCABULARY)
         return [nn.Sequential(Embedding(self.width, self.length), first), *middle, nn.Sequential(last, *head)]
 
+    def stage(self, layers: list[nn.Module]) -> nn.Module:
+        return nn.Sequential(*layers)
+
     def batch(self) -> tuple[Tensor, Tensor]:
         generator = torch.Generator().manual_seed(0)
         if self.length is None:
@@ -107,7 +110,7 @@ def torch_step(work: Work, name: str) -> Callable[[], None]:
     rank, layers, (x, y) = dist.get_rank(), work.layers(), work.batch()
     own, count = {"1f1b": ([rank], 2), "interleaved": ([rank, rank + 2], 4), "zbv": ([rank, 3 - rank], 4)}[name]
     size, group = len(layers) // count, dist.new_group()
-    modules = [nn.Sequential(*layers[stage * size : (stage + 1) * size]) for stage in own]
+    modules = [work.stage(layers[stage * size : (stage + 1) * size]) for stage in own]
     stages = [
         pipelining.PipelineStage(module, stage, count, torch.device("cpu"), group=group)
         for module, stage in zip(modules, own, strict=True)
