@@ -5,6 +5,7 @@ import itertools
 import logging
 import warnings
 from dataclasses import dataclass
+from unittest import mock
 
 import lightning.pytorch as pl
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_pp import PipelineShardingStrategy
+from lightning_pp.strategy.batch_parts import BatchParts
 from tests.utils.models import Stack
 from tests.utils.training import make_trainer, weights
 
@@ -111,7 +113,8 @@ def train(make, data, strategy, options, package, batch_size, shuffle, outputs, 
     handler.emit = lambda record: lines.append(record.getMessage())
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    with warnings.catch_warnings(record=True) as caught:
+    # Batches are cut as finely as those of a large model, since parts of one row are the hardest.
+    with warnings.catch_warnings(record=True) as caught, mock.patch.object(BatchParts, "count", lambda *args: args[-1]):
         warnings.simplefilter("always")
         trainer.fit(model, DataLoader(copy.deepcopy(data), batch_size=batch_size, sampler=sampler))
     log.removeHandler(handler)
