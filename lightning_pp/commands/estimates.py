@@ -82,14 +82,21 @@ class Estimate:
             return self.without_activations
         # After the first batch of an accumulation window, the gradients are there.
         releases = self.options.release_grads and self.window >= self.planner.project.accumulation * self.dims.lanes
-        split, batches = splits_backward(self.split.schedule), self.window * workload.size(self.precision)
-        return tuple(
-            rank._replace(
-                activations=batches
-                + activations.peak(own, self._stages, split=split, released=rank.gradients * releases)
-            )
-            for rank, own in zip(self.without_activations, self.passes, strict=True)
-        )
+        split, result = splits_backward(self.split.schedule), []
+        for rank, (memory, passes) in enumerate(zip(self.without_activations, self.passes, strict=True)):
+            during = activations.peak(passes, self._stages, split=split, released=memory.gradients * releases)
+            result.append(memory._replace(activations=during + self._around_passes(rank, workload)))
+        return tuple(result)
+
+    def _around_passes(self, rank: int, workload: Workload) -> int:
+        """The batches and their messages. On the CPU also the batches of the rank's own loader, and its inbox."""
+        batches = self.window * workload.size(self.precision)
+        if self.dims.pipeline_size == 1:
+            return batches
+        if self.planner.project.on_gpu:
+            return 2 * batches
+        own = [stage for stage, holder in zip(self._stages, self.split.route.ranks, strict=True) if holder == rank]
+        return (2 + (rank > 0 and self.dims.lanes == 1)) * batches + sum(stage.received for stage in own)
 
     @property
     def peak(self) -> int:

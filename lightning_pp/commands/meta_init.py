@@ -115,13 +115,7 @@ def _from_configuration(cls: Any, path: Any, *args: Any, config: Any = None, **k
 
 
 def meta_optimizers(model: Any, notes: list[str]) -> list[Optimizer]:
-    """The user's optimizers, which the model's Trainer gets too."""
-    model.trainer.optimizers = found = _optimizers(model, notes)
-    return found
-
-
-def _optimizers(model: Any, notes: list[str]) -> list[Optimizer]:
-    """They are caught as they are made, because the schedulers that follow may need the data."""
+    """The user's optimizers. They are caught as they are made, because the schedulers that follow may need the data."""
     made: list[Optimizer] = []
     initialise = Optimizer.__init__
 

@@ -99,7 +99,7 @@ def plan(
         names = " and ".join(type(optimizer).__name__ for optimizer in optimizers)
         planner = partial(Planner, project, project.devices, model, Footprint(optimizers, project.notes))
         try:
-            return _result(planner(find_workload(project, model, data, batch)), names, budget)
+            return _result(planner(find_workload(project, model, optimizers, data, batch)), names, budget)
         except WorkloadError as error:
             # Data that was only found, in the yaml or the module, may be out of reach on this machine.
             if data is not None or batch is not None:

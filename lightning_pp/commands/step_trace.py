@@ -18,6 +18,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from lightning_pp.commands.memory import WEIGHT_DTYPES
@@ -128,14 +129,14 @@ class StepTrace:
 class StepTracer:
     """Traces the steps of a model whose weights are on the meta device."""
 
-    def __init__(self, model: Any, *, on_gpu: bool) -> None:
-        self._model, self._on_gpu, self._mode = model, on_gpu, ShapesOnly()
+    def __init__(self, model: Any, optimizers: list[Optimizer], *, on_gpu: bool) -> None:
+        self._model, self._optimizers, self._on_gpu, self._mode = model, optimizers, on_gpu, ShapesOnly()
 
     def trace(self, make_batch: Callable[[], Any], precision: str, recomputed: Sequence[nn.Module]) -> StepTrace:
         model, trace, half = self._model, StepTrace(), _AUTOCAST_DTYPES.get(precision)
         with contextlib.ExitStack() as stack:
             fakes = stack.enter_context(self._mode.weights(model, WEIGHT_DTYPES.get(precision)))
-            stack.enter_context(_without_trainer(model))
+            stack.enter_context(_without_trainer(model, self._optimizers))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(gpu_kernels() if self._on_gpu else contextlib.nullcontext())
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -160,12 +161,13 @@ def _step_arguments(model: Any) -> int:
     return 2 if len(kinds) > 1 or inspect.Parameter.VAR_POSITIONAL in kinds else 1
 
 
-def _without_trainer(model: Any) -> Patches:
+def _without_trainer(model: Any, real: list[Optimizer]) -> Patches:
     """What a step asks of a running Trainer does nothing."""
     patches = Patches()
     for name in ("log", "log_dict", "print", "clip_gradients", "toggle_optimizer", "untoggle_optimizer"):
         patches.set(Patch.DRY_STEP, model, name, lambda *args, **kwargs: None)
-    optimizers = [mock.MagicMock(param_groups=optimizer.param_groups) for optimizer in model.trainer.optimizers]
+    optimizers = [mock.MagicMock(param_groups=optimizer.param_groups) for optimizer in real]
+    patches.set(Patch.DRY_STEP, type(model.trainer), "optimizers", optimizers)
     patches.set(Patch.DRY_STEP, model, "optimizers", lambda *_, **__: optimizers if optimizers[1:] else optimizers[0])
     patches.set(Patch.DRY_STEP, model, "manual_backward", lambda loss, *args, **kwargs: loss.backward(*args, **kwargs))
     return patches.set(Patch.DRY_STEP, model, "lr_schedulers", mock.MagicMock)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from lightning_pp.commands.batches import as_given_to_step, first_batches
 from lightning_pp.commands.memory import WEIGHT_DTYPES
@@ -20,15 +21,14 @@ from lightning_pp.strategy import lightning_compat
 
 
 class Workload:
-    """`model` is on the meta device. `owner` has the hooks that change a batch on its way to the step, if any do.
+    """`owner` has the hooks that change a batch on its way to the step, if any do.
 
     Attributes:
         rows: Those of the batch, or 1 if it cannot be cut.
     """
 
-    def __init__(self, project: Project, model: Any, batch: Any, owner: Any = None) -> None:
-        self._batch, self._owner, self._precision = batch, owner, project.precision
-        self._tracer = StepTracer(model, on_gpu=project.on_gpu)
+    def __init__(self, tracer: StepTracer, precision: str, batch: Any, owner: Any = None) -> None:
+        self._tracer, self._precision, self._batch, self._owner = tracer, precision, batch, owner
         self._traces: dict[object, StepTrace] = {}
         self.rows = 1
         with contextlib.suppress(UncuttableError):
@@ -90,10 +90,11 @@ class WorkloadError(PipelineError):
     """The data cannot be read, or the step cannot be traced."""
 
 
-def find_workload(project: Project, model: Any, data: Any, batch: Any) -> Workload | None:
+def find_workload(project: Project, model: Any, optimizers: list[Optimizer], data: Any, batch: Any) -> Workload | None:
     """That of `batch`, or of the first batch of `data`, of the yaml's data or of the model's own loader."""
+    tracer = StepTracer(model, optimizers, on_gpu=project.on_gpu)
     if batch is not None:
-        return Workload(project, model, batch)
+        return Workload(tracer, project.precision, batch)
     try:
         data = project.find_data()() if data is None else data
         if data is None and not lightning_compat.overrides(model, "train_dataloader"):
@@ -109,4 +110,4 @@ def find_workload(project: Project, model: Any, data: Any, batch: Any) -> Worklo
             f"the data cannot be read: {describe(error)}. A plan does not run `prepare_data`. With `--batch` and the "
             "batch's shapes, it needs no data"
         ) from error
-    return Workload(project, model, batch, owner)
+    return Workload(tracer, project.precision, batch, owner)
