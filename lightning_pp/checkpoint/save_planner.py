@@ -22,6 +22,7 @@ from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import CheckpointError
 from lightning_pp.sharding.param_shard import ParamShard
 from lightning_pp.tensors.placeholder import is_placeholder
+from lightning_pp.tensors.sharded_weight import is_sharded, source_of
 from lightning_pp.utils import trees
 from lightning_pp.utils.trees import Path
 
@@ -78,6 +79,10 @@ class SavePlanner:
                     raise CheckpointError(f"The optimizer updates `{name}`, which the module lacks. Register it there.")
                 shape = tuple(parameters[name].shape)
                 yield PartReport((name,), name, shape, shard.master.dtype, shard.start, shard.stop), shard.master
+            for name, parameter in parameters.items() if mesh.replicate_group.rank() == 0 else ():
+                if (source := source_of(parameter)) is not None and (part := source.untrained_part()) is not None:
+                    start, stop, values = part
+                    yield PartReport((name,), name, tuple(parameter.shape), values.dtype, start, stop), values
 
         def own_extra_states() -> dict[str, Any]:
             keys = _extra_keys(module, state) if mesh.rank and not mesh.replica else []
@@ -171,6 +176,8 @@ class SavePlanner:
 
 
 def _memory(tensor: Tensor) -> Hashable:
+    if is_sharded(tensor):
+        return source_of(tensor)
     if is_absent(tensor) or isinstance(tensor, LazyTensor) or not is_dense(tensor) or not tensor.data_ptr():
         return None
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

@@ -1,8 +1,8 @@
 """Build a model that is never whole in memory, with the initial values of plain construction. See `oplog` for how."""
 
 import gc
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -46,6 +46,15 @@ class DeferredInit:
                 _realize_attributes(log)
         finally:
             log.heap.bypass(False)
+
+    @contextmanager
+    def realizing(self) -> Iterator[None]:
+        """Around work that makes the rest real and frees them, one by one."""
+        self._log.heap.bypass(True)
+        try:
+            yield
+        finally:
+            self._log.heap.bypass(False)
 
 
 def _realize_attributes(log: Log) -> None:

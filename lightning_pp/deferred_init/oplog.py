@@ -26,7 +26,7 @@ from lightning_pp.deferred_init.heap import LARGE, Heap
 from lightning_pp.deferred_init.recipes import Argument, Call, Constant, Draws, Operand, Recipe, View, compute, scratch
 from lightning_pp.errors import PipelineError
 from lightning_pp.tensors import swap
-from lightning_pp.tensors.meta_ops import EXPOSES_MEMORY, READS_VALUES, written_by
+from lightning_pp.tensors.meta_ops import EXPOSES_MEMORY, READS_VALUES, is_pure_view, written_by
 from lightning_pp.tensors.placeholder import fill, is_placeholder
 from lightning_pp.tensors.storageless import Args, Func, Kwargs, StoragelessTensor, Types
 from lightning_pp.utils.torch_compat import (
@@ -189,7 +189,7 @@ class Log(EagerDispatchMode):
                     "Build the whole model in the first call of `configure_model`."
                 )
             loggable = func.overloadpacket.__name__ not in _UNLOGGABLE and "c10d" not in func.namespace
-            if not loggable or not all(map(_is_ordinary, inputs)) or (self.closed and not _is_pure_view(func)):
+            if not loggable or not all(map(_is_ordinary, inputs)) or (self.closed and not is_pure_view(func)):
                 for tensor in filter(is_deferred, inputs):
                     plain_view(tensor, Cell.pin)
             return _Run(self, func, args, kwargs, inputs, written).finish()
@@ -228,11 +228,11 @@ class _Run:
             for cell in dict.fromkeys(t._pp_cell for t in deferred)
         }
         self.cells = [cell for cell in self.storages if cell.recipe is not None]
-        changed = {t._pp_cell for t in written if isinstance(t, Deferred)} if not _is_pure_view(func) else set()
+        changed = {t._pp_cell for t in written if isinstance(t, Deferred)} if not is_pure_view(func) else set()
         self.operands = [Operand(c.recipe if c in read else None, c.nbytes, c in changed) for c in self.cells]
         self.plain = {id(t): View.of(t).on(self.storages[t._pp_cell]) for t in deferred}
         self.originals = {id(self.plain.get(id(t), t)): t for t in written}
-        self.logged = not log.closed and not _is_pure_view(func) and (bool(self.cells) or all(map(_is_meta, inputs)))
+        self.logged = not log.closed and not is_pure_view(func) and (bool(self.cells) or all(map(_is_meta, inputs)))
 
     def finish(self) -> Any:
         call = self._describe() if self.logged else None
@@ -319,19 +319,13 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not special and swap.real_class(tensor) is type(tensor)
 
 
-def _is_pure_view(func: OpOverload) -> bool:
-    """Whether it touches no values. A composite such as `reshape`, which we see in inference mode, may copy."""
-    composite = func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
-    return (func.is_view or torch.Tag.inplace_view in func.tags) and not composite
-
-
 def _ignores_first_values(func: OpOverload, args: Args) -> bool:
     if func.namespace != "aten" or not args or not isinstance(first := args[0], Deferred):
         return False
     name = func.overloadpacket.__name__
     if name in _OVERWRITE:
         return first.is_contiguous() and first.nbytes == first._pp_cell.nbytes
-    return _is_pure_view(func) or name.endswith("_like") or name.startswith("new_")
+    return is_pure_view(func) or name.endswith("_like") or name.startswith("new_")
 
 
 def _assign_data(target: Tensor, value: Tensor) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -76,6 +76,8 @@ class Mesh:
         replicas, replicas_host: The ranks that hold the same stage.
         shard_group, shard_host: The replicas that divide one copy of the optimizer state between them.
         replicate_group: The replicas that hold the same shard, one from each shard group, as in HSDP.
+        serves_shards: Replicas may ask each other for weights, as under ZeRO-3.
+        while_waiting: What a rank must do until the other replicas have come to a collective of the user's.
     """
 
     def __init__(
@@ -90,6 +92,8 @@ class Mesh:
         self.device, self.timeout = device, timeout
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.groups: list[ProcessGroup] = []
+        self.serves_shards = False
+        self.while_waiting: Callable[[], None] | None = None
         self._shared: dict[object, ProcessGroup] = {}
 
         grid = rank_grid(self.world_size, pipeline_size, rank_order)
@@ -144,7 +148,10 @@ class Mesh:
 
         A rank that waits in NCCL occupies its device, and could not serve a weight to a rank that it is waiting for.
         """
-        if self.pipeline_size > 1 and is_direct(self.device):
-            twin = self._twins.get(group or dist.group.WORLD)
+        group = group or dist.group.WORLD
+        if self.while_waiting is not None and group in (dist.group.WORLD, self.replicas, self.shard_group):
+            self.while_waiting()
+        if (self.pipeline_size > 1 or self.serves_shards) and is_direct(self.device):
+            twin = self._twins.get(group)
             if twin is not None and twin.size() > 1:
                 dist.barrier(twin)

@@ -143,7 +143,7 @@ def _check_sharding(options: Options) -> None:
         if options.sharding_stage == 0 and value is not None:
             raise ValueError(
                 f"{key}={value} has no effect with sharding_stage=0, which shards nothing. "
-                f"{remedy} instead, or use sharding_stage 1 or 2."
+                f"{remedy} instead, or use sharding_stage 1, 2 or 3."
             )
 
 

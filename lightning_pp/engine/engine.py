@@ -93,6 +93,7 @@ class Engine:
     Attributes:
         plan: None until a training step has been profiled.
         overflow: Once the gradients are reduced, whether any was not finite.
+        replicas_evaluate_alike: They have as many batches, so they can gather sharded weights together.
     """
 
     def __init__(self, model: PartitionedModel, runtime: RankRuntime) -> None:
@@ -103,6 +104,7 @@ class Engine:
         self._solo, self._sharing = Solo(model.model_blocks), BatchSharing(model, runtime.transport)
         self._eval_plans: dict[Hashable, tuple[Placement, Plan]] = {}
         self.watched_blocks: frozenset[int] = frozenset()
+        self.replicas_evaluate_alike = False
         self._steps = 0
         self._buffered = [module for module in model.module.modules() if own_buffers(module)]
         runtime.transport.receive_ahead(self._options.sync_recv is not True)
@@ -125,6 +127,8 @@ class Engine:
     def broadcast_buffers(self) -> None:
         """As DDP does, give all replicas the first one's buffers."""
         if self.mesh.replica_count > 1 and self._buffered:
+            if self.model.shards is not None:
+                self.mesh.meet_on_host(self.mesh.replicas)
             buffers = (buffer for module in self._buffered for buffer in own_buffers(module).values())
             transfer.broadcast([b for b in buffers if b is not None and not is_placeholder(b)], self.mesh)
 
@@ -187,7 +191,9 @@ class Engine:
             return outputs
         rank, split, prefetch = self.mesh.pipeline_rank, self._splits_backward(plan), self._prefetches(plan)
         ordered = self.runtime.transport.direct
-        program = build_program(plan.schedule, plan.route, rank, len(factors), most, split, prefetch, ordered)
+        program = build_program(
+            plan.schedule, plan.route, rank, len(factors), most, split, prefetch, ordered, self.model.shards is not None
+        )
         # A lane has generators of its own.
         alone, private = len(factors) == 1, self.model.dims.lanes == 1 and plan.route.separates(*plan.profile.draws)
         batch = BatchState(
@@ -253,9 +259,9 @@ class Engine:
         with self._own_stream():
             if self._session is None or self.runtime.has_full_weights:
                 runs = [self._new_run(microbatch, StepProfile(), context) for microbatch in microbatches]
-                self.runtime.executor.run(
-                    [Action(ActionKind.FORWARD, 0, m) for m in range(len(runs))], BatchState(runs)
-                )
+                program = [Action(ActionKind.FORWARD, 0, m) for m in range(len(runs))]
+                with self.model.forward_pass() if self.replicas_evaluate_alike else contextlib.nullcontext():
+                    self.runtime.executor.run(program, BatchState(runs))
                 return [run.output for run in runs]
             outputs: list[Any] = []
             with self.runtime.batch(context):

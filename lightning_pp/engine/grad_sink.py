@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_pp.engine.model import PartitionedModel
+from lightning_pp.errors import UnsupportedError
 from lightning_pp.pipeline.executor import Run, Sink
 from lightning_pp.pipeline.merged_products import MergedProducts
 from lightning_pp.pipeline.weight_operations import MatrixProduct, Product
@@ -24,6 +25,8 @@ class GradientSink(Sink):
     def __init__(
         self, model: PartitionedModel, receiver: ShardedOptimizer | FirstStepReducer | None = None, last: bool = False
     ) -> None:
+        if model.shards is not None and model.shards.is_lent:
+            raise UnsupportedError("Training cannot go on inside `full_weights`. Leave the context first.")
         self._model, self._receiver, self._last = model, receiver, last
         self._indices = {chunk: index for index, chunk in enumerate(model.chunks())}
         self._products = MergedProducts(receiver.add_product) if isinstance(receiver, ShardedOptimizer) else None
@@ -41,6 +44,9 @@ class GradientSink(Sink):
             indices = [self._indices[chunk] for chunk in chunks]
             with self._receiver.backward_pass(indices, last=final and self._last, expected=expected):
                 yield
+
+    def forward_pass(self) -> contextlib.AbstractContextManager[None]:
+        return self._model.forward_pass()
 
     @torch.no_grad()
     def take_product(self, product: Product) -> bool:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
+import contextlib
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import partial
+from itertools import filterfalse
 from typing import Any, cast
 
 import torch
@@ -17,6 +20,7 @@ from lightning_pp.engine.config import Options
 from lightning_pp.engine.evaluation import Evaluation
 from lightning_pp.engine.parallel_dims import ParallelDims
 from lightning_pp.engine.runtime import RankRuntime
+from lightning_pp.engine.shard_keeper import ShardKeeper
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition import belongings, redistribute
 from lightning_pp.partition.placement import Placement, extend, place
@@ -26,9 +30,13 @@ from lightning_pp.sharding.groups import listed, state_tables
 from lightning_pp.sharding.optimizer import ShardedOptimizer
 from lightning_pp.sharding.param_shard import StateReader
 from lightning_pp.sharding.refusals import check_parameters
+from lightning_pp.sharding.weight_shards import WeightShards
 from lightning_pp.tensors.placeholder import drop, is_placeholder, protect, unprotect
+from lightning_pp.tensors.sharded_weight import is_sharded
 from lightning_pp.utils.dtypes import HALF
 from lightning_pp.utils.profiling import logger
+
+Context = contextlib.AbstractContextManager[None]
 
 _ATTRIBUTE = "_lightning_pp_split"
 _ON_ALL_RANKS = (
@@ -44,6 +52,7 @@ class PartitionedModel:
         optimizer: It is built at the first training step, once the weights have their final places.
         masters: Until then, the values that this rank's trained parameters had before rounding.
         saved_states: Until then, each optimizer's state in the checkpoint that is being resumed.
+        shards: The weights that are sharded, under ZeRO-3. They keep their masters themselves.
         runtime: What runs steps, from `settle` on.
         empty: The weights that have no values until a checkpoint is loaded.
     """
@@ -74,13 +83,38 @@ class PartitionedModel:
         self._views = belongings.WeightViews(self.model_blocks, mesh)
         if any(weight.everywhere for weight in self.model_blocks.weights):
             self.placement = place(self.model_blocks, dims.candidates[0].ranks, options.split_points or ())
+        self.shards: WeightShards | None = None
+        self._keeper: ShardKeeper | None = None
+        if options.shards_weights(mesh):
+            self.shards = WeightShards(mesh, options, self._is_anyone_busy)
+            rank, is_shared = mesh.pipeline_rank, self._views.is_shared
+            self._keeper = ShardKeeper(self.shards, self.model_blocks, rank, options.unit_bytes, is_shared)
         if deferred is not None:
-            deferred.materialize(redistribute.held_by(self.model_blocks, self.placement, mesh.pipeline_rank))
-            for weight in self.model_blocks.weights:
-                if is_deferred(weight.tensor):
-                    drop(weight.tensor, weight.name)
-        self.empty = redistribute.distribute(self.model_blocks, self.placement, mesh)
+            self._materialize(deferred)
+        whole = partial(self._whole, self.placement, earlier=previous.shards if previous else None)
+        with deferred.realizing() if deferred and self.shards else contextlib.nullcontext():
+            self.empty = redistribute.distribute(self.model_blocks, self.placement, mesh, whole)
         vars(model)[_ATTRIBUTE] = self
+
+    def _materialize(self, deferred: DeferredInit) -> None:
+        """The weights that are to be sharded stay deferred until it is their turn."""
+
+        def waits(tensor: Tensor) -> bool:
+            return self._keeper is not None and self._keeper.is_sharded(tensor, self.placement)
+
+        held = redistribute.held_by(self.model_blocks, self.placement, self.mesh.pipeline_rank)
+        deferred.materialize(filterfalse(waits, held))
+        for weight in self.model_blocks.weights:
+            if is_deferred(weight.tensor) and not waits(weight.tensor):
+                drop(weight.tensor, weight.name)
+
+    def _whole(self, placement: Placement, tensor: Tensor, earlier: WeightShards | None = None) -> Context:
+        if earlier is not None and tensor in earlier:
+            earlier.release(tensor)
+        return self._keeper.whole(placement, self.masters, tensor) if self._keeper else contextlib.nullcontext()
+
+    def _is_anyone_busy(self) -> bool | None:
+        return None if (watchdog := self.distributed.watchdog) is None else watchdog.is_anyone_busy()
 
     @staticmethod
     def of(model: nn.Module) -> PartitionedModel | None:
@@ -136,9 +170,10 @@ class PartitionedModel:
         """To the precision and the device of the run."""
         owned = self.parameters()
         exact = {name: p.data for name, p in owned.items() if keep_masters and p.dtype == torch.float32}
-        exact = {name: value for name, value in exact.items() if owned[name].requires_grad}
-        convert(self.module)
-        self.module.to(self.mesh.device)
+        exact = {name: value for name, value in exact.items() if owned[name].requires_grad and not is_sharded(value)}
+        with self.shards.converting(keep_masters) if self.shards else contextlib.nullcontext():
+            convert(self.module)
+            self.module.to(self.mesh.device)
         self.masters.update({name: value.cpu() for name, value in exact.items() if owned[name].dtype in HALF})
         self.model_blocks.find_buffers_again()
 
@@ -160,6 +195,8 @@ class PartitionedModel:
         """Before a fit's weights are loaded. With `widen` they are loaded in full precision, to become the masters."""
         self.stop_optimizer(widen=False)
         self.masters.clear()
+        if self.shards is not None:
+            self.shards.forget_masters()
         for parameter in self.module.parameters() if widen else ():
             if parameter.requires_grad and parameter.dtype in HALF and not is_placeholder(parameter):
                 parameter.data = parameter.data.float()
@@ -198,7 +235,14 @@ class PartitionedModel:
 
     def move(self, placement: Placement, *gradients: dict[str, Tensor]) -> None:
         """Take up another placement, with the gradients so far. Only before there is an optimizer."""
-        redistribute.migrate(self.model_blocks, self.placement, placement, self.mesh, *gradients, self.masters)
+        self.masters.update(self._keeper.masters() if self._keeper else {})
+        whole = partial(self._whole, placement)
+        redistribute.migrate(
+            self.model_blocks, self.placement, placement, self.mesh, *gradients, self.masters, whole=whole
+        )
+        self.masters = {name: master for name, master in self.masters.items() if master.numel()}
+        if self.shards is not None:
+            self.shards.pack()
         belongings.move_states(self.model_blocks, self.placement, placement, self.mesh, self._states())
         self._adopt(placement)
         self.tied_weights.begin_batch()
@@ -252,6 +296,23 @@ class PartitionedModel:
         if across_replicas or self.mesh.pipeline_size > 1:
             self.distributed.checked_barrier(self.mesh, what, _ON_ALL_RANKS, whole_world=across_replicas)
 
+    def forward_pass(self) -> Context:
+        """Around one that all replicas make."""
+        return self.shards.unsharder.forward_pass() if self.shards else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def unsharded(self, device: torch.device) -> Iterator[None]:
+        """Inside, the weights of this rank's stages are whole. Collective over the world."""
+        if self.shards is None or self.shards.is_lent:
+            yield
+            return
+        if self.shards.unsharder.is_in_pass:
+            raise UnsupportedError("`full_weights` cannot be entered in a step. Call the model, or use it in a hook.")
+        remedy = "Enter it on every rank, and test for rank 0 inside it."
+        self.distributed.checked_barrier(self.mesh, "`full_weights`", remedy, whole_world=True)
+        with self.shards.lent(device):
+            yield
+
     def start_optimizer(self, *optimizers: Optimizer) -> ShardedOptimizer:
         """With those that were last taken up, if any."""
         if self.optimizer is None:
@@ -264,6 +325,7 @@ class PartitionedModel:
                 config=self.options,
                 model=self.module,
                 meet=self._meet,
+                shards=self.shards,
             )
             self.masters = {}
         while self.saved_states:
@@ -282,6 +344,8 @@ class PartitionedModel:
             if (master := self.masters.pop(name, None)) is not None:
                 master = master.to(parameter.device)
                 parameter.data = torch.where(master.to(parameter.dtype) == parameter.data, master, parameter.data)
+            elif self.shards is not None and (master := self.shards.masters_of(parameter)) is not None:
+                parameter.data = master
 
     def _dissolve(self) -> None:
         """Leave each weight with its owner only, at full precision."""

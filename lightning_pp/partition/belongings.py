@@ -54,6 +54,10 @@ class WeightViews:
         flags = any_rank([index in read for index in range(len(model_blocks.weights))], mesh.world_host)
         model_blocks.hold_everywhere(index for index, flag in enumerate(flags) if flag)
 
+    def is_shared(self, weight: Tensor) -> bool:
+        """Whether it shares its memory with a tensor that cannot follow it."""
+        return any(weight is other and not view.is_converted() for view, other, _ in self._stuck)
+
     def check_trainable(self) -> None:
         """A conversion to another dtype or device has parted them in stock Lightning too."""
         for view, weight, problem in self._stuck:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,10 @@ from lightning_pp.tensors.placeholder import drop, fill, is_placeholder
 from lightning_pp.tensors.views import views_following
 from lightning_pp.utils.profiling import Phase, phase
 
+Whole = Callable[[Tensor], contextlib.AbstractContextManager[object]]
+"""Surrounds the sending of one weight, which may be sharded before it and after it."""
+
+stays_whole: Whole = contextlib.nullcontext
 _dropped = WeakIdKeyDictionary()
 
 
@@ -54,7 +58,7 @@ def _common_buffers(model_blocks: ModelBlocks) -> list[tuple[str, Tensor]]:
 
 
 @phase(Phase.REDISTRIBUTE)
-def distribute(model_blocks: ModelBlocks, placement: Placement, mesh: Mesh) -> list[str]:
+def distribute(model_blocks: ModelBlocks, placement: Placement, mesh: Mesh, whole: Whole = stays_whole) -> list[str]:
     """Give each weight's holders the values of the lowest rank that has any, and free it elsewhere.
 
     Returns the names of those that have no values on any rank, which are allocated but not initialised.
@@ -62,17 +66,19 @@ def distribute(model_blocks: ModelBlocks, placement: Placement, mesh: Mesh) -> l
     everyone = frozenset(range(mesh.pipeline_size))
     items = [(w.name, w.tensor, holders) for w, holders in zip(model_blocks.weights, placement.holders, strict=True)]
     items += [(name, buffer, everyone) for name, buffer in _common_buffers(model_blocks)]
-    return _spread(items, mesh, torch.device("cpu"))
+    return _spread(items, mesh, torch.device("cpu"), whole)
 
 
 @phase(Phase.REDISTRIBUTE)
 def distribute_last(model_blocks: ModelBlocks, placement: Placement, mesh: Mesh, count: int) -> list[str]:
     """The same for the last `count` weights, which are new to a model that is on its device."""
     items = [(w.name, w.tensor, holders) for w, holders in zip(model_blocks.weights, placement.holders, strict=True)]
-    return _spread(items[len(items) - count :], mesh, mesh.device)
+    return _spread(items[len(items) - count :], mesh, mesh.device, stays_whole)
 
 
-def _spread(items: list[tuple[str, Tensor, frozenset[int]]], mesh: Mesh, device: torch.device) -> list[str]:
+def _spread(
+    items: list[tuple[str, Tensor, frozenset[int]]], mesh: Mesh, device: torch.device, whole: Whole
+) -> list[str]:
     empty = []
     origins = transfer.sources([tensor for _, tensor, _ in items], mesh.world_host)
     for (name, tensor, holders), origin in zip(items, origins, strict=True):
@@ -80,21 +86,29 @@ def _spread(items: list[tuple[str, Tensor, frozenset[int]]], mesh: Mesh, device:
         if origin is None:
             empty.append(name)
         source, dtype = origin or (None, tensor.dtype)
-        if here and (is_placeholder(tensor) or tensor.is_meta or tensor.dtype != dtype):
-            fill_weight(tensor, torch.zeros(tensor.shape, dtype=dtype, device=device))
-        if source == mesh.rank:
-            transfer.send(tensor, sorted({mesh.pipelines[0][rank] for rank in holders} - {source}), mesh)
-        elif source is not None and here and mesh.replica == 0:
-            transfer.receive_into(tensor, source, mesh)
-        if not here:
-            drop_weight(tensor, name, dtype=dtype)
-        elif source is not None:
-            transfer.broadcast([tensor], mesh)
+        with whole(tensor):
+            if here and (is_placeholder(tensor) or tensor.is_meta or tensor.dtype != dtype):
+                fill_weight(tensor, torch.zeros(tensor.shape, dtype=dtype, device=device))
+            if source == mesh.rank:
+                transfer.send(tensor, sorted({mesh.pipelines[0][rank] for rank in holders} - {source}), mesh)
+            elif source is not None and here and mesh.replica == 0:
+                transfer.receive_into(tensor, source, mesh)
+            if not here:
+                drop_weight(tensor, name, dtype=dtype)
+            elif source is not None:
+                transfer.broadcast([tensor], mesh)
     return empty
 
 
 @phase(Phase.REDISTRIBUTE)
-def migrate(model_blocks: ModelBlocks, old: Placement, new: Placement, mesh: Mesh, *extras: dict[str, Tensor]) -> None:
+def migrate(
+    model_blocks: ModelBlocks,
+    old: Placement,
+    new: Placement,
+    mesh: Mesh,
+    *extras: dict[str, Tensor],
+    whole: Whole = stays_whole,
+) -> None:
     """Move weights within each pipeline. The `extras` are tensors by weight name, which follow the owner."""
     rank, world = mesh.pipeline_rank, mesh.pipeline_ranks
     dtypes = all_gather_values(
@@ -103,23 +117,22 @@ def migrate(model_blocks: ModelBlocks, old: Placement, new: Placement, mesh: Mes
     for index, weight in enumerate(model_blocks.weights):
         source, target, tensor = old.owner(index), new.owner(index), weight.tensor
         gaining = sorted(new.holders[index] - old.holders[index])
-        if rank == source:
-            transfer.send(tensor, [world[other] for other in gaining], mesh, mesh.pipeline)
-        elif rank in gaining:
-            fill_weight(
-                tensor, torch.empty_strided(tensor.shape, _dense(tensor), dtype=tensor.dtype, device=mesh.device)
-            )
-            transfer.receive_into(tensor, world[source], mesh, mesh.pipeline)
-        if rank in old.holders[index] - new.holders[index]:
-            drop_weight(tensor, weight.name)
-        for extra, found in zip(extras, dtypes[source], strict=True):
-            if source != target and weight.name in found:
-                if rank == source:
-                    transfer.send(extra.pop(weight.name), [world[target]], mesh, mesh.pipeline)
-                elif rank == target:
-                    extra[weight.name] = transfer.receive(
-                        tensor.shape, found[weight.name], world[source], mesh, mesh.pipeline
-                    )
+        with (stays_whole if new.holders[index] == old.holders[index] else whole)(tensor):
+            if rank == source:
+                transfer.send(tensor, [world[other] for other in gaining], mesh, mesh.pipeline)
+            elif rank in gaining:
+                empty = torch.empty_strided(tensor.shape, _dense(tensor), dtype=tensor.dtype, device=mesh.device)
+                fill_weight(tensor, empty)
+                transfer.receive_into(tensor, world[source], mesh, mesh.pipeline)
+            if rank in old.holders[index] - new.holders[index]:
+                drop_weight(tensor, weight.name)
+            for extra, found in zip(extras, dtypes[source], strict=True):
+                if source != target and weight.name in found:
+                    if rank == source:
+                        transfer.send(extra.pop(weight.name), [world[target]], mesh, mesh.pipeline)
+                    elif rank == target:
+                        shape, dtype = tensor.shape, found[weight.name]
+                        extra[weight.name] = transfer.receive(shape, dtype, world[source], mesh, mesh.pipeline)
     for module in model_blocks.model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()

@@ -76,6 +76,10 @@ class Sink:
         """Surrounds a pass, which completes a micro-batch's gradients for `chunks`. `final` marks a batch's last."""
         return contextlib.nullcontext()
 
+    def forward_pass(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds one that all replicas make, if the weights are sharded."""
+        return contextlib.nullcontext()
+
     def take_product(self, product: Product) -> bool:
         """Compute and accumulate a weight's gradient. Returns False if autograd has to."""
         return False
@@ -139,6 +143,8 @@ class Executor:
             ActionKind.BACKWARD_WEIGHT: self._backward_weight,
             ActionKind.EMPTY_BACKWARD: lambda action, batch: batch.begin_pass(action, expected=()),
             ActionKind.REDUCE: lambda action, batch: batch.open_pass.close(),
+            ActionKind.UNSHARD: lambda action, batch: batch.open_pass.enter_context(batch.sink.forward_pass()),
+            ActionKind.RESHARD: lambda action, batch: batch.open_pass.close(),
             ActionKind.SEND_F: self._send_activations,
             ActionKind.SEND_B: self._send_gradients,
             ActionKind.RECV_F: partial(self._receive, _ACTIVATIONS, ActivationMessage.unpack),

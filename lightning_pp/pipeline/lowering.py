@@ -22,6 +22,8 @@ class ActionKind(enum.Enum):
     BACKWARD_WEIGHT = "W"
     EMPTY_BACKWARD = "E"  # For a pass that only other replicas have, so that all issue the same reduce-scatters.
     REDUCE = "REDUCE"  # Ends each of the four above, and starts to reduce what it has completed.
+    UNSHARD = "UNSHARD"  # With sharded weights: from here to RESHARD, the replicas gather them together.
+    RESHARD = "RESHARD"  # A backward pass does the same until its REDUCE.
     SEND_F = "SEND_F"  # Activations, and the part of the tape that the peer lacks.
     RECV_F = "RECV_F"
     SEND_B = "SEND_B"  # Gradients, and perhaps the end of the tape.
@@ -92,11 +94,25 @@ def lower(
     return tuple(program)
 
 
+def with_unsharding(program: Program) -> Program:
+    """For sharded weights: surround each forward pass."""
+    around = ActionKind.UNSHARD, ActionKind.FORWARD, ActionKind.RESHARD
+    return tuple(
+        action._replace(kind=kind)
+        for action in program
+        for kind in (around if action.kind is ActionKind.FORWARD else (action.kind,))
+    )
+
+
 def for_fewer(program: Program, microbatches: int) -> Program:
-    """The program of a replica that has only the first `microbatches`. It still takes part in every reduction."""
+    """The program of a replica that has only the first `microbatches`. It still takes part in every collective."""
     kept = []
     for action in program:
-        if action.microbatch < microbatches or action.kind is ActionKind.REDUCE:
+        if action.microbatch < microbatches or action.kind in (
+            ActionKind.REDUCE,
+            ActionKind.UNSHARD,
+            ActionKind.RESHARD,
+        ):
             kept.append(action)
         elif PASS_OF.get(action.kind) in (B, W):
             kept.append(action._replace(kind=ActionKind.EMPTY_BACKWARD))

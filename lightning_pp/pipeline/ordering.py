@@ -9,9 +9,11 @@ the earliest operation that has not finished is then the next one of all who tak
                   any later send of its rank, even if its value is needed only afterwards.
     reductions    start between the same two transfers on all replicas. So REDUCE comes before SEND_B, and replicas
                   reduce during a program only if they run the same one.
+    all-gathers   of sharded weights lie inside one pass, so between the same two transfers too. Within the pass, the
+                  replicas agree on each collective before they issue it: see `sharding/unsharding.py`.
 
-All else (the batch, the ring, tied weights, moving weights, all-gathers) runs before or after a program, in the same
-sequence on every rank, and has one message on its way at a time or is a collective.
+All else (the batch, the ring, tied weights, moving weights, the update's all-gathers) runs before or after a program,
+in the same sequence on every rank, and has one message on its way at a time or is a collective.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ import torch
 
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement, place
-from lightning_pp.pipeline.lowering import Program, for_fewer, lower
+from lightning_pp.pipeline.lowering import Program, for_fewer, lower, with_unsharding
 from lightning_pp.pipeline.ordering import order_transfers, pass_times
 from lightning_pp.pipeline.route import Route, find_route
 from lightning_pp.pipeline.schedules import build_forward_schedule, build_schedule, splits_backward
@@ -68,17 +68,19 @@ def build_program(
     split_backward: bool,
     prefetch: bool,
     ordered: bool = False,
+    unshards: bool = False,
 ) -> Program:
     """A rank's program for its `microbatches`, in step with a replica that has the `most`.
 
     Args:
         ordered: Tensors go from device to device, so communication needs one order. Only then does `prefetch` count.
+        unshards: The weights are sharded.
     """
     schedule = build_schedule(name, route.ranks, most)
     program = lower(schedule[rank], route, split_backward=split_backward, reduce_first=ordered)
     if ordered:  # Before anything is left out, so that all replicas post a receive between the same reductions.
         program = order_transfers(program, rank, pass_times(schedule, route.ranks), prefetch=prefetch)
-    return for_fewer(program, microbatches)
+    return for_fewer(with_unsharding(program) if unshards else program, microbatches)
 
 
 @functools.lru_cache(maxsize=32)

@@ -14,6 +14,7 @@ from lightning_pp.replay.refs import EVERYWHERE, NOWHERE, RefTable, RemoteTensor
 from lightning_pp.replay.signature import Call
 from lightning_pp.replay.subclasses import CLASS, check_sendable
 from lightning_pp.replay.tape import Segment
+from lightning_pp.tensors.sharded_weight import is_sharded
 from lightning_pp.tensors.storageless import call_plainly
 from lightning_pp.tensors.swap import is_dispatch_subclass
 from lightning_pp.utils.torch_compat import base_of, is_alias, run_backward, unsafe_view
@@ -220,7 +221,7 @@ class ActivationStore:
                 edges[number] = get_gradient_edge(tensor)
                 if not self.is_received(ref, tensor):
                     self._origins[number] = edges[number]
-            if is_dispatch_subclass(tensor):
+            if not can_travel(tensor):
                 pass  # Another rank that needs it is refused.
             elif wanted(number):
                 output.requires_grad[number] = requires_grad
@@ -272,8 +273,14 @@ def _with_those_of(leaves: ActivationGrads, gradients: ActivationGrads) -> Activ
     return gradients
 
 
+def can_travel(tensor: Tensor) -> bool:
+    return not is_dispatch_subclass(tensor) or is_sharded(tensor)
+
+
 def values_of(tensor: Tensor) -> Tensor:
     """Without its history and its class."""
+    if is_sharded(tensor):
+        return call_plainly(Tensor.detach, (tensor,), None).clone()
     return tensor.detach() if type(tensor) is Tensor else call_plainly(Tensor.detach, (tensor,), None)
 
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_pp.errors import PeerError, PipelineError, UnsupportedError
-from lightning_pp.replay.activations import ActivationStore, StageOutput, values_of
+from lightning_pp.replay.activations import ActivationStore, StageOutput, can_travel, values_of
 from lightning_pp.replay.attributes import Attributes, plain_setattr
 from lightning_pp.replay.coroutine import Worker
 from lightning_pp.replay.gradients import OtherGradients
@@ -35,7 +35,6 @@ from lightning_pp.replay.tape import ABANDONED, PENDING, RETURN, Entry, Key, Nam
 from lightning_pp.replay.tracking import TrackedState
 from lightning_pp.replay.watcher import Watcher
 from lightning_pp.tensors.placeholder import is_placeholder
-from lightning_pp.tensors.swap import is_dispatch_subclass
 from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.streams import HomeStream
 from lightning_pp.utils.torch_compat import (
@@ -469,7 +468,7 @@ class StepRecorder:
             }
             for ref in lasting:
                 here = ref.stage == activations.stage or activations.resolve(ref, required=False)
-                if here and (tensor := ref()) is not None and not is_dispatch_subclass(tensor):
+                if here and (tensor := ref()) is not None and can_travel(tensor):
                     delivered[ref.number] = values_of(tensor)
         else:
             output, withheld = activations.leave(lambda n: everything or self.profile.wanted(n, self._stop_position))

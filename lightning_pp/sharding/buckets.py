@@ -30,12 +30,15 @@ class BucketParam:
 
     bucket: Bucket
 
-    def __init__(self, name: str, tensor: nn.Parameter, *, chunk: int, position: int, late: bool) -> None:
+    def __init__(
+        self, name: str, tensor: nn.Parameter, *, chunk: int, position: int, late: bool, unit: int | None = None
+    ) -> None:
         self.name = name
         self.tensor = tensor
         self.chunk = chunk
         self.position = position  # In forward order.
         self.late = late  # It gets more gradient after the last backward pass, as a tied weight does.
+        self.unit = unit  # Under ZeRO-3, the weights with which it is gathered. None if it stays whole.
         self.shape = tensor.shape
         self.numel = tensor.numel()
         self.strides = torch.empty_like(tensor, device="meta").stride()
@@ -70,6 +73,7 @@ class Bucket:
     late: bool
     dtype: torch.dtype
     whole: bool  # Each parameter is updated by one rank: the "parameter" layout.
+    unit: int | None
     grad_dtype: torch.dtype
     params: list[BucketParam] = field(default_factory=list)
     bounds: list[int] = field(default_factory=list)
@@ -114,13 +118,13 @@ def assign_to_least_loaded(sizes: Sequence[int], loads: list[int]) -> list[int]:
 
 
 def _fill(params: list[BucketParam], flat: bool, config: ShardingConfig) -> Iterator[Bucket]:
-    filling: dict[tuple[int, bool, torch.dtype, bool], Bucket] = {}
+    filling: dict[tuple[int, bool, torch.dtype, bool, int | None], Bucket] = {}
     sizes: dict[Bucket, int] = {}
     for param in sorted(params, key=lambda param: -param.position):
         dtype = param.tensor.dtype
         # A slice counts in row-major order, so a parameter can keep another memory format only by staying whole.
         whole = not flat or not param.tensor.is_contiguous()
-        key = (param.chunk, param.late, dtype, whole)
+        key = (param.chunk, param.late, dtype, whole, param.unit)
         if key not in filling:
             filling[key] = Bucket(*key, grad_dtype=config.grad_dtype or widened(dtype))
         bucket = param.bucket = filling[key]

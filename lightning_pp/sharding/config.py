@@ -34,17 +34,16 @@ _DISTRIBUTED = {"ZeroRedundancyOptimizer", "PostLocalSGDOptimizer", "OSS", "Dist
 
 
 def _sharding_stage(key: str, value: object) -> int:
-    expected = "0 (no sharding), 1 (optimizer state) or 2 (gradients as well)"
+    expected = "0 (no sharding), 1 (optimizer state), 2 (gradients as well) or 3 (weights as well)"
     number = parsing.finite_number(key, value, expected)
-    if number not in (0, 1, 2):
-        hint = " Weights are divided by the pipeline: raise pipeline_parallel_size for that." if number == 3 else ""
-        raise ValueError(parsing.invalid(key, value, expected, hint))
+    if number not in (0, 1, 2, 3):
+        raise ValueError(parsing.invalid(key, value, expected))
     return int(number)
 
 
 @dataclass(frozen=True)
 class ShardingConfig:
-    """The strategy's options for how gradients and optimizer state are held."""
+    """The strategy's options for how weights, gradients and optimizer state are held."""
 
     sharding_stage: int = option(1, _sharding_stage)
     sharding_layout: Literal["auto", "parameter", "flat"] = option("auto", parsing.choice("auto", "parameter", "flat"))
@@ -60,9 +59,17 @@ class ShardingConfig:
     def bucket_bytes(self) -> float:
         return (self.bucket_cap_mb or 16.0) * 2**20
 
+    @property
+    def unit_bytes(self) -> float:
+        """Under ZeRO-3, smaller blocks are gathered together."""
+        return (self.bucket_cap_mb or 4.0) * 2**20
+
     def scatters(self, mesh: Mesh) -> bool:
         """Whether gradients are sharded. In a sharding group of one, ZeRO-2 would only add traffic."""
-        return self.sharding_stage == 2 and mesh.shard_count > 1
+        return self.sharding_stage >= 2 and mesh.shard_count > 1
+
+    def shards_weights(self, mesh: Mesh) -> bool:
+        return self.sharding_stage == 3 and mesh.shard_count > 1
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:

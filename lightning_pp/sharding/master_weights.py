@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
 from torch import Tensor
 from torch.distributed import Work
@@ -46,6 +48,14 @@ class MasterWeights:
             self._reconcile(bucket)
         for view in views:
             view.follow()
+
+    def unit_of(self, tensor: Tensor) -> int | None:
+        """None for a weight that is whole."""
+        return None
+
+    def updating(self) -> contextlib.AbstractContextManager[None]:
+        """Around an update. Collective over the sharding group."""
+        return contextlib.nullcontext()
 
     def has_copies(self, bucket: Bucket) -> bool:
         return self._offload or bucket.dtype in HALF
@@ -130,12 +140,7 @@ class MasterWeights:
         return tensor.data_ptr() == address and tensor.stride() == param.strides and tensor.shape == param.shape
 
     def _flatten(self, bucket: Bucket) -> None:
-        for param in bucket.params:
-            if param.tensor.shape != param.shape or param.tensor.dtype != bucket.dtype:
-                raise PipelineError(
-                    f"`{param.name}` changed from {bucket.dtype} {tuple(param.shape)} to {param.tensor.dtype} "
-                    f"{tuple(param.tensor.shape)} during training. Resize or cast parameters before `fit`."
-                )
+        check_unchanged(bucket)
         flat = self.flat[bucket] = torch.zeros(bucket.size, dtype=bucket.dtype, device=self._device)
         for param in bucket.params:
             param.tensor.data = param.within(flat).copy_(param.tensor.detach())
@@ -157,3 +162,12 @@ class MasterWeights:
         # On an accelerator the comparison would synchronise, and costs more than it saves.
         if masters.device.type != "cpu" or not torch.equal(rounded, weights):
             torch.where(rounded == weights, masters, weights, out=masters)
+
+
+def check_unchanged(bucket: Bucket) -> None:
+    for param in bucket.params:
+        if param.tensor.shape != param.shape or param.tensor.dtype != bucket.dtype:
+            raise PipelineError(
+                f"`{param.name}` changed from {bucket.dtype} {tuple(param.shape)} to {param.tensor.dtype} "
+                f"{tuple(param.tensor.shape)} during training. Resize or cast parameters before `fit`."
+            )

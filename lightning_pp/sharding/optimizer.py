@@ -19,9 +19,11 @@ from lightning_pp.sharding.param_shard import ParamShard, StateReader
 from lightning_pp.sharding.probe import Needs
 from lightning_pp.sharding.refusals import Switches, check_needs
 from lightning_pp.sharding.sharded_grads import ShardedGradients, StepState, untracked
+from lightning_pp.sharding.sharded_masters import ShardedMasters
 from lightning_pp.sharding.state import ShardedState
 from lightning_pp.sharding.state_entry import StateEntry
 from lightning_pp.sharding.update import Updater
+from lightning_pp.sharding.weight_shards import WeightShards
 from lightning_pp.tensors.storageless import Kwargs
 from lightning_pp.utils.profiling import Phase, phase
 from lightning_pp.utils.torch_compat import has_state_dict_hooks, mark_stepped
@@ -45,6 +47,7 @@ class ShardedOptimizer(ShardedGradients):
         masters: Values of half parameters from before rounding. Consumed.
         model: Needed to name the parameters as the user does.
         meet: Needed for hooks to read more of a sharded gradient than the norms that it is shown with.
+        shards: The weights, under ZeRO-3.
     """
 
     @untracked()
@@ -58,10 +61,14 @@ class ShardedOptimizer(ShardedGradients):
         config: ShardingConfig,
         model: nn.Module | None = None,
         meet: Meeting | None = None,
+        shards: WeightShards | None = None,
     ) -> None:
-        self._weights = MasterWeights(mesh.device, offload=config.offload_optimizer)
+        device, offload = mesh.device, config.offload_optimizer
+        self._weights = (
+            ShardedMasters(shards, device, offload=offload) if shards else MasterWeights(device, offload=offload)
+        )
         registry = ParamRegistry(optimizers, chunks, late, self._weights, mesh, config, model)
-        super().__init__(registry, mesh, config, meet)
+        super().__init__(registry, mesh, config, meet, shards.unsharder if shards else None)
         self._members: dict[int, _Member] = {}  # By the optimizer's `id`.
         self._state_dict_guards: list[RemovableHandle] = []
         self.use(*optimizers, masters=masters)

@@ -173,19 +173,20 @@ class ParamRegistry:
 
     def _register(self, tensors: list[nn.Parameter]) -> None:
         everyone = [*self.unbucketed.values(), *(param.tensor for param in self.params.values())]
-        addresses = Counter(tensor.data_ptr() for tensor in everyone if tensor.numel())
+        unit_of = self._weights.unit_of
+        addresses = Counter(tensor.data_ptr() for tensor in everyone if tensor.numel() and unit_of(tensor) is None)
         params = []
         for tensor in tensors:
             name, chunk = self._owned[id(tensor)]
             if not tensor.is_floating_point():
                 raise UnsupportedError(f"`{name}` is {tensor.dtype}. Store it as a real tensor (`torch.view_as_real`).")
-            if addresses[tensor.data_ptr()] > 1:
+            if (unit := unit_of(tensor)) is None and addresses[tensor.data_ptr()] > 1:
                 raise UnsupportedError(
                     f"`{name}` shares its memory with another parameter, and sharding would untie them. "
                     "Tie weights by assigning the same Parameter object to both modules."
                 )
-            param = BucketParam(name, tensor, chunk=chunk, position=self.positions[name], late=name in self._late)
-            params.append(param)
+            position, late = self.positions[name], name in self._late
+            params.append(BucketParam(name, tensor, chunk=chunk, position=position, late=late, unit=unit))
         slices = self._mesh.shard_count > 1 and self._config.sharding_layout != "parameter"
         whole = {key for each in self._optimizers if not (slices and is_elementwise(each)) for key in listed(each)}
         for flat in (False, True):

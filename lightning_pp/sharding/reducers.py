@@ -22,8 +22,6 @@ from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.sharding.comm_stream import CommStream
 from lightning_pp.utils.torch_compat import foreach_zero
 
-_BUCKETS_IN_FLIGHT = 2
-
 
 class ReducerState(enum.Enum):
     # No batch has begun since the last optimizer step.
@@ -39,12 +37,14 @@ class Reducer(ABC):
 
     Attributes:
         scatters: Whole buckets are freed once they are reduced, as in ZeRO-2.
+        in_flight: How many of those may be under way at a time.
         used: Parameters with a gradient since the last step: on this replica until `finish`, on any replica after it.
         filled: Parameters whose view of the bucket holds a gradient. The other views are uninitialised.
         shards: This rank's part of each bucket's sum, once a reduction has been launched.
     """
 
     scatters: bool
+    in_flight = 2
 
     def __init__(self, buckets: list[Bucket], collectives: Collectives, mesh: Mesh, *, release: bool) -> None:
         self.buckets, self.device = buckets, mesh.device
@@ -284,7 +284,7 @@ class Reducer(ABC):
 
         self._stream.submit(reduce, full)
         if throttle:
-            self._stream.wait(keep=_BUCKETS_IN_FLIGHT)
+            self._stream.wait(keep=self.in_flight)
 
 
 class Zero1Reducer(Reducer):

@@ -9,8 +9,9 @@ Gradients can also be shown between batches, and after the update until the next
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -33,8 +34,10 @@ from lightning_pp.sharding.grad_views import (
 )
 from lightning_pp.sharding.gradients import Gradients, ReducedGrads, ReplicaGrads, clamp, multiply
 from lightning_pp.sharding.param_registry import ParamRegistry
-from lightning_pp.sharding.reducers import Zero1Reducer
+from lightning_pp.sharding.reducers import Reducer, Zero1Reducer
+from lightning_pp.sharding.unsharding import Unsharder
 from lightning_pp.sharding.zero2 import Zero2Reducer
+from lightning_pp.sharding.zero3 import Zero3Reducer
 from lightning_pp.utils.profiling import Phase, phase
 
 
@@ -61,10 +64,19 @@ def untracked() -> Iterator[None]:
 class ShardedGradients:
     """Accumulates and reduces the gradients of the `registry`'s parameters, and shows them to the user's code."""
 
-    def __init__(self, registry: ParamRegistry, mesh: Mesh, config: ShardingConfig, meet: Meeting | None) -> None:
+    def __init__(
+        self,
+        registry: ParamRegistry,
+        mesh: Mesh,
+        config: ShardingConfig,
+        meet: Meeting | None,
+        unsharder: Unsharder | None,
+    ) -> None:
         self._registry, self._mesh, self._config, self._meet = registry, mesh, config, meet
         self._collectives = Collectives(mesh, config)
-        kind = Zero2Reducer if config.scatters(mesh) else Zero1Reducer
+        kind: Callable[..., Reducer] = Zero2Reducer if config.scatters(mesh) else Zero1Reducer
+        if unsharder is not None:
+            kind = partial(Zero3Reducer, unsharder=unsharder)
         self._reducer = kind(self._registry.buckets, self._collectives, mesh, release=config.release_grads)
         self._accumulator = GradAccumulator(self._reducer, release=config.release_grads)
         self._gradients = ReducedGrads(self._reducer, self._collectives, mesh)

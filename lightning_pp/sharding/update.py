@@ -18,6 +18,7 @@ from lightning_pp.sharding.gradients import ReducedGrads
 from lightning_pp.sharding.groups import Groups, hooks_muted, state_tables
 from lightning_pp.sharding.master_weights import MasterWeights
 from lightning_pp.sharding.param_shard import unshared
+from lightning_pp.tensors.sharded_weight import made_plain
 from lightning_pp.tensors.storageless import Args, Kwargs
 from lightning_pp.utils.profiling import Phase, phase
 from lightning_pp.utils.torch_compat import step_hooks
@@ -60,7 +61,7 @@ class Updater:
         # Any other optimizer may count its calls, so it gets exactly one, even with nothing to update.
         calls = [[bucket] for bucket in used] if self._elementwise else [reducer.buckets[::-1]]
         gathers: list[Work] = []
-        with hooks_muted(self._optimizer):
+        with hooks_muted(self._optimizer), self._weights.updating():
             for call in calls:
                 for bucket in call:
                     self._weights.take_edits(bucket)
@@ -78,6 +79,7 @@ class Updater:
         tensors: list[Tensor] = [param.tensor for param in params]
         with (
             groups.only(tensors, hide_empty=self._elementwise) if self._hides_others else contextlib.nullcontext(),
+            made_plain(tensors),
             self._as_masters(params) as given,
         ):
             if loss is not None and not self._elementwise:

@@ -137,8 +137,9 @@ class Session:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        """Around `configure_model`. Without a pipeline every rank needs every weight, so there is nothing to defer."""
-        if self._deferred is None and (needs_model(self._options, self._sizes[1]) or self.dims.pipeline_size > 1):
+        """Around `configure_model`. If every rank needs every weight, there is nothing to defer."""
+        may_divide = needs_model(self._options, self._sizes[1]) or self.dims.pipeline_size > 1
+        if self._deferred is None and (may_divide or (self._options.sharding_stage == 3 and self.dims.shard_count > 1)):
             self._deferred = DeferredInit()
         with self._deferred or contextlib.nullcontext():
             yield
@@ -175,9 +176,11 @@ class Session:
         """The model's own, and the copies of them that it or the callbacks hold."""
         runtime, mesh = self.partitioned.runtime, self.partitioned.mesh
         if runtime is None or runtime.session is None or runtime.has_full_weights:
-            yield
+            with self.partitioned.unsharded(device):
+                yield
             return
         with (
+            self.partitioned.unsharded(device),
             rank_zero_writes.across_gathering(self._model, mesh, runtime.full_weights(device)),
             held_copies.gathered(held_tensors(self._model, self._trainer), mesh, device),
         ):
@@ -217,6 +220,8 @@ class Session:
         """Master weights are saved through the sharded optimizer, so a save before the first step starts it early."""
         partitioned = self.partitioned
         rank_zero_writes.deliver(self._model, partitioned.mesh)
+        if partitioned.shards is not None:
+            partitioned.shards.take_edits()
         if hasattr(self, "fitting") and self._trainer is not None:
             self.engine.take_up(*self.trainer.optimizers)
         waiting = partitioned.optimizer is None and self._trainer is not None and self.trainer.optimizers
@@ -229,10 +234,15 @@ class Session:
         validation.check_same_loaders(trainer, self.mesh, per_rank=per_rank is not None)
         if per_rank is None or per_rank.rounds.syncs_buffers:
             self.engine.broadcast_buffers()
+        if not trainer.training and self.partitioned.shards is not None:
+            uneven = validation.has_uneven_batches(trainer, self.mesh.replicas_host)
+            self.engine.replicas_evaluate_alike = not any_rank([uneven], self.mesh.replicas_host)[0]
         self.partitioned.tied_weights.refresh(frozen=True)  # A hook may have changed only some copies.
         if per_rank is not None and self.hooks is not None:
             per_rank.start_loop()
-            self.hooks.start_loop(uneven=not trainer.training and validation.has_uneven_batches(trainer, self.mesh))
+            self.hooks.start_loop(
+                uneven=not trainer.training and validation.has_uneven_batches(trainer, self.mesh.pipeline_host)
+            )
         if not trainer.training and self.mesh.pipeline_size > 1:
             self._evaluating = Evaluating(trainer, self._host, per_rank, step, context, self._to_device)
             self._loop_end = lightning_compat.before_loop_ends(trainer, self._finish_evaluating)

@@ -57,7 +57,8 @@ class PipelineShardingStrategy(DDPStrategy):
         stages_per_rank: Stages on each rank, for "interleaved".
         split_points: Names of the submodules at which a new stage begins. None: balanced by cost.
         sync_recv: True receives where a value is needed, False ahead of time, behind computation.
-        sharding_stage: 0 shards nothing, 1 the optimizer state and master weights, 2 the gradients as well.
+        sharding_stage: 0 shards nothing, 1 the optimizer state and master weights, 2 the gradients as well, and 3 the
+            weights too.
         sharding_layout: "parameter" (whole tensors), "flat" (equal slices), or "auto": flat for elementwise optimizers.
         sharding_group_size: Shard inside groups of this many replicas and all-reduce across them. None: all replicas.
         all_reduce_dtype: Wire dtype of gradient reduction. None: the gradient's own.
@@ -66,7 +67,7 @@ class PipelineShardingStrategy(DDPStrategy):
         release_grads: Free all gradient storage after the optimizer step.
         offload_optimizer: Keep master weights and optimizer state, and run the update, in host memory.
         activation_checkpointing: Recompute blocks in the backward pass.
-        bucket_cap_mb: Size of a communication bucket, in MiB. None: 16.
+        bucket_cap_mb: Size of a communication bucket, in MiB. None: 16, and 4 for the blocks that stage 3 joins.
         state_dict_type: "full" saves one ordinary Lightning file, "sharded" a folder with a part from each rank.
         timeout: How long a rank waits for another, as a timedelta or in seconds.
         process_group_backend: "nccl" or "gloo". None: the device's usual one.

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_pp.distributed.collectives import all_agree, all_gather_values, any_rank
@@ -196,10 +197,10 @@ def check_not_empty(loader: Any, group: dist.ProcessGroup) -> None:
         )
 
 
-def has_uneven_batches(trainer: Trainer, mesh: Mesh) -> bool:
-    """Whether the ranks of a pipeline may have different numbers of batches in the loop that is starting."""
+def has_uneven_batches(trainer: Trainer, group: ProcessGroup) -> bool:
+    """Whether the ranks of a gloo group may have different numbers of batches in the loop that is starting."""
     counts = lightning_compat.batch_counts(trainer)
-    return not all_agree(repr(counts), mesh.pipeline_host) or lightning_compat.fetcher(trainer).length is None
+    return not all_agree(repr(counts), group) or lightning_compat.fetcher(trainer).length is None
 
 
 def check_same_loaders(trainer: Trainer, mesh: Mesh, *, per_rank: bool) -> None:

@@ -69,6 +69,31 @@ def written_by(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
     return tensors_in(written)
 
 
+@cache
+def is_pure_view(func: OpOverload) -> bool:
+    """Whether it touches no values. A composite such as `reshape`, which we see in inference mode, may copy."""
+    composite = func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    return (func.is_view or torch.Tag.inplace_view in func.tags) and not composite
+
+
+@cache
+def is_pairwise(func: OpOverload) -> bool:
+    """Whether it works on parallel lists."""
+    schema = schema_of(func)
+    return schema.name.startswith(("aten::_foreach_", "aten::_fused_")) and "List" in str(schema.arguments[0].type)
+
+
+def positions_of(args: Args, kwargs: Kwargs, positions: list[int]) -> tuple[Args, Kwargs]:
+    """The arguments of such an operator, for some positions of its lists."""
+
+    def pick(value: Any) -> Any:
+        if isinstance(value, Tensor) and value.shape == (len(args[0]),):
+            return value[positions]
+        return [value[i] for i in positions] if isinstance(value, list | tuple) and value else value
+
+    return [pick(value) for value in args], {key: pick(value) for key, value in kwargs.items()}
+
+
 def infer(func: OpOverload, args: Args, kwargs: Kwargs) -> Inferred | None:
     """None if the result's shape, or a Python value in it, depends on values. Wrong shapes raise torch's own error."""
     elementwise = _is_elementwise(func)

@@ -18,7 +18,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +27,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.tensors import history, swap
-from lightning_pp.tensors.meta_ops import EXPOSES_MEMORY, READS_VALUES, TensorMeta, infer, meta_of, written_by
+from lightning_pp.tensors.meta_ops import (
+    EXPOSES_MEMORY,
+    READS_VALUES,
+    TensorMeta,
+    infer,
+    is_pairwise,
+    meta_of,
+    positions_of,
+    written_by,
+)
 from lightning_pp.tensors.storageless import Args, Func, Kwargs, StoragelessTensor, Types
 from lightning_pp.tensors.swap import alias, overlap, unobserved
 from lightning_pp.utils.torch_compat import (
@@ -122,7 +130,7 @@ class Placeholder(StoragelessTensor):
         name = getattr(func, "__name__", "")
         if name in _FETCHES:
             args = map_leaves(args, Placeholder, lambda tensor: fetched(tensor, f"`{name}`"))
-            return _read_only(func(*args, **kwargs))
+            return read_only(func(*args, **kwargs))
         if name in _READS or func is torch.autograd.grad:
             raise _unreadable(cls.first_in(args, kwargs).label, f"`{name}`")
         with DisableTorchFunctionSubclass():
@@ -150,7 +158,7 @@ class Placeholder(StoragelessTensor):
         cls, func: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         with DisableTorchFunction():
-            if _is_pairwise(func) and not any(map(is_placeholder, (*args, *(kwargs or {}).values()))):
+            if is_pairwise(func) and not any(map(is_placeholder, (*args, *(kwargs or {}).values()))):
                 return _run_pairwise(func, args, kwargs or {})
             return _run(func, args, kwargs or {})
 
@@ -276,17 +284,11 @@ def _draw(function: Func, args: Args, kwargs: Kwargs, target: Tensor | None) -> 
             history.note(torch.ops.aten.copy_.default, (target, drawn), {}, target, [target])
 
 
-def _read_only(value: Any) -> Any:
+def read_only(value: Any) -> Any:
     """An array of fetched values is a copy, so a write into it would be lost."""
     if isinstance(value, np.ndarray):
         value.flags.writeable = False
     return value
-
-
-@cache
-def _is_pairwise(func: OpOverload) -> bool:
-    schema = schema_of(func)
-    return schema.name.startswith(("aten::_foreach_", "aten::_fused_")) and "List" in str(schema.arguments[0].type)
 
 
 def _run_pairwise(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -296,17 +298,13 @@ def _run_pairwise(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     if any(len(value) != count for value in lists):
         raise RuntimeError(f"The lists given to `{func.overloadpacket.__name__}` must have the same length.")
 
-    def at(positions: list[int]) -> tuple[Args, Kwargs]:
-        def pick(value: Any) -> Any:
-            if isinstance(value, Tensor) and value.shape == (count,):
-                return value[positions]
-            return [value[i] for i in positions] if isinstance(value, list | tuple) and value else value
-
-        return [pick(value) for value in args], {key: pick(value) for key, value in kwargs.items()}
-
-    results = {i: _run(func, *at([i])) for i in range(count) if any(is_placeholder(value[i]) for value in lists)}
+    results = {
+        i: _run(func, *positions_of(args, kwargs, [i]))
+        for i in range(count)
+        if any(is_placeholder(value[i]) for value in lists)
+    }
     real = [i for i in range(count) if i not in results]
-    real_args, real_kwargs = at(real)
+    real_args, real_kwargs = positions_of(args, kwargs, real)
     computed = iter((func(*real_args, **real_kwargs) if real else None) or ())
     return (
         [results[i][0] if i in results else next(computed) for i in range(count)] if schema_of(func).returns else None

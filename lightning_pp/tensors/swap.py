@@ -25,8 +25,8 @@ from lightning_pp.utils.torch_compat import (
 
 _T = TypeVar("_T")
 
-# The attributes in which placeholders and deferred tensors keep their state.
-_OURS = {IS_PARAMETER, "_pp_cell", "_pp_class", "_pp_label", "_pp_memory", "_pp_neighbours"}
+# The attributes in which placeholders, deferred tensors and sharded weights keep their state.
+_OURS = {IS_PARAMETER, "_pp_cast", "_pp_cell", "_pp_class", "_pp_label", "_pp_memory", "_pp_neighbours", "_pp_source"}
 
 _by_storage: dict[int, list[weakref.ref[Tensor]]] = {}
 _data_listeners: list[Callable[[Tensor, Tensor], None]] = []

@@ -42,7 +42,7 @@ class Phase(enum.Enum):
     VOTE = "the vote on whether a batch's result stands"
     REDUCE_GRADIENTS = "the gradient reduction"
     OPTIMIZER_STEP = "the optimizer step"
-    ALL_GATHER_WEIGHTS = "the exchange of updated weights"
+    ALL_GATHER_WEIGHTS = "the all-gather of weights"
     TIED_WEIGHTS = "the exchange of tied weights"
     CHECKPOINT = "saving or loading a checkpoint"
 

@@ -90,8 +90,9 @@ def _start_group(backend, path, rank, world):
 
 
 def _has_other_threads():
-    """Autograd's device threads, which Python did not start, do not count."""
-    return sum(not isinstance(thread, threading._DummyThread) for thread in threading.enumerate()) > 1
+    """Autograd's device threads, which Python did not start, do not count. Nor do those that serve shards."""
+    threads = [thread for thread in threading.enumerate() if thread.name != "lightning_pp-shards"]
+    return sum(not isinstance(thread, threading._DummyThread) for thread in threads) > 1
 
 
 def _serve(rank, world, port, backend, store, pipe):

@@ -1,0 +1,141 @@
+"""Lets a rank read sharded weights by itself, as a hook on rank 0 does. A thread on each peer sends its shard.
+
+This goes through the host, so it is slower than an all-gather. But it needs no order among the ranks.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import enum
+import itertools
+import sys
+import threading
+import weakref
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.distributed.rank_status import RankState, status_of
+from lightning_pp.errors import PeerError
+from lightning_pp.sharding.slab import Slab
+from lightning_pp.utils.profiling import Phase, phase
+
+_REQUEST, _VERDICT, _DATA = 0x5301, 0x5302, 0x5303  # Tags.
+_FOREVER = timedelta(days=3650)  # gloo closes its connections when a wait times out.
+
+
+class _Topic(enum.IntEnum):
+    SHARD = enum.auto()
+    MASTERS = enum.auto()
+    IS_BUSY = enum.auto()
+    GOODBYE = enum.auto()
+
+
+class ShardServer:
+    """One for each mesh. It runs until the process ends, and a rank that ends waits for its peers to end too."""
+
+    _servers: ClassVar[weakref.WeakKeyDictionary[Mesh, ShardServer]] = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def of(cls, mesh: Mesh) -> ShardServer:
+        if mesh not in cls._servers:
+            cls._servers[mesh] = cls(mesh)
+        return cls._servers[mesh]
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._group: Any = mesh.shard_host
+        self._device, self._timeout, self._rank = mesh.device, mesh.timeout, mesh.shard_rank
+        self._peers = [(self._rank + shift) % mesh.shard_count for shift in range(1, mesh.shard_count)]
+        self._slabs: weakref.WeakValueDictionary[int, Slab] = weakref.WeakValueDictionary()
+        self._numbers = itertools.count()
+        self._written: torch.cuda.Event | None = None
+        self._main, self._asking, self._ended = threading.get_ident(), threading.Lock(), threading.Event()
+        threading.Thread(target=self._serve, name="lightning_pp-shards", daemon=True).start()
+        atexit.register(self._linger)
+        mesh.serves_shards = True
+
+    def offer(self, slab: Slab) -> None:
+        """All ranks offer their parts of the same slabs, in the same order."""
+        slab.number = next(self._numbers)
+        self._slabs[slab.number] = slab
+
+    def note_writes(self) -> None:
+        """What the current stream has been given must end before a shard is sent."""
+        if self._device.type == "cuda":
+            self._written = torch.cuda.current_stream(self._device).record_event()
+
+    @phase(Phase.ALL_GATHER_WEIGHTS)
+    def fetch(self, slab: Slab, *, masters: bool = False) -> Tensor:
+        """All of the slab, on its device."""
+        own, bucket = slab.values(masters=masters), slab.bucket
+        full = torch.empty(bucket.size, dtype=own.dtype, device="cpu")
+        parts = {peer: full[bucket.bounds[peer] : bucket.bounds[peer + 1]].view(torch.uint8) for peer in self._peers}
+        problem = f"`{bucket.params[0].name}` is sharded, and a rank that has a part of it"
+        remedy = "Read it inside `with trainer.strategy.full_weights():`, which all ranks enter."
+        try:
+            found = self._ask(_Topic.MASTERS if masters else _Topic.SHARD, slab.number, parts)
+        except RuntimeError as error:
+            raise PeerError(f"{problem} does not answer. {remedy} ({error})") from None
+        if not all(found):
+            raise PeerError(f"{problem} has deleted the model. {remedy}")
+        full = full.to(slab.shard.device)
+        full[bucket.start : bucket.stop].copy_(own)
+        return full
+
+    def is_any_peer_busy(self) -> bool:
+        return any(self._ask(_Topic.IS_BUSY, 0, {peer: torch.empty(0, device="cpu") for peer in self._peers}))
+
+    def _ask(self, topic: _Topic, number: int, parts: dict[int, Tensor]) -> list[bool]:
+        verdicts = torch.zeros(len(parts), 1, dtype=torch.uint8, device="cpu")
+        with self._asking:
+            works = []
+            for verdict, (peer, part) in zip(verdicts, parts.items(), strict=True):
+                works += [self._request(peer, topic, number, len(part)), self._group.recv([verdict], peer, _VERDICT)]
+                works += [self._group.recv([part], peer, _DATA)] if len(part) else []
+            for work in works:
+                work.wait()
+        return list(map(bool, verdicts.flatten().tolist()))
+
+    def _request(self, peer: int, topic: _Topic, number: int = 0, size: int = 0) -> Any:
+        return self._group.send([torch.tensor([self._rank, topic, number, size], device="cpu")], peer, _REQUEST)
+
+    def _serve(self) -> None:
+        staying = set(self._peers)
+        with contextlib.suppress(RuntimeError):  # The connections have closed, which those who ask find out too.
+            while staying:
+                request = torch.empty(4, dtype=torch.int64, device="cpu")
+                self._group.recv_anysource([request], _REQUEST).wait(_FOREVER)
+                peer, topic, number, size = request.tolist()
+                if topic == _Topic.GOODBYE:
+                    staying.remove(peer)
+                else:
+                    self._answer(peer, _Topic(topic), number, size)
+        self._ended.set()
+
+    def _answer(self, peer: int, topic: _Topic, number: int, size: int) -> None:
+        data = None
+        if topic is _Topic.IS_BUSY:
+            verdict = status_of(self._main).state is RankState.BUSY
+        elif verdict := (slab := self._slabs.get(number)) is not None:
+            assert slab is not None
+            if self._written is not None:
+                self._written.synchronize()
+            data = slab.values(masters=topic is _Topic.MASTERS).cpu().view(torch.uint8)
+        works = [self._group.send([torch.tensor([verdict], dtype=torch.uint8, device="cpu")], peer, _VERDICT)]
+        if size:
+            data = torch.empty(size, dtype=torch.uint8, device="cpu") if data is None else data
+            works.append(self._group.send([data], peer, _DATA))
+        for work in works:
+            work.wait()
+
+    def _linger(self) -> None:
+        """At the end of the script, rank 0 may still be saving the model."""
+        with contextlib.suppress(RuntimeError):
+            if not self._ended.is_set() and not hasattr(sys, "last_value"):
+                for work in [self._request(peer, _Topic.GOODBYE) for peer in self._peers]:
+                    work.wait()
+                self._ended.wait(self._timeout.total_seconds())

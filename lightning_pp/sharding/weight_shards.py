@@ -1,0 +1,359 @@
+"""ZeRO-3's weights: where each lies in a slab, and how it gets there and out again.
+
+A weight starts in a slab of its own, where it can be converted or moved to another pipeline rank. `pack` joins those of
+a unit, and `adopt` lays the trained ones out as the optimizer's buckets are, so that it updates the shards in place.
+
+Unless it says otherwise, a method is collective over the sharding group. No shard changes before all ranks have come to
+the change, and no rank goes on before all have made it. So a rank that reads by itself gets no mix of old and new.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from lightning_pp.distributed.collectives import all_gather_values
+from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.errors import UnsupportedError
+from lightning_pp.partition import transfer
+from lightning_pp.sharding.buckets import Bucket, BucketParam, plan
+from lightning_pp.sharding.collectives import Collectives
+from lightning_pp.sharding.config import ShardingConfig
+from lightning_pp.sharding.shard_server import ShardServer
+from lightning_pp.sharding.slab import Slab, precise
+from lightning_pp.sharding.unsharding import Unsharder
+from lightning_pp.tensors.fingerprint import fingerprint
+from lightning_pp.tensors.placeholder import fill
+from lightning_pp.tensors.sharded_weight import Source, shard, source_of
+from lightning_pp.tensors.swap import unobserved
+from lightning_pp.utils.dtypes import HALF
+
+_SAME_WRITES = (
+    "With `sharding_stage=3` the replicas have one copy of the weights between them, so all must make the same change, "
+    "with the same values. Or make it on rank 0 inside `with trainer.strategy.full_weights():`, which all ranks enter."
+)
+
+
+class Slot(Source):
+    """A weight's place in a slab."""
+
+    __slots__ = ("_shards", "param", "slab")
+    slab: Slab
+    param: BucketParam
+
+    def __init__(self, name: str, tensor: Tensor, like: Tensor, shards: WeightShards) -> None:
+        super().__init__(name, tensor, like)
+        self._shards = shards
+
+    def gather(self) -> Tensor:
+        return self._shards.read(self)
+
+    def store(self, whole: Tensor) -> None:
+        self._shards.store(self, whole)
+
+    def assign(self, value: Tensor) -> None:
+        self._shards.assign(self, value)
+
+    def untrained_part(self) -> tuple[int, int, Tensor] | None:
+        slab, param = self.slab, self.param
+        if slab.is_trained or param.start == param.stop:
+            return None
+        values = param.within_shard(slab.shard)
+        return (
+            param.start,
+            param.stop,
+            values if slab.masters is None else precise(values, param.within_shard(slab.masters)),
+        )
+
+
+class WeightShards:
+    """For one model, on one rank. `is_anyone_busy` gives None between runs, when there is nobody to ask."""
+
+    def __init__(self, mesh: Mesh, config: ShardingConfig, is_anyone_busy: Callable[[], bool | None]) -> None:
+        self._keeps_masters = False
+        self._mesh, self._config, self._server = mesh, config, ShardServer.of(mesh)
+        self._slots: dict[int, Slot] = {}  # By the weight's `id`.
+        self._units: dict[int, list[Slab]] = {}
+        self._lent: dict[Slot, int] = {}  # The fingerprint of each weight that is whole for the time being.
+        self._aliases: list[tuple[Slot, Source]] = []
+        self._is_updating = False
+
+        def is_busy() -> bool:
+            return self._server.is_any_peer_busy() if (known := is_anyone_busy()) is None else known
+
+        self.unsharder = Unsharder(self._units, mesh, Collectives(mesh, config), config.unit_bytes / 2, is_busy)
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._slots
+
+    @property
+    def is_lent(self) -> bool:
+        return bool(self._lent)
+
+    def unit_of(self, tensor: Tensor) -> int | None:
+        """Not collective."""
+        return slot.slab.unit if (slot := self._slots.get(id(tensor))) else None
+
+    def has_masters(self, tensor: Tensor) -> bool:
+        """Not collective."""
+        return id(tensor) in self._slots and self._slots[id(tensor)].slab.masters is not None
+
+    # Single weights.
+
+    @unobserved()
+    def take(self, name: str, tensor: Tensor, unit: int, masters: Tensor | None = None) -> None:
+        """Keep only this rank's part of a weight that is the same on all replicas."""
+        with self._changing(f"the sharding of `{name}`"):
+            self._lay_alone(name, tensor, unit, tensor.detach(), masters)
+
+    @unobserved()
+    def release(self, tensor: Tensor) -> Tensor | None:
+        """Make a weight whole and plain again. Returns its masters, if it has any."""
+        slot = self._slots[id(tensor)]
+        whole, masters = slot.read().clone(), self.masters_of(tensor)
+        with self._changing(f"the gathering of `{slot.name}`"):
+            self._vacate(slot, whole)
+        fill(tensor, whole)
+        return masters
+
+    @unobserved()
+    def masters_of(self, tensor: Tensor) -> Tensor | None:
+        """Not collective."""
+        if not self.has_masters(tensor):
+            return None
+        slot = self._slots[id(tensor)]
+        return slot.param.within(self._server.fetch(slot.slab, masters=True)).clone()
+
+    def read(self, slot: Slot) -> Tensor:
+        """Not collective."""
+        if self._is_updating:
+            raise UnsupportedError(
+                f"The optimizer reads `{slot.name}` while it updates other weights, but with `sharding_stage=3` that "
+                "one is not on this rank. Read it in a hook, or use `sharding_stage=2`."
+            )
+        return slot.param.within(self.unsharder.read(slot.slab))
+
+    @unobserved()
+    def store(self, slot: Slot, whole: Tensor) -> None:
+        param, slab = slot.param, slot.slab
+        with self._changing(f"a write to `{slot.name}`", whole):
+            held = self.unsharder.held(slab)
+            _keep_part(param, slab.shard, whole)
+            if held is not None:
+                param.within(held).copy_(whole)
+        slot.writes += 1
+
+    @unobserved()
+    def assign(self, slot: Slot, value: Tensor) -> None:
+        tensor, other, old = slot.tensor, source_of(value), slot.read().clone()
+        assert tensor is not None
+        value, slab = value.clone() if type(value) is not Tensor else value.detach(), slot.slab
+        in_place = (value.shape, value.dtype, value.device) == (old.shape, old.dtype, old.device)
+        masters = None
+        if value.dtype in HALF and value.shape == old.shape and not in_place:
+            rounds = self._keeps_masters and tensor.requires_grad and old.dtype == torch.float32
+            masters = old if rounds else self.masters_of(tensor)
+        if in_place and torch.empty_like(value, device="meta").stride() == old.stride():
+            self.store(slot, value)
+            new = self._slots[id(tensor)] = Slot(slot.name, tensor, old, self)
+            new.slab, new.param, slot.whole, slot.tensor = slab, slot.param, old, None
+            shard(tensor, new, value.device)
+        else:
+            with self._changing(f"a write to `{slot.name}`", value):
+                self._vacate(slot, old)
+                new = self._lay_alone(slot.name, tensor, slab.unit, value, masters)
+        new.writes = slot.writes + 1
+        if other is not None:
+            self._aliases.append((new, other))
+
+    def _lay_alone(self, name: str, tensor: Tensor, unit: int, value: Tensor, masters: Tensor | None) -> Slot:
+        slot = self._slots[id(tensor)] = Slot(name, tensor, value, self)
+        shard(tensor, slot, value.device)
+        (bucket,) = self._plan([slot], unit)
+        slab = self._new_slab(bucket, value.device, with_masters=masters is not None)
+        slot.slab, slot.param = slab, bucket.params[0]
+        _keep_part(slot.param, slab.shard, value)
+        if masters is not None and slab.masters is not None:
+            _keep_part(slot.param, slab.masters, masters)
+        return slot
+
+    def _vacate(self, slot: Slot, whole: Tensor) -> None:
+        """Its views keep the values that it has now."""
+        slab = slot.slab
+        del self._slots[id(slot.tensor)], slot.slab, slot.param
+        slot.whole, slot.tensor, slab.is_packed = whole, None, False
+        self._lent.pop(slot, None)
+        self.unsharder.drop()
+        if not self._slots_in(slab):
+            self._units[slab.unit].remove(slab)
+
+    @contextlib.contextmanager
+    def _changing(self, what: str, values: Tensor | None = None) -> Iterator[None]:
+        detail = "" if values is None else f" (checksum {fingerprint(values) % 2**32:08x})"
+        self.unsharder.meet(what + detail, _SAME_WRITES)
+        yield
+        self._server.note_writes()
+        self.unsharder.meet(what, _SAME_WRITES)
+
+    # Whole units.
+
+    @contextlib.contextmanager
+    def converting(self, keep_masters: bool) -> Iterator[None]:
+        """With `keep_masters`, trainable weights that are converted from fp32 to half keep their values as masters."""
+        self._keeps_masters = keep_masters
+        try:
+            yield
+        finally:
+            self._keeps_masters = False
+        self.pack()
+
+    def pack(self) -> None:
+        """Join the weights of each unit that the optimizer does not have."""
+        for unit, slabs in list(self._units.items()):
+            if not all(slab.is_packed or slab.is_trained for slab in slabs):
+                self._lay_out(unit, [])
+
+    def adopt(self, buckets: list[Bucket]) -> Iterator[Slab]:
+        """Lay the buckets' weights out as they say, one unit after another."""
+        by_unit: dict[int | None, list[Bucket]] = {}
+        for bucket in buckets:
+            by_unit.setdefault(bucket.unit, []).append(bucket)
+        for unit, alike in by_unit.items():
+            assert unit is not None
+            yield from self._lay_out(unit, alike)
+
+    @unobserved()
+    def _lay_out(self, unit: int, trained: list[Bucket]) -> list[Slab]:
+        """Returns the slabs of the `trained` buckets."""
+        taken, slabs = {id(param.tensor) for bucket in trained for param in bucket.params}, self._units[unit]
+        rest = [slot for slab in slabs if not slab.is_trained for slot in self._slots_in(slab)]
+        buckets = [*trained, *self._plan([slot for slot in rest if id(slot.tensor) not in taken], unit)]
+        made = []
+        self.unsharder.drop()
+        with self._changing("the packing of weights"):
+            old = dict.fromkeys(self._slots[id(p.tensor)].slab for bucket in buckets for p in bucket.params)
+            weights = {slab: self._gathered(slab, masters=False) for slab in old}
+            masters = {slab: self._gathered(slab, masters=True) for slab in old if slab.masters is not None}
+            for bucket in buckets:
+                slots = [self._slots[id(param.tensor)] for param in bucket.params]
+                slab = self._new_slab(bucket, self._mesh.device, with_masters=any(s.slab in masters for s in slots))
+                slab.is_packed, slab.is_trained = True, bucket in trained
+                for param, slot in zip(bucket.params, slots, strict=True):
+                    _keep_part(param, slab.shard, slot.param.within(weights[slot.slab]))
+                    if slab.masters is not None:
+                        _keep_part(param, slab.masters, slot.param.within(masters.get(slot.slab, weights[slot.slab])))
+                    slot.slab, slot.param = slab, param
+                made.append(slab)
+            slabs[:] = filter(self._slots_in, slabs)
+        return made[: len(trained)]
+
+    def _gathered(self, slab: Slab, *, masters: bool) -> Tensor:
+        full, works = self.unsharder.start_gather(slab, masters=masters)
+        for work in works:
+            work.wait()
+        return full
+
+    def _plan(self, slots: Iterable[Slot], unit: int) -> list[Bucket]:
+        params = [
+            BucketParam(slot.name, slot.tensor, chunk=0, position=position, late=False, unit=unit)  # type: ignore[arg-type]
+            for position, slot in enumerate(slots)
+        ]
+        count = self._mesh.shard_count
+        loads = [(rank - unit) % count for rank in range(count)]  # Whole tensors go to each rank in turn.
+        return plan(params, loads, flat=True, mesh=self._mesh, config=self._config)
+
+    def _new_slab(self, bucket: Bucket, device: torch.device, *, with_masters: bool) -> Slab:
+        size = bucket.stop - bucket.start
+        masters = torch.zeros(size, dtype=torch.float32, device="cpu") if with_masters else None
+        slab = Slab(bucket, torch.zeros(size, dtype=bucket.dtype, device=device), masters)
+        self._server.offer(slab)
+        self._units.setdefault(slab.unit, []).append(slab)
+        return slab
+
+    def _slots_in(self, slab: Slab) -> list[Slot]:
+        slots = (self._slots.get(id(param.tensor)) for param in slab.bucket.params)
+        return [slot for slot in slots if slot is not None and slot.slab is slab]
+
+    # For the optimizer and checkpoints.
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Inside, the optimizer may write to the shards."""
+        for slot, other in self._aliases:
+            if slot.tensor is not None and other.tensor is not None:
+                raise UnsupportedError(
+                    f"`{other.name}` was assigned to `.data` of `{slot.name}`, but sharded weights cannot share their "
+                    "memory. Assign a `.clone()` of it, or tie the two by assigning the Parameter itself before `fit`."
+                )
+        self._aliases.clear()
+        self.unsharder.drop()
+        torch.clear_autocast_cache()  # It has references to the weights.
+        with self._changing("the optimizer step"):
+            self._is_updating = True
+            try:
+                yield
+            finally:
+                self._is_updating = False
+
+    def forget_masters(self) -> None:
+        """Not collective."""
+        for slab in (slab for slabs in self._units.values() for slab in slabs):
+            slab.masters = None
+
+    # `full_weights`.
+
+    @contextlib.contextmanager
+    def lent(self, device: torch.device) -> Iterator[None]:
+        """Inside, the weights are whole and plain, on `device`."""
+        homes = {slot: slot.slab.shard.device for slot in self._slots.values()}
+        try:
+            with unobserved(), self._changing("`full_weights`"):
+                self.unsharder.drop()
+                for slab in [slab for slabs in self._units.values() for slab in slabs]:
+                    full = self._gathered(slab, masters=False)
+                    for slot in self._slots_in(slab):
+                        assert slot.tensor is not None
+                        slot.whole = slot.param.within(full).to(device, copy=True)
+                        fill(slot.tensor, slot.whole)
+                        self._lent[slot] = fingerprint(slot.whole)
+            yield
+            self.take_edits()
+        finally:
+            converted = {slot: slot.tensor.detach() for slot in self._lent if slot.tensor is not None}
+            self._lent = {}
+            for slot in converted:
+                assert slot.tensor is not None
+                slot.whole = None
+                shard(slot.tensor, slot, homes.get(slot, device))
+            converted = {slot: value for slot, value in converted.items() if not _fits(value, slot)}
+        for slot, value in converted.items():
+            self.assign(slot, value.to(homes[slot]))
+
+    @unobserved()
+    def take_edits(self) -> None:
+        """Put what the first replica has done to the lent weights into the shards. Collective over the replicas."""
+        if not self._lent:
+            return
+        now = {slot: fingerprint(slot.tensor) for slot in self._lent if slot.tensor is not None}
+        replicas = all_gather_values(list(now.values()), self._mesh.replicas_host)
+        for slot, (first, *others) in zip(now, zip(*replicas, strict=True), strict=True):
+            assert slot.tensor is not None
+            if first == self._lent[slot] and set(others) != {first}:
+                raise UnsupportedError(f"Some replicas changed `{slot.name}`, and the first did not. {_SAME_WRITES}")
+            if first != self._lent[slot] and _fits(slot.tensor, slot):
+                if set(others) != {first}:
+                    transfer.broadcast([slot.tensor], self._mesh)
+                self.store(slot, slot.tensor.detach())
+                self._lent[slot] = first
+
+
+def _fits(value: Tensor, slot: Slot) -> bool:
+    return value.shape == slot.like.shape and value.dtype == slot.like.dtype
+
+
+def _keep_part(param: BucketParam, shard: Tensor, whole: Tensor) -> None:
+    if param.start < param.stop:
+        param.within_shard(shard).copy_(param.part_of(whole))

@@ -1,0 +1,65 @@
+"""ZeRO-3's gradients. They are sharded as under ZeRO-2, and their reduce-scatters go with the votes in `unsharding`.
+
+A bucket opens with its first gradient, and is due once this rank has turned from its unit to another. One that gets
+more gradient afterwards is reduced again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from lightning_pp.distributed.mesh import Mesh
+from lightning_pp.sharding.buckets import Bucket, BucketParam
+from lightning_pp.sharding.collectives import Collectives
+from lightning_pp.sharding.reducers import ReducerState
+from lightning_pp.sharding.unsharding import Unsharder
+from lightning_pp.sharding.zero2 import Zero2Reducer
+
+_OPEN_UNITS = 2  # A pass that has gradients of more, and has not read their weights, calls a vote for them.
+
+
+class Zero3Reducer(Zero2Reducer):
+    in_flight = 1
+
+    def __init__(
+        self, buckets: list[Bucket], collectives: Collectives, mesh: Mesh, unsharder: Unsharder, *, release: bool
+    ) -> None:
+        super().__init__(buckets, collectives, mesh, release=release)
+        self._unsharder, unsharder.reductions = unsharder, self
+
+    def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[BucketParam]:
+        self._unsharder.begin_pass()
+        self._state = ReducerState.IN_PASS
+        return []
+
+    def arrived(self, param: BucketParam) -> None:
+        if self._state is ReducerState.IN_PASS and len({b.unit for b in self._open if not b.late}) > _OPEN_UNITS:
+            self._unsharder.reduce_due()
+
+    def end_pass(self, chunks: Sequence[int], last: bool) -> None:
+        self._unsharder.end_pass()
+        self._state = ReducerState.ACCUMULATING
+
+    def abort_batch(self) -> None:
+        if self._state is ReducerState.IN_PASS:
+            self._unsharder.abort_pass()
+        super().abort_batch()
+
+    def close(self) -> None:
+        super().close()
+        self._unsharder.reductions = None
+
+    def is_open(self, bucket: Bucket) -> bool:
+        return True
+
+    def due(self, in_use: Collection[int]) -> list[int]:
+        if self._state is not ReducerState.IN_PASS:
+            return []
+        return [self.buckets.index(bucket) for bucket in self._open if not bucket.late and bucket.unit not in in_use]
+
+    def launch(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._launch(self.buckets[number])
+
+    def _leftovers(self) -> list[bool]:
+        return [bucket in self._open for bucket in self.buckets]
