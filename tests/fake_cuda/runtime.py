@@ -115,6 +115,7 @@ def install(library: ctypes.CDLL) -> None:
     library.fake_cuda_allocated_bytes.restype = library.fake_cuda_peak_bytes.restype = ctypes.c_int64
     library.fake_cuda_teach_gloo()
     library.fake_cuda_observe_syncs(_on_sync)
+    # The compiler needs different functions under different names.
     replacements = {
         "_initialized": True,
         "_lazy_init": _nothing,
@@ -123,7 +124,7 @@ def install(library: ctypes.CDLL) -> None:
         "current_device": lambda: _index(),
         "set_device": lambda device: _exchange_device(_index(device)),
         "_exchange_device": _exchange_device,
-        "_maybe_exchange_device": _exchange_device,
+        "_maybe_exchange_device": lambda index: _exchange_device(index),
         "get_device_properties": _properties,
         "is_bf16_supported": lambda including_emulation=True: True,
         "default_generators": tuple(torch.ops.fake_cuda.default_generator(index) for index in range(_DEVICES)),
@@ -145,5 +146,5 @@ def install(library: ctypes.CDLL) -> None:
     for module in (torch.cuda, torch.cuda.random, torch.cuda.graphs, torch.cuda.memory):
         vars(module).update({name: value for name, value in replacements.items() if name in vars(module)})
     torch.cuda.nccl.version = lambda: (0, 0, 0)
-    torch.accelerator.synchronize = _synchronize
+    torch.accelerator.synchronize = lambda device=None: _synchronize(device)
     _install_storages()

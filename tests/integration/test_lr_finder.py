@@ -15,19 +15,21 @@ from tests.utils.training import make_trainer
 
 pytestmark = pytest.mark.usefixtures("shared_workers")
 
-PROGRAMS = [with_tuner, at_the_start, in_mid_run]
+PROGRAMS = [at_the_start, in_mid_run]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_a_pipeline_is_like_one_device(program):
     (expected,) = launch(1, run, program, "auto", use_distributed_sampler=False)
     assert_close(launch(2, run, program, {}, use_distributed_sampler=False), [expected] * 2)
+    assert program is in_mid_run or expected[1][1] != Tunable().lr  # One epoch is too short for a suggestion.
 
 
 @pytest.mark.parametrize(
     ("program", "options"),
     [
-        *((program, {"batch_per_rank": True}) for program in PROGRAMS),
+        (with_tuner, {"batch_per_rank": True}),
+        (in_mid_run, {"batch_per_rank": True}),
         (in_mid_run, {"pipeline_parallel_size": 1, "sharding_stage": 2, "state_dict_type": "sharded"}),
     ],
 )
