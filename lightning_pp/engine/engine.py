@@ -92,6 +92,7 @@ class Engine:
 
     Attributes:
         plan: None until a training step has been profiled.
+        generation: Counts the times that what was known of the steps has been forgotten.
         overflow: Once the gradients are reduced, whether any was not finite.
         replicas_evaluate_alike: They have as many batches, so they can gather sharded weights together.
     """
@@ -99,6 +100,7 @@ class Engine:
     def __init__(self, model: PartitionedModel, runtime: RankRuntime) -> None:
         self.model, self.runtime, self.mesh = model, runtime, model.mesh
         self.plan: Plan | None = None
+        self.generation = 0
         self.phase, self.overflow = GradientPhase.EMPTY, False
         self._session, self._options, self._lockstep = runtime.session, model.options, model.lockstep
         self._solo, self._sharing = Solo(model.model_blocks), BatchSharing(model, runtime.transport)
@@ -117,7 +119,7 @@ class Engine:
         return batch
 
     def _forget_steps(self) -> None:
-        self.plan = None
+        self.plan, self.generation = None, self.generation + 1
         self.model.evaluation.profiles.clear()
 
     def recall_evaluation(self) -> None:
@@ -143,7 +145,7 @@ class Engine:
         early = settings.last and self.phase is not GradientPhase.REDUCING and self._replicas_run_alike(most)
         model.tied_weights.begin_batch()
         try:
-            with self._own_stream(), self.runtime.batch(settings.context):
+            with self.own_stream(), self.runtime.batch(settings.context):
                 if self._session is not None and (needs_plan or model.optimizer is None):
                     sink, outputs = self._first_microbatch(microbatches[0], most, settings, early)
                 else:
@@ -185,7 +187,7 @@ class Engine:
         plan = self.plan = self.plan or Plan("1f1b", Route.through([0]), StepProfile())  # That of no pipeline.
         factors = [microbatch.factor for microbatch in microbatches]
         if plan.serial:
-            runs = (self._new_run(microbatch, plan.profile, context) for microbatch in microbatches)
+            runs = (self.new_run(microbatch, plan.profile, context) for microbatch in microbatches)
             outputs = [self._run_alone(BatchState([run], [factors[i]], sink, first + i)) for i, run in enumerate(runs)]
             self._stand_by(most - len(microbatches), sink)
             return outputs
@@ -197,14 +199,14 @@ class Engine:
         # A lane has generators of its own.
         alone, private = len(factors) == 1, self.model.dims.lanes == 1 and plan.route.separates(*plan.profile.draws)
         batch = BatchState(
-            [self._new_run(m, plan.profile, context, alone, private) for m in microbatches], factors, sink, first
+            [self.new_run(m, plan.profile, context, alone, private) for m in microbatches], factors, sink, first
         )
         self.runtime.executor.run(program, batch)
         if self._session is not None:
             self._finish_overruns(plan, batch, sink)
         return [run.output for run in batch.runs]
 
-    def _new_run(
+    def new_run(
         self, microbatch: Microbatch, profile: StepProfile, context: Context, alone: bool = True, private: bool = False
     ) -> Run:
         step, _, _, watcher = microbatch
@@ -244,6 +246,10 @@ class Engine:
             self.model.tied_weights.refresh()
         self.phase = GradientPhase.EMPTY
 
+    def leave_gradients(self) -> None:
+        """Under manual optimization, the caller has taken over those of the last batch."""
+        self.phase = GradientPhase.EMPTY
+
     def discard_gradients(self) -> None:
         if self.phase is GradientPhase.REDUCING:
             self.reduce_gradients(None)  # Ranks may have launched different buckets, whose collectives must pair up.
@@ -256,9 +262,9 @@ class Engine:
         self, microbatches: Sequence[Microbatch], kinds: Sequence[Hashable], context: Context
     ) -> list[Any]:
         """Whole batches, so the results are those of one device. Each `kind` of step is profiled once."""
-        with self._own_stream():
+        with self.own_stream():
             if self._session is None or self.runtime.has_full_weights:
-                runs = [self._new_run(microbatch, StepProfile(), context) for microbatch in microbatches]
+                runs = [self.new_run(microbatch, StepProfile(), context) for microbatch in microbatches]
                 program = [Action(ActionKind.FORWARD, 0, m) for m in range(len(runs))]
                 with self.model.forward_pass() if self.replicas_evaluate_alike else contextlib.nullcontext():
                     self.runtime.executor.run(program, BatchState(runs))
@@ -284,10 +290,10 @@ class Engine:
         if known is None or known[0] is not placement or known[1].profile is not profile:
             known = self._eval_plans[kind] = placement, Plan.make("forward only", profile, placement)
         if (plan := known[1]).serial or len(microbatches) < 2:
-            runs = (self._new_run(microbatch, profile, context) for microbatch in microbatches)
+            runs = (self.new_run(microbatch, profile, context) for microbatch in microbatches)
             return [self._run_alone(BatchState([run], first=first + index)) for index, run in enumerate(runs)]
         self.runtime.defer_weight_grads(None)
-        batch = BatchState([self._new_run(m, profile, context, alone=False) for m in microbatches], first=first)
+        batch = BatchState([self.new_run(m, profile, context, alone=False) for m in microbatches], first=first)
         prefetch, ordered = self._prefetches(plan), self.runtime.transport.direct
         program = build_forward_program(
             plan.route, placement.costs, self.mesh.pipeline_rank, len(batch.runs), prefetch, ordered
@@ -341,12 +347,15 @@ class Engine:
         """Run a micro-batch alone, with every block traced. Returns what the `group` has found, and the output."""
         assert self._session is not None
         step, tensors, factor, watcher = microbatch
-        run = self._session.new_run(step, nothing := StepProfile(), watcher=watcher, profiled_batch=tensors)
+        run = self._session.new_run(step, StepProfile(), watcher=watcher, profiled_batch=tensors)
         with torch.compiler.set_stance("force_eager"):  # Also for what the backward pass recomputes.
             output = self._run_alone(BatchState([run], [factor] if sink else [], sink))
+        return self.profile_of(run, group), output
+
+    def profile_of(self, run: MicrobatchRun, group: ProcessGroup) -> StepProfile:
         assert run.recorder.profiler is not None
-        found = all_gather_values(tuple(run.recorder.profiler.findings(nothing.requested)), group)
-        return combine(list(map(Findings._make, found)), self.mesh.pipeline_size), output
+        found = all_gather_values(tuple(run.recorder.profiler.findings(run.recorder.profile.requested)), group)
+        return combine(list(map(Findings._make, found)), self.mesh.pipeline_size)
 
     def _make_plan(self, profile: StepProfile, microbatches: int, fixed: Placement | None) -> Placement:
         model, points = self.model, self._options.split_points or ()
@@ -395,7 +404,7 @@ class Engine:
     def rehearse(self, microbatch: Microbatch, context: Context) -> tuple[Any, Callable[[float], None]]:
         """The output of a forward pass with every block traced, and its backward pass, which only fills `.grad`."""
         with self.runtime.batch(context):
-            run = self._new_run(microbatch, StepProfile(), context)
+            run = self.new_run(microbatch, StepProfile(), context)
             self.runtime.forward_on_ring(BatchState([run]))
 
         def backward(factor: float) -> None:
@@ -404,14 +413,14 @@ class Engine:
 
         return run.output, backward
 
-    def take_up(self, *optimizers: Optimizer) -> None:
+    def take_up(self, *optimizers: Optimizer, has_gradients: bool = False) -> None:
         """Follow the user's changes to the optimizers. With new parameters, the step is profiled again."""
-        if self.model.take_up(*optimizers, has_gradients=self.phase is not GradientPhase.EMPTY):
+        if self.model.take_up(*optimizers, has_gradients=has_gradients or self.phase is not GradientPhase.EMPTY):
             self._forget_steps()
 
     def watch_blocks(self, blocks: frozenset[int]) -> None:
         """Trace these blocks in training steps, for their watchers' sake. The step is profiled again."""
-        self.watched_blocks, self.plan = blocks, None
+        self.watched_blocks, self.plan, self.generation = blocks, None, self.generation + 1
 
     def current_watcher(self) -> Watcher | None:
         if self._session is None:
@@ -427,6 +436,6 @@ class Engine:
         rng.set_host_state(point.host_state)
         rng.set_torch_states(point.torch_states, self.mesh.device)
 
-    def _own_stream(self) -> contextlib.AbstractContextManager[None]:
+    def own_stream(self) -> contextlib.AbstractContextManager[None]:
         self._steps += 1
         return rng.own_torch_stream(self.mesh.position if self._session else 0, self._steps, self.mesh.device)

@@ -74,6 +74,7 @@ class PartitionedModel:
         self.saved_states: list[tuple[Optimizer, StateReader]] = []
         self.runtime: RankRuntime | None = None
         self._users_optimizers: tuple[Optimizer, ...] = ()
+        self._before_meeting: Callable[[str], object] | None = None
         self.evaluation = Evaluation()
         redistribute.check_same_model(model, mesh.world_host)
         self.model_blocks = dims.model_blocks(model, options)
@@ -292,7 +293,12 @@ class PartitionedModel:
         if self.optimizer is not None:
             self.tied_weights.return_gradients(self.optimizer.add)  # type: ignore[arg-type]
 
-    def _meet(self, what: str, *, across_replicas: bool) -> None:
+    def call_before_meeting(self, callback: Callable[[str], object] | None) -> None:
+        self._before_meeting = callback
+
+    def meet(self, what: str, *, across_replicas: bool) -> None:
+        if self._before_meeting is not None:
+            self._before_meeting(what)
         if across_replicas or self.mesh.pipeline_size > 1:
             self.distributed.checked_barrier(self.mesh, what, _ON_ALL_RANKS, whole_world=across_replicas)
 
@@ -324,7 +330,7 @@ class PartitionedModel:
                 mesh=self.mesh,
                 config=self.options,
                 model=self.module,
-                meet=self._meet,
+                meet=self.meet,
                 shards=self.shards,
             )
             self.masters = {}

@@ -26,7 +26,7 @@ from lightning_pp.replay.signature import FUNCTIONAL_COLLECTIVE, name_of
 from lightning_pp.replay.watcher import Watcher
 from lightning_pp.tensors.storageless import call_plainly, is_same_everywhere
 from lightning_pp.utils.rng import PrivateDraws
-from lightning_pp.utils.trees import map_leaves
+from lightning_pp.utils.trees import map_leaves, tensors_in
 
 # Every rank makes these calls for itself: they set the thread's state, and no tensor depends on them.
 SETTINGS = ("_set_grad_enabled", "device", "_record_function")
@@ -164,6 +164,12 @@ class ReplaySession:
         self._recorders, self._order = {}, None
 
 
+def _targets(function: Any, args: Any) -> list[Tensor]:
+    """What a call writes to, if its name ends with an underscore."""
+    name = name_of(function)
+    return tensors_in(args[:1]) if not name.endswith("__") or name.startswith(("__i", "__setitem")) else []
+
+
 class _Mode(TorchFunctionMode):
     def __init__(self, session: ReplaySession) -> None:
         super().__init__()
@@ -181,6 +187,11 @@ class _Mode(TorchFunctionMode):
         if step is None or step.paused:
             return func(*args, **kwargs)
         if types and is_same_everywhere(types):
+            if name_of(func).endswith("_") and any(map(step.activations.own, _targets(func, args))):
+                raise UnsupportedError(
+                    f"The step writes a gradient into a tensor that one pipeline rank has (`{name_of(func)}`). Take a "
+                    "`.clone()` of the gradient first, or do that in a hook."
+                )
             args, kwargs = map_leaves((args, kwargs), Tensor, self._as_number)
             return func(*args, **kwargs)
         if func in QUERIES:

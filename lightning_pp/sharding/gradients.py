@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import torch
 import torch.distributed as dist
@@ -70,6 +70,10 @@ class Gradients(ABC):
         """This rank's part of a used parameter's gradient, in at least fp32."""
         return self.stored(param).to(widened(param.bucket.grad_dtype))
 
+    def copy(self, param: BucketParam) -> Tensor | None:
+        """A copy of `value`, if this rank has a part of that gradient."""
+        return self.value(param).clone() if self.has(param) and self._holds(param) else None
+
     def edit(self, param: BucketParam | None, edit: Edit) -> None:
         self.forget_norms()
         if param is not None and self.has(param) and self._holds(param):
@@ -96,13 +100,17 @@ class Gradients(ABC):
     def norm(self, order: float) -> Tensor:
         """The norm over the whole model. Collective unless it is cached."""
         if order not in self._cached_norms:
-            norms = [norm for params in self._used() for norm in self._norms(params, order)]
-            zero = torch.zeros((), device=self.device)
-            local = torch.linalg.vector_norm(torch.stack(norms), order) if norms else zero
-            # The ranks' parameters may differ in dtype, and the collective needs one.
-            ranks = self._stack(local.double())
-            self._cached_norms[order] = torch.linalg.vector_norm(ranks, order).to(self._norm_dtype())
+            self._cached_norms[order] = self.norm_of(None, order)
         return self._cached_norms[order]
+
+    def norm_of(self, only: Container[BucketParam] | None, order: float) -> Tensor:
+        """The norm over some parameters, or all. Collective."""
+        chosen = ([param for param in params if only is None or param in only] for params in self._used())
+        norms = [norm for params in chosen if params for norm in self._norms(params, order)]
+        zero = torch.zeros((), device=self.device)
+        local = torch.linalg.vector_norm(torch.stack(norms), order) if norms else zero
+        # The ranks' parameters may differ in dtype, and the collective needs one.
+        return torch.linalg.vector_norm(self._stack(local.double()), order).to(self._norm_dtype())
 
     def table(self, params: list[BucketParam | None]) -> list[Tensor | None]:
         """For each parameter, its global norms in `ORDERS`, or None if it has no gradient. Collective."""

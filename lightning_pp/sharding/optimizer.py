@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -104,14 +105,16 @@ class ShardedOptimizer(ShardedGradients):
     def step(self, /, **kwargs: Any) -> None:
         """Update the weights with the only optimizer, and reset the gradients."""
         (optimizer,) = self.optimizers
-        self.update(optimizer, kwargs, spends=True)
+        self.update(optimizer, kwargs)
 
     @phase(Phase.OPTIMIZER_STEP)
-    def update(self, optimizer: Optimizer, kwargs: Kwargs, *, spends: bool) -> None:
+    def update(
+        self, optimizer: Optimizer, kwargs: Kwargs, has_gradient: Callable[[Tensor], bool] | None = None
+    ) -> None:
         """Update an optimizer's weights on all replicas. Its step hooks see one step of the whole model.
 
         Args:
-            spends: The gradients are reset afterwards.
+            has_gradient: From a caller that keeps track of the gradients. Otherwise they are reset afterwards.
         """
         updater, state, switches = self._members[id(optimizer)]
         if self._state is not StepState.REDUCED:
@@ -127,12 +130,12 @@ class ShardedOptimizer(ShardedGradients):
         switches.check()
         with untracked():
             self._registry.refresh({})
-            with state.for_update(self._gets_state):
+            with state.for_update(has_gradient or self._gets_state):
                 updater.update(args[1:], kwargs)
         switches.accept()
         self._gradients.forget_norms()
         mark_stepped(optimizer)
-        if spends:
+        if has_gradient is None:
             self.zero()
         if hooks := updater.post_hooks():
             with self.show_gradients(ready=False):

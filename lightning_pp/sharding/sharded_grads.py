@@ -303,6 +303,33 @@ class ShardedGradients:
         if self._state is not StepState.SPENT or self._config.release_grads:
             self._reset()
 
+    # For manual optimization, under which `standing_grads.py` decides how long gradients last.
+
+    @property
+    def gradients(self) -> ReducedGrads:
+        return self._gradients
+
+    @property
+    def registry(self) -> ParamRegistry:
+        return self._registry
+
+    @property
+    def is_reduced(self) -> bool:
+        return self._state is StepState.REDUCED
+
+    def forget(self) -> None:
+        """Drop the gradients at once."""
+        self._close_view()
+        self._state = StepState.IDLE
+        self._reset()
+
+    def leave_to_user(self, buckets: set[Bucket]) -> None:
+        """The user holds gradients in their memory, so the next ones go elsewhere."""
+        self._kept |= buckets
+
+    def note_non_finite(self, names: list[str]) -> None:
+        self._non_finite = names
+
     def _leave_batch(self) -> None:
         self._registry.clear_unbucketed_grads()
         if self._state in (StepState.PRE_BACKWARD, StepState.BACKWARD):

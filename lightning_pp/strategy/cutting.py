@@ -17,6 +17,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_pp.engine.engine import BatchSettings
+from lightning_pp.errors import UnsupportedError
 from lightning_pp.microbatch.batch import Rules, report_name
 from lightning_pp.microbatch.calls import Address
 from lightning_pp.microbatch.cutter import Cutter, UncuttableError
@@ -65,6 +66,31 @@ class _Vote(NamedTuple):
     unweighed: bool  # The rules did not cover it. Only then is a cut that the user has asked for run again.
 
 
+class Patience:
+    """How often batches may be taken back, or end up whole, before all stay whole."""
+
+    def __init__(self) -> None:
+        self.misses = self._batches = self._setbacks = 0
+
+    @property
+    def allows_setback(self) -> bool:
+        return self._setbacks < _FREE_SETBACKS + self._batches // _BATCHES_PER_SETBACK
+
+    def count_batch(self) -> None:
+        self._batches += 1
+
+    def count_setback(self) -> None:
+        self._setbacks += 1
+
+    def note_success(self) -> None:
+        self.misses = 0
+
+    def gives_up(self) -> bool:
+        """After a batch that ends up whole."""
+        self.misses += 1
+        return self.misses > _MOST_MISSES or not self.allows_setback
+
+
 class Cutting:
     """Runs training batches in micro-batches for as long as it may.
 
@@ -87,7 +113,8 @@ class Cutting:
         self._parts = BatchParts(self._model, self._cutter)
         self._snapshot: Snapshot | None = None
         self._block_settings = _settings_of_blocks(self._model.model_blocks)
-        self._batches = self._setbacks = self._misses = 0
+        self._patience = Patience()
+        self._objection: str | None = None  # A manual step's, to this batch.
         self._nudged: set[Address] = set()
         self._warned: set[object] = set()
 
@@ -99,7 +126,7 @@ class Cutting:
     @property
     def undecided(self) -> bool:
         """The last batch was whole, and the next one may be cut."""
-        return self._misses > 0 and self._phase is not CuttingPhase.WHOLE
+        return self._patience.misses > 0 and self._phase is not CuttingPhase.WHOLE
 
     @property
     def exact(self) -> bool:
@@ -109,28 +136,29 @@ class Cutting:
         """Run `work`, with each batch in up to `count` parts. Returns False, with nothing done, if it stays whole."""
         if count == 1 or self._phase is CuttingPhase.WHOLE:
             return False
-        self._batches += 1
+        self._patience.count_batch()
+        self._objection = None
         if self._phase is CuttingPhase.UNTRIED and not self._hold_trial(work[0], count):
             return False
         setback = None
         for last_chance in (False, True):
             if self._phase is not CuttingPhase.CUTTING or (self.verdict.used_logger and not self.asked_for):
                 break
+            if self._objection:  # The trial's.
+                break
             if (setback := self._train_cut(work, count, settings, last_chance)) is None:
-                self._misses, self.most_parts = 0, max(self.most_parts, *(batch.parts for batch in work))
+                self._patience.note_success()
+                self.most_parts = max(self.most_parts, *(batch.parts for batch in work))
                 return True
-            self._setbacks += not last_chance
-            if last_chance or setback.used_logger:
+            if not last_chance:
+                self._patience.count_setback()
+            if last_chance or setback.used_logger or self._objection:
                 break
             self._hold_trial(work[0], count, setback.odd_rows)
         self.verdict = self.verdict._replace(used_logger=False)
-        self._misses += 1
-        if self._phase is not CuttingPhase.WHOLE and (self._misses > _MOST_MISSES or not self._can_afford_setbacks()):
-            self._stay_whole((setback and setback.problem) or _LOGGER)
+        if self._patience.gives_up() and self._phase is not CuttingPhase.WHOLE:
+            self._stay_whole(self._objection or (setback and setback.problem) or _LOGGER)
         return False
-
-    def _can_afford_setbacks(self) -> bool:
-        return self._setbacks < _FREE_SETBACKS + self._batches // _BATCHES_PER_SETBACK
 
     def _stay_whole(self, reason: str) -> None:
         self._phase, self.whole, self._snapshot = CuttingPhase.WHOLE, reason, None
@@ -151,12 +179,18 @@ class Cutting:
         # The trial must not hold more activations than a real step, which has at least two micro-batches under way.
         size = 2 if max(each.largest_part for each in found) == 1 else 3
         order = list(dict.fromkeys([*first_rows[: size - 1], *telling_rows(batch.value, own.total)]))
-        self._adopt(self._new_trial(batch).decide(order, size, self._nudged))
-        if self._phase is CuttingPhase.CUTTING and not self.asked_for:
+        self._try(batch, order, size)
+        if self._phase is CuttingPhase.CUTTING and not self.asked_for and not self._objection:
             self._parts.learn(batch.value, self._of_this_pipeline(self._host.gather(self.verdict.cost))[0])
             if size == 2 and self._host.any_rank(self._count_rows(batch, count).largest_part > 1):
-                self._adopt(self._new_trial(batch).decide(order, 3, self._nudged))
+                self._try(batch, order, 3)
         return True
+
+    def _try(self, batch: Batch, order: list[int], rows: int) -> None:
+        verdict = self._new_trial(batch).decide(order, rows, self._nudged)
+        self._objection = next(filter(None, self._host.gather(self._host.objection())), None)
+        if not self._objection:
+            self._adopt(verdict)
 
     def _of_this_pipeline(self, gathered: list[_T]) -> list[_T]:
         mesh = self._model.mesh
@@ -188,7 +222,9 @@ class Cutting:
             if verdict.reason:
                 self._note_difference(verdict.reason, verdict.difference)
             self._engine.watch_blocks(frozenset(verdict.rules.watched if verdict.rules else ()))
-        elif verdict.sets_up and not self._misses:  # The next batch will find the set-up done, so it is tried too.
+        elif (
+            verdict.sets_up and not self._patience.misses
+        ):  # The next batch will find the set-up done, so it is tried too.
             self.verdict, self._phase = Verdict(), CuttingPhase.UNTRIED
         else:
             self._stay_whole(verdict.reason)
@@ -205,7 +241,7 @@ class Cutting:
     def _train_cut(self, work: Sequence[Batch], count: int, settings: BatchSettings, last_chance: bool) -> _Vote | None:
         """Returns the ranks' vote if the batches were taken back."""
         host, rules = self._host, self.verdict.rules or Rules(None, lenient=True)
-        traced, may_retry = rules.facts is not None, not last_chance and self._can_afford_setbacks()
+        traced, may_retry = rules.facts is not None, not last_chance and self._patience.allows_setback
         guarded = traced and self.exact and (may_retry or not self.asked_for)
         switched = self._refresh(rules, guarded) if traced else None
         snapshot = self._snapshot if traced else None
@@ -213,7 +249,12 @@ class Cutting:
         with contextlib.closing(attempt):
             attempt.run()
             switched = self._engine.runtime.note_disorder() or switched
-            problem = attempt.finish() or switched
+            if (objection := host.objection()) and not guarded:
+                raise UnsupportedError(
+                    f"This batch has to stay whole, because {objection}. That did not show in the first step, and the "
+                    "cut could not be taken back. Leave out `microbatch_weight`, and `num_microbatches` or set it to 1."
+                )
+            problem = objection or attempt.finish() or switched
             if used_logger := host.take_logger_use():
                 problem = _LOGGER
             elif attempt.cuts and guarded and rng.host_state() != attempt.before.host_state:
@@ -221,7 +262,8 @@ class Cutting:
             surprises = [path for cut in attempt.cuts for path in cut.merger.surprises] if guarded and may_retry else []
             problem = problem or (f"{report_name(surprises[0])} was not seen in the trial" if surprises else None)
             if traced and host.any_rank(problem is not None):
-                vote = self._vote(attempt, problem, used_logger, unweighed=bool(surprises or switched))
+                vote = self._vote(attempt, problem, used_logger, unweighed=bool(surprises or switched or objection))
+                self._objection = next(filter(None, host.gather(objection)), None)
                 assert vote.problem is not None
                 if guarded and (vote.unweighed or not self.asked_for):
                     attempt.take_back(vote.problem, had_backward=vote.had_backward)
@@ -230,8 +272,8 @@ class Cutting:
                 self._engine.runtime.keep_batch()
                 if self.exact:
                     self._note_difference(vote.problem, None)
-                elif vote.unweighed and self._can_afford_setbacks():
-                    self._setbacks += 1
+                elif vote.unweighed and self._patience.allows_setback:
+                    self._patience.count_setback()
                     self._hold_trial(work[0], count, vote.odd_rows)
             else:
                 self._engine.runtime.keep_batch()

@@ -65,6 +65,10 @@ class StepHost:
         with self.gradients.step():
             return self._model.module.training_step(*arguments)  # type: ignore[operator]
 
+    def objection(self) -> str | None:
+        """Why the steps that have just run could not leave their backward passes to the schedule."""
+        return None
+
     def snapshot(self, *, thorough: bool) -> Snapshot:
         trainer, package = self._trainer, self._package
         others = (

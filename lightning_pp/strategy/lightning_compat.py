@@ -8,7 +8,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from types import ModuleType
 from typing import Any
@@ -204,6 +205,38 @@ def set_device_mesh(model: Any, mesh: DeviceMesh | None) -> None:
 def before_optimizer_step(plugin: Any, model: Any, optimizer: Any) -> None:
     """`on_before_optimizer_step`, then `configure_gradient_clipping`."""
     plugin._after_closure(model, optimizer)
+
+
+def _manual_loop(trainer: Any) -> Any:
+    return trainer.fit_loop.epoch_loop.manual_optimization
+
+
+def steps_uncounted(trainer: Any) -> Patches:
+    """Lightning's wrappers of the optimizers leave `global_step` and the profiler alone. See `counting_step`."""
+    patches = Patches()
+    for wrapper, name in itertools.product(trainer.strategy._lightning_optimizers, ("before", "after")):
+        patches.set(Patch.MANUAL_OPTIMIZATION, wrapper, f"_on_{name}_step", lambda: None)
+    return patches
+
+
+@contextlib.contextmanager
+def counting_step(trainer: Any) -> Iterator[None]:
+    """What those wrappers do around an update under manual optimization."""
+    _manual_loop(trainer)._on_before_step()
+    yield
+    _manual_loop(trainer)._on_after_step()
+
+
+def step_counts(trainer: Any) -> list[dict[str, Any]]:
+    """The fields that `counting_step` changes."""
+    progress = _manual_loop(trainer).optim_step_progress
+    return [vars(progress.total), vars(progress.current)]
+
+
+def pretend_step(trainer: Any) -> None:
+    """Change only those."""
+    _manual_loop(trainer).optim_step_progress.increment_ready()
+    _manual_loop(trainer).optim_step_progress.increment_completed()
 
 
 def is_hook_call(model: Any, hook: str) -> bool:

@@ -8,14 +8,15 @@ import io
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from lightning_pp.engine.batch_sharing import DataPosition
-from lightning_pp.engine.engine import BatchSettings, Microbatch
+from lightning_pp.engine.engine import BatchSettings, Context, Microbatch
 from lightning_pp.errors import PipelineError, add_context
 from lightning_pp.microbatch.calls import Obstacle
 from lightning_pp.microbatch.side_effects import Snapshot
@@ -27,6 +28,15 @@ from lightning_pp.strategy.host import StepHost
 from lightning_pp.strategy.logs import LogCall
 from lightning_pp.utils import rng
 from lightning_pp.utils.patching import Patch, Patches
+
+
+class Steps(NamedTuple):
+    """A round of training, with the index of this rank's own step and its batch."""
+
+    round: Round
+    microbatches: list[Microbatch]
+    own: int
+    batch: Batch
 
 
 class PerRank:
@@ -62,24 +72,32 @@ class PerRank:
         return current
 
     def train(self, arguments: tuple[Any, ...], settings: BatchSettings) -> Batch:
-        host, engine = self._host, self._engine
+        steps = self.prepare(arguments)
+        with steps.round.running():
+            outputs = self._engine.train_batch(steps.microbatches, settings)
+        return self.keep(steps, outputs, settings.context, updates=settings.last)
+
+    def prepare(self, arguments: tuple[Any, ...]) -> Steps:
+        host = self._host
         if self.rounds.syncs_buffers:
-            engine.broadcast_buffers()
+            self._engine.broadcast_buffers()
         current = self.begin("training", [arguments])
         jobs, logs = current.jobs(), defaultdict[int, list[LogCall]](list)
         steps = [partial(host.logs.into, logs[job.rank], host.users_step, *job.arguments) for job in jobs]
         microbatches = [Microbatch(step, job.tensors, 1.0, job.watcher) for step, job in zip(steps, jobs, strict=True)]
-        with current.running():
-            outputs = engine.train_batch(microbatches, settings)
-        for _, call in host.logs.from_backward:
+        own = [job.rank for job in jobs].index(self._mesh.pipeline_rank)
+        return Steps(current, microbatches, own, Batch(arguments[0], arguments[1:], logs=logs[jobs[own].rank]))
+
+    def keep(self, steps: Steps, outputs: list[Any], context: Context, *, updates: bool) -> Batch:
+        """`updates` is as in `Rounds.keep`."""
+        for _, call in self._host.logs.from_backward:
             refuse(
                 f"`{call.name}` is logged in the backward pass, of which each rank runs only its own stages",
                 "Log it in `on_before_optimizer_step`",
             )
-        engine.runtime.keep_batch()
-        self.rounds.keep(current, settings.context, updates=settings.last)
-        own = [job.rank for job in jobs].index(self._mesh.pipeline_rank)
-        return Batch(arguments[0], arguments[1:], output=outputs[own], logs=logs[self._mesh.pipeline_rank])
+        self._engine.runtime.keep_batch()
+        self.rounds.keep(steps.round, context, updates=updates)
+        return replace(steps.batch, output=outputs[steps.own])
 
     def _call(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A module's call from a hook. Each rank has arguments of its own, and DDP would not broadcast the buffers."""

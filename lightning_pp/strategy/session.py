@@ -35,13 +35,15 @@ from lightning_pp.sharding.refusals import check_parameters
 from lightning_pp.strategy import lightning_compat, validation
 from lightning_pp.strategy.compiling import compile_blocks_instead
 from lightning_pp.strategy.evaluating import Evaluating
-from lightning_pp.strategy.fitting import Fitting
+from lightning_pp.strategy.fitting import AutomaticFitting, Fitting
 from lightning_pp.strategy.hooks import Hooks, held_tensors
 from lightning_pp.strategy.host import StepHost
 from lightning_pp.strategy.logs import LogCollector
+from lightning_pp.strategy.loss_scaling import LossScaling
 from lightning_pp.strategy.lr_search import LrSearch
+from lightning_pp.strategy.manual.fitting import ManualFitting
+from lightning_pp.strategy.manual.host import ManualHost
 from lightning_pp.strategy.per_rank import PerRank
-from lightning_pp.strategy.precision import PrecisionSteps
 from lightning_pp.strategy.prediction_writers import write_rows_once
 from lightning_pp.strategy.replica_collectives import sync_metrics_over
 from lightning_pp.tensors.placeholder import fetched
@@ -85,6 +87,10 @@ class Session:
     @property
     def trainer(self) -> Trainer:
         return self._model.trainer
+
+    @property
+    def is_manual(self) -> bool:
+        return self.trainer.state.fn == "fit" and not self._model.automatic_optimization
 
     @property
     def interrupted(self) -> bool:
@@ -150,7 +156,8 @@ class Session:
         compile_blocks_instead(self.partitioned)
         self.engine = Engine(self.partitioned, self.partitioned.settle(convert, keep_masters=trainer.state.fn == "fit"))
         self._logs = LogCollector(self.engine)
-        self._host, self._to_device = StepHost(trainer, self.engine, self._logs), to_device
+        host = ManualHost if self.is_manual else StepHost
+        self._host, self._to_device = host(trainer, self.engine, self._logs), to_device
         has_pipeline, per_rank = self.mesh.pipeline_size > 1, self.dims.lanes > 1
         replicas = self.mesh.replicas if has_pipeline and not per_rank else None
         self._undo.enter_context(sync_metrics_over(self._model, self.mesh, replicas))
@@ -197,8 +204,10 @@ class Session:
             partitioned.stop_optimizer(widen=False)
         elif partitioned.optimizer is not None:
             partitioned.optimizer.zero()
-        self._undo.callback((precision := PrecisionSteps(self.engine, trainer, scale)).close)
-        self.fitting = Fitting(trainer, self._host, self._per_rank, precision, self._to_device)
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._scaling = None if scale is None else LossScaling(partitioned, scale, scaler)
+        self._begin_fitting()
+        self._undo.callback(lambda: self.fitting.close())
         self._undo.enter_context(lightning_compat.finetuning_by_identity(self._model))
         self._undo.enter_context(self.lr_search.following(trainer, self.hooks))
 
@@ -207,7 +216,15 @@ class Session:
         if self.lr_search.is_following:
             self.engine.discard_gradients()
             self.partitioned.convert(convert, keep_masters=True)
-            self.fitting = Fitting(self.trainer, self._host, self._per_rank, self.fitting.precision, self._to_device)
+            self.fitting.close()
+            self._begin_fitting()
+
+    def _begin_fitting(self) -> None:
+        trainer, scaling = self.trainer, self._scaling
+        if isinstance(self._host, ManualHost):
+            self.fitting = ManualFitting(trainer, self._host, self._per_rank, scaling)
+        else:
+            self.fitting = AutomaticFitting(trainer, self._host, self._per_rank, scaling, self._to_device)
 
     def reconnect(self) -> bool:
         """Before any run: use the connections of the run that has divided the model. Returns whether there are any."""
@@ -232,7 +249,8 @@ class Session:
     def start_loop(self, step: str, context: Context) -> None:
         trainer, per_rank = self.trainer, self._per_rank
         validation.check_same_loaders(trainer, self.mesh, per_rank=per_rank is not None)
-        if per_rank is None or per_rank.rounds.syncs_buffers:
+        # After its first manual step, DDP broadcasts no buffers.
+        if per_rank.rounds.syncs_buffers if per_rank else not (self.is_manual and trainer.validating):
             self.engine.broadcast_buffers()
         if not trainer.training and self.partitioned.shards is not None:
             uneven = validation.has_uneven_batches(trainer, self.mesh.replicas_host)

@@ -31,6 +31,7 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.sharding.loss_scaler import LossScaler
 from lightning_pp.strategy import lightning_compat, spawning, summary, validation
 from lightning_pp.strategy.folder_loading import load_file_or_folder
+from lightning_pp.strategy.manual.fitting import ManualFitting
 from lightning_pp.strategy.replica_collectives import all_gather
 from lightning_pp.strategy.session import Session
 
@@ -151,6 +152,8 @@ class PipelineShardingStrategy(DDPStrategy):
 
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:
         """The whole model's gradient norm, unscaled. For `on_before_optimizer_step`."""
+        if isinstance(fitting := getattr(self._state, "fitting", None), ManualFitting):
+            return fitting.grad_norm(float(norm_type))
         if (optimizer := self._state.partitioned.optimizer) is None:
             raise PipelineError("There are no gradients yet. Read their norm in `on_before_optimizer_step`.")
         return optimizer.grad_norm(norm_type)
@@ -340,15 +343,17 @@ class PipelineShardingStrategy(DDPStrategy):
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        step = self._state.trainer.global_step
         output = self._state.fitting.training_step(args)
+        if self._state.is_manual:
+            self._save_timeline(step)
         if self._state.hooks is not None:
             self._state.hooks.after_training_step()
         return output
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        last = not lightning_compat.accumulating(self._state.trainer)
-        return self._state.fitting.precision.after_backward(closure_loss, last=last)
+        return self._state.fitting.backward(closure_loss, *args, **kwargs)
 
     @override
     def optimizer_step(
@@ -356,11 +361,14 @@ class PipelineShardingStrategy(DDPStrategy):
     ) -> Any:
         state = self._state
         with state.hooks.updating() if state.hooks else contextlib.nullcontext():
-            result = state.fitting.precision.step(optimizer, closure, **kwargs)
-        if state.partitioned.timeline.is_recording:
-            step = state.trainer.global_step
-            state.fitting.save_timeline(self._timelines.pop(step if step in self._timelines else None))
+            result = state.fitting.optimizer_step(optimizer, closure, **kwargs)
+        if not state.is_manual:
+            self._save_timeline(state.trainer.global_step)
         return result
+
+    def _save_timeline(self, step: int) -> None:
+        if self._state.partitioned.timeline.is_recording:
+            self._state.fitting.save_timeline(self._timelines.pop(step if step in self._timelines else None))
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:

@@ -65,11 +65,6 @@ def check_trainer(trainer: Trainer, world_size: int) -> None:
             )
     if trainer.state.fn != "fit":
         return
-    if not model.automatic_optimization:
-        raise UnsupportedError(
-            "Manual optimization runs the backward pass inside the step, where a pipeline cannot schedule it. Use "
-            'automatic optimization with one optimizer (parameter groups work), or `strategy="ddp"`.'
-        )
     if lightning_compat.overrides(model, "backward"):
         raise UnsupportedError(
             "The LightningModule overrides `backward`, but the strategy runs the backward passes itself and would "

@@ -33,6 +33,7 @@ class Patch(enum.Enum):
     METRIC_SYNC = enum.auto()
     GRADIENT_CLIPPING = enum.auto()
     GRADIENT_READS = enum.auto()
+    MANUAL_OPTIMIZATION = enum.auto()
     PRE_BACKWARD = enum.auto()
     FINETUNING = enum.auto()
     LOADER_STATES = enum.auto()

@@ -212,6 +212,10 @@ def run_backward(
     _engine_run_backward(roots, gradients, retain_graph, False, inputs, allow_unreachable=True, accumulate_grad=True)
 
 
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
 def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 

@@ -21,12 +21,6 @@ from tests.utils.training import fit, loader, make_trainer
 pytestmark = pytest.mark.usefixtures("shared_workers")
 
 
-class Manual(Stack):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-
 class OwnBackward(Stack):
     def backward(self, loss):
         loss.backward()
@@ -74,7 +68,6 @@ class OwnPrecision(Precision):
 
 
 REFUSALS = {
-    "manual optimization": (Manual, {}, {}, "automatic optimization"),
     "own backward": (OwnBackward, {}, {}, "on_before_backward"),
     "LBFGS": (Lbfgs, {}, {}, "such as AdamW"),
     "stray parameter": (Stray, {}, {}, "not a parameter of the LightningModule"),

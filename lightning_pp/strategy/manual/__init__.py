@@ -1,0 +1,1 @@
+"""Manual optimization. `fitting.py` tells how a step runs."""
