@@ -4,6 +4,8 @@ Ours gets the model as it is. Afterwards each contender's weights are compared w
 distance, relative to how far training has moved them.
 
     python examples/benchmarks/model_speed.py [--work gpt2 convolutions compiled few-rows] [--steps 15] [--small]
+
+`compiled` runs only when it is named, since compiling takes minutes.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ import argparse
 import math
 import statistics
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import lightning.pytorch as pl
 import torch
@@ -33,6 +35,8 @@ class Model(Work):
 
     models: list[nn.Module] = field(default_factory=list, init=False)
     stages: list[nn.Module] = field(default_factory=list, init=False)
+
+    peers: ClassVar = tuple(PEERS)
 
     def build(self) -> nn.Module:
         return nn.Sequential(*super().layers())
@@ -118,7 +122,9 @@ class Convolutions(Model):
 
 
 class Compiled(Model):
-    """Our blocks are compiled, and torch's whole stages."""
+    """Our blocks are compiled, and torch's whole stages. Its ZBV fails in the backward pass of those."""
+
+    peers: ClassVar = ("torch 1F1B", "torch interleaved")
 
     def ours(self) -> nn.Module:
         model = self.build()
@@ -164,7 +170,7 @@ def distance(ours: nn.Module, peer: Model) -> float:
 
 
 def measure(work: Model, schedule: str) -> Any:
-    peers = {label: replace(work) for label in PEERS}
+    peers = {label: replace(work) for label in work.peers}
     turns = TakeTurns({label: torch_step(peer, PEERS[label]) for label, peer in peers.items()})
     strategy = PipelineShardingStrategy(pipeline_parallel_size=2, num_microbatches=work.microbatches, schedule=schedule)
     trainer = pl.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_epochs=1, callbacks=[turns], **QUIET)
@@ -183,9 +189,10 @@ def row(name: str, arguments: argparse.Namespace) -> list[str]:
     if not apart <= MOST_DISTANCE:
         raise SystemExit(f"{name}: the contenders trained different weights, at a relative distance of {apart:.3g}.")
     medians = {label: statistics.median(values) for label, values in times.items()}
-    best = times[min(PEERS, key=medians.__getitem__)]
+    best = times[min(work.peers, key=medians.__getitem__)]
     ratio = statistics.median(a / b for a, b in zip(best, times["ours"], strict=True))
-    return [name, schedule, *(f"{value * 1e3:.1f}" for value in medians.values()), f"{ratio:.2f}x", f"{apart:.1e}"]
+    cells = (f"{medians[label] * 1e3:.1f}" if label in medians else "" for label in ["ours", *PEERS])
+    return [name, schedule, *cells, f"{ratio:.2f}x", f"{apart:.1e}"]
 
 
 def main() -> None:
