@@ -152,7 +152,8 @@ def repeat_effects(step: StepRecorder, block: int, arguments: object, call: Call
     if draws is not None:
         set_host_state(draws)
     found: list[Any] = []
-    last_path = container = None
+    last_path: Any = None
+    container = None
     for where, data in edits:  # An edit may move what a later one's path leads through.
         try:
             path, code, key, overwrites = (

@@ -48,7 +48,7 @@ class _GlobalGenerators:
         seen, state, views, _ = self._known
         if self._shows and seen == (b"".join(views), self._python.gauss_next):
             return state
-        bits = np.random.get_bit_generator()
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
         views = [_memory_of(generator) for generator in (self._python, self._numpy, bits)]
         seen = b"".join(views), self._python.gauss_next
         version, words, gauss = self._python.getstate()
