@@ -1,8 +1,9 @@
 """What pipelining costs besides speed against its peers.
 
-    python examples/benchmarks/pipeline_costs.py [replay] [memory] [overlap] [balance]
+    python examples/benchmarks/pipeline_costs.py [replay] [scaling] [memory] [overlap] [balance]
 
 replay   Replay's own CPU time for a micro-batch on each rank, for transformers' Llama with thin layers.
+scaling  The CPU time of a step of 800 micro-batches against that of one of 80, with tiny layers.
 memory   Peak resident memory of a training step, ours and torch.distributed.pipelining's, each in fresh processes.
 overlap  Batch size 1 with accumulation, with and without `overlap_accumulation`, in alternating runs.
 balance  The slowest stage of the automatic split of GPT-2, against the best split of the blocks' measured times.
@@ -15,6 +16,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import lightning.pytorch as pl
@@ -60,7 +62,7 @@ def fit(module: pl.LightningModule, data: Any, options: dict[str, Any], **flags:
     pl.Trainer(strategy=strategy, accelerator="cpu", devices=devices, **flags).fit(module, data)
 
 
-def time_outside_layers(depth: int) -> float:
+def time_outside_layers(depth: int, cache: bool) -> float:
     """A micro-batch's CPU time in this process, less that in the layers' forward passes, autograd and the update."""
     useful = 0.0
 
@@ -75,7 +77,7 @@ def time_outside_layers(depth: int) -> float:
         return wrapper
 
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 64}
-    module = Language(hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_hidden_layers=depth)))
+    module = Language(hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_hidden_layers=depth, use_cache=cache)))
     layer = type(module.model.model.layers[0])
     layer.forward = counted(layer.forward)
     torch_compat._engine_run_backward = counted(torch_compat._engine_run_backward)
@@ -87,12 +89,27 @@ def time_outside_layers(depth: int) -> float:
 
 
 def replay() -> None:
-    def row(depth: int) -> list[Any]:
-        runs = [[max(run_ranks(time_outside_layers, ranks, depth)) for ranks in (1, 2)] for _ in range(3)]
+    def row(depth: int, cache: bool) -> list[Any]:
+        runs = [[max(run_ranks(time_outside_layers, ranks, depth, cache)) for ranks in (1, 2)] for _ in range(3)]
         alone, piped = map(statistics.median, zip(*runs, strict=True))
-        return [depth, *(f"{cost * 1e3:.1f}" for cost in (alone, piped, piped - alone))]
+        return [depth, cache, *(f"{cost * 1e3:.1f}" for cost in (alone, piped, piped - alone))]
 
-    print_table(["Layers", "Without a pipeline, ms", "On the slower rank", "Replay's"], map(row, (20, 40, 80)))
+    header = ["Layers", "`use_cache`", "Without a pipeline, ms", "On the slower rank", "Replay's"]
+    print_table(header, itertools.starmap(row, itertools.product((20, 80), (True, False))))
+
+
+def step_time(microbatches: int) -> float:
+    """The mean over 4,000 micro-batches, so that Python's collector counts."""
+    work, clock = replace(WORK["overhead-16"], rows=microbatches), EachBatch(time.process_time)
+    steps = 4000 // microbatches
+    fit(Module(work), work.loader(2 + steps), {"num_microbatches": microbatches}, callbacks=[clock])
+    return (clock.values[-1] - clock.values[1]) / steps
+
+
+def scaling() -> None:
+    runs = ([max(run_ranks(step_time, 2, count)) for count in (80, 800)] for _ in range(3))
+    rows = ([f"{few * 1e3:.0f}", f"{many * 1e3:.0f}", f"{many / few:.1f}x"] for few, many in runs)
+    print_table(["80 micro-batches, ms", "800", "Ratio"], rows)
 
 
 def peak(contender: str, ours: bool) -> float:
@@ -176,7 +193,7 @@ def balance() -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (replay, memory, overlap, balance)}
+    benchmarks = {function.__name__: function for function in (replay, scaling, memory, overlap, balance)}
     if unknown := set(sys.argv[1:]) - set(benchmarks):
         sys.exit(f"Unknown benchmark {unknown.pop()!r}.\n{__doc__}")
     for name in sys.argv[1:] or benchmarks:

@@ -202,9 +202,12 @@ class ActivationStore:
                 )
         return found
 
+    def forget_dead(self) -> None:
+        self.refs = {number: ref for number, ref in self.refs.items() if ref() is not None}
+
     def alive(self) -> list[TensorRef]:
         """The tensors that the step can still reach. The others are forgotten."""
-        self.refs = {number: ref for number, ref in self.refs.items() if ref() is not None}
+        self.forget_dead()
         return [s for s in self.refs.values() if s.stage != EVERYWHERE and self.table.get(s.key) is s and is_held(s)]
 
     def leave(self, wanted: Callable[[int], bool]) -> tuple[StageOutput, dict[int, bool]]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_pp.replay.attributes import Attributes
 from lightning_pp.replay.local_model import LocalModel
-from lightning_pp.replay.state import Edit, State, differences, identity, note_place, part_of
+from lightning_pp.replay.state import Edit, State, identity, nodes_of, part_of
 from lightning_pp.replay.tracking import TrackedState
 from lightning_pp.utils.trees import Path
 
@@ -22,14 +22,14 @@ class AccessOrder:
     Attributes:
         violation: What a micro-batch changed too late, or too early, for another one.
         lasting: By their identities, the places that the model reached when the batch began.
-        watched: Those of them in which a step may keep settings of its own, and the generators, with their paths.
+        watched: Those of them in which a step may keep settings of its own, and the generators.
     """
 
     def __init__(self, local: LocalModel) -> None:
         self.violation: str | None = None
         state = State(local.roots_of(None), local.scopes)
         self.lasting = {identity(container): container for _, container, _ in state.places}
-        self.watched = state.mappings() + state.generators()
+        self.watched = TrackedState(state.mappings() + state.generators(), local.scopes, nodes_of)
         self._reads: dict[Hashable, int] = {}  # The highest serial for each key.
         self._writes: dict[Hashable, tuple[int, str]] = {}
         self._tensors: dict[int, weakref.ref[Tensor]] = {}
@@ -132,15 +132,15 @@ class StepAccesses:
     def stage(self) -> Iterator[None]:
         """Around each stretch of the step. What it sets in the lasting mappings is its own, like a module attribute."""
         order, attributes = self._order, self._attributes
-        places = [note_place(*place) for place in order.watched]
+        order.watched.refresh()
         yield
-        for change in (change for place in places for change in differences(*place)):
+        for change in order.watched.changes():
             label = self._local.name_state(change.path, change.key)
             if change.edit is Edit.NATIVE:
                 order.update(("draw", id(change.container)), self._serial, label)
             else:
                 attributes.note(change.container, change.key, label, change.old, change.value)
-        for key, label, old in attributes.replaced():
+        for key, label, old in attributes.replaced() if attributes.writes else ():
             order.write(key, self._serial, label)
             if id(old) in self._local.refs:
                 order.write(self._key(old), self._serial, label)

@@ -34,6 +34,7 @@ class MicrobatchRun:
         self.output: Any = None
         self._boundary: StageOutput | None = None  # Received for the next stage, or made by the last one.
         self._gradients: ActivationGrads = {}
+        self._released = False
 
     @property
     def last_rank(self) -> int | None:
@@ -93,6 +94,14 @@ class MicrobatchRun:
         if self.last_rank is not None and all(segment.rank != rank for segment in self.tape.segments[:stage]):
             self._activations.kept.clear()
             self.recorder.attributes.writes.clear()
+            self._released = True
+            if stage == 0:
+                self._let_go()
+
+    def _let_go(self) -> None:
+        """What lives until the batch's end makes Python's collector search the whole heap more often."""
+        self.tape.shorten()
+        self._activations.forget_dead()
 
     def activations_for(self, peer: int) -> ActivationMessage:
         segments, output, self._boundary = self.tape.segments, self._boundary, None
@@ -102,6 +111,8 @@ class MicrobatchRun:
     def gradients_for(self, stage: int, with_tape: bool) -> GradientMessage:
         gradients, self._gradients = self._gradients, {}
         segments = self.tape.segments[stage + 1 :] if with_tape and self.tape.last_rank is not None else []
+        if self._released:
+            self._let_go()
         return GradientMessage(gradients, stage + 1, segments)
 
     def receive(self, message: ActivationMessage | GradientMessage) -> None:

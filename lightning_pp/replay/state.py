@@ -203,6 +203,14 @@ def walk(roots: Mapping[Any, Any], scopes: Scopes) -> list[Node]:
     return nodes
 
 
+def nodes_of(places: list[tuple[Path, Any]], scopes: Scopes) -> list[Node]:
+    """These places alone, without what is inside them."""
+    nodes = [Node(path, container, _kind_of(type(container)), 0) for path, container in places]
+    for node in nodes:
+        node.read(scopes)
+    return nodes
+
+
 def _enter(node: Node, scopes: Scopes, seen: set[int], nodes: list[Node]) -> None:
     node.read(scopes)
     nodes.append(node)

@@ -158,6 +158,11 @@ class Tape:
         self._cursor = len(entries)
         return PENDING
 
+    def shorten(self) -> None:
+        """Once nothing more will be replayed or sent. Each segment keeps its last entry, which says how it ended."""
+        self.segments = [segment._replace(entries=segment.entries[-1:]) for segment in self.segments]
+        self._entries, self._cursor = [], 0
+
     def has(self, key: Key) -> bool:
         return any(entry.key == key for entry in self._entries[self._cursor :])
 

@@ -5,7 +5,7 @@ All items are compared by identity, in loops that run in C. Only a container tha
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import chain, compress, count, repeat
 from operator import is_, ne, not_
 from typing import Any
@@ -22,19 +22,19 @@ _flatten = chain.from_iterable
 
 
 class TrackedState:
-    """What can be reached from `roots`. Call `refresh` before a stretch of the step, and `changes` after it.
+    """What `find` finds from `roots`. Call `refresh` before a stretch of the step, and `changes` after it.
 
     Attributes:
         parts: Those of each place, by its identity.
         stale: The next `refresh` has to walk again.
     """
 
-    def __init__(self, roots: Mapping[Any, Any], scopes: Scopes) -> None:
-        self._roots, self._scopes = roots, scopes
+    def __init__(self, roots: Any, scopes: Scopes, find: Callable[[Any, Scopes], list[Node]] = walk) -> None:
+        self._roots, self._scopes, self._find = roots, scopes, find
         self._walk()
 
     def _walk(self) -> None:
-        nodes = walk(self._roots, self._scopes)
+        nodes = self._find(self._roots, self._scopes)
         self.stale = False
         self.parts: dict[int, list[Hashable]] = {}
         for container in (node.container for node in nodes if node.place):

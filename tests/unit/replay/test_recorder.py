@@ -12,12 +12,17 @@ from lightning_pp.engine.self_test import run_two_ranks
 from lightning_pp.replay.profiler import StepProfile
 from lightning_pp.replay.refs import RefTable
 from lightning_pp.replay.signature import Call
-from lightning_pp.replay.tape import RETURN, ResultKind
+from lightning_pp.replay.tape import RETURN, ResultKind, Tape
 from lightning_pp.tensors.placeholder import is_placeholder
 
 pytestmark = pytest.mark.torch_versions
 
 OPAQUE = StepProfile(frozenset(range(4)))
+
+
+@pytest.fixture
+def whole_tapes(monkeypatch):
+    monkeypatch.setattr(Tape, "shorten", lambda _: None)
 
 
 class Model(nn.Module):
@@ -118,18 +123,22 @@ def entries(run):
     return [[(entry.key[0], entry.kind) for entry in segment.entries] for segment in run.tape.segments]
 
 
-def test_an_opaque_block_is_one_entry_and_both_ranks_have_the_same_tape():
+def test_an_opaque_block_is_one_entry_and_both_ranks_have_the_same_tape(whole_tapes):
     tensor = ResultKind.TENSOR
     expected = [[(0, tensor), (1, tensor)], [(2, tensor), (3, tensor), ("sum", tensor), (RETURN, ResultKind.VALUE)]]
     assert [entries(runs[0]) for runs in train(chain)[-1]] == [expected, expected]
 
 
-def test_a_traced_block_has_an_entry_for_each_call_inside():
+def test_a_finished_micro_batch_keeps_no_tape():
+    assert {len(segment) for runs in train(chain)[-1] for run in runs for segment in entries(run)} == {1}
+
+
+def test_a_traced_block_has_an_entry_for_each_call_inside(whole_tapes):
     first = entries(train(chain, StepProfile(frozenset({1, 2, 3})))[-1][1][0])[0]
     assert first == [(0, ResultKind.TRACED), ("linear", ResultKind.TENSOR), (1, ResultKind.TENSOR)]
 
 
-def test_a_tensor_that_was_not_sent_is_fetched_and_from_then_on_sent():
+def test_a_tensor_that_was_not_sent_is_fetched_and_from_then_on_sent(whole_tapes):
     numbers = train(skip_connection)[-1][0][0].tape.segments[0].entries[-1].payload[:1]
     profile = StepProfile(OPAQUE.opaque, last_read=dict.fromkeys(numbers, -1))
     plain, batches, _, (runs, _) = train(skip_connection, profile)
