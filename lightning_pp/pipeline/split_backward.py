@@ -33,6 +33,7 @@ from lightning_pp.utils.torch_compat import (
     DisableTorchFunctionSubclass,
     function_mode_count,
     in_functorch_transform,
+    is_tracing_plainly,
     is_whole_backward,
     run_backward,
     saved_tensors_hooks,
@@ -52,7 +53,7 @@ class _SplitLayer(Wrapper):
 
     def __init__(self, module: nn.Module, owner: LinearGrads) -> None:
         super().__init__(module, as_method=not owner.is_direct)
-        self.layer, self._owner = module, owner
+        self.layer, self._owner, self.is_direct = module, owner, owner.is_direct
         self.weights: tuple[SplitWeight, ...] = ()
         self._is_one_call = forward_of(module) is nn.Linear.forward  # So no mode is needed to find it.
 
@@ -60,7 +61,7 @@ class _SplitLayer(Wrapper):
         if not torch.is_grad_enabled() or not self.weights:
             return self.inner(*args, **kwargs)
         compiling = torch.compiler.is_compiling()
-        if self._owner.is_direct if compiling else not self._may_split():
+        if not (self._may_split_compiled() if compiling else self._may_split()):
             return self.inner(*args, **kwargs)
         if not self._is_one_call or len(args) != 1 or kwargs:
             with _Finder(self, None if compiling else saved_tensors_hooks()):
@@ -71,6 +72,11 @@ class _SplitLayer(Wrapper):
         if self._owner.is_recorded() or in_functorch_transform():
             return False
         return not function_mode_count() or all(map(_leaves_calls_alone, function_modes()))
+
+    def _may_split_compiled(self) -> bool:
+        if self.is_direct or not torch.compiler.is_dynamo_compiling():
+            return False
+        return is_tracing_plainly() and not function_mode_count()
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         matcher = MATCHERS.get(function)
@@ -86,7 +92,7 @@ class _SplitLayer(Wrapper):
             return None
         if not (_is_plain(inputs) and inputs.numel() and (bias is None or _class_of(bias) in _PLAIN)):
             return None
-        if self._owner.is_direct and not isinstance(operation, MatrixProduct):
+        if self.is_direct and not isinstance(operation, MatrixProduct):
             return None
         if operation.is_autocast:
             dtypes = (inputs.dtype, weight.dtype, (weight if bias is None else bias).dtype)
@@ -98,7 +104,7 @@ class _SplitLayer(Wrapper):
             return CompiledSplit.apply(inputs, weight.detach(), bias, split.key, operation.name, options)
         if unpack_dual(inputs).tangent is not None:
             return None
-        if self._owner.is_direct:
+        if self.is_direct:
             self._owner.count_call(weight)
         return Split.apply(inputs, weight, bias, (split, operation, options))
 
@@ -113,7 +119,7 @@ class _Finder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in MATCHERS:
-            if torch.is_grad_enabled() and (torch.compiler.is_compiling() or self._is_as_at_the_start()):
+            if torch.is_grad_enabled() and self._is_as_at_the_start():
                 return self._layer.call(func, args, kwargs)
         elif func is F.multi_head_attention_forward and _redispatch and not torch.compiler.is_compiling():
             with self:  # It is made of such calls.
@@ -122,6 +128,8 @@ class _Finder(TorchFunctionMode):
 
     def _is_as_at_the_start(self) -> bool:
         """A checkpoint that began inside the layer is recomputed without this mode, and must save the same."""
+        if torch.compiler.is_compiling():
+            return not self._layer.is_direct and torch.compiler.is_dynamo_compiling() and is_tracing_plainly()
         return saved_tensors_hooks() == self._hooks and not in_functorch_transform()
 
 

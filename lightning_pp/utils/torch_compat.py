@@ -29,6 +29,7 @@ REMEDY = f"Install torch {' or '.join(TESTED_VERSIONS)}, or a newer lightning-pp
 try:
     from torch._dynamo import config as _dynamo_config
     from torch._dynamo import eval_frame, external_utils
+    from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._ops import OpOverload as OpOverload
     from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
     from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -223,6 +224,12 @@ def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
 def call_attribute(module: nn.Module) -> str:
     """The attribute through which a call of the module goes: `forward`, unless `module.compile()` was called."""
     return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+@torch.compiler.assume_constant_result
+def is_tracing_plainly() -> bool:
+    """In code that is being compiled: it is in no checkpoint, `torch.cond` or the like, and in no `torch.func`."""
+    return InstructionTranslator.current_tx().output.current_tracer.parent is None and not in_functorch_transform()
 
 
 def is_compiled_function(function: object) -> bool:

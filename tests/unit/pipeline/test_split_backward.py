@@ -133,7 +133,7 @@ def backward(grads, loss):
     return products
 
 
-def check(case, context=contextlib.nullcontext, prepare=lambda block: None):
+def check(case, context=contextlib.nullcontext, prepare=lambda block: None, splits=True):
     make, shape, count = CASES[case]
     torch.manual_seed(0)
     plain = copy.deepcopy(block := make())
@@ -144,7 +144,7 @@ def check(case, context=contextlib.nullcontext, prepare=lambda block: None):
         ours, theirs = block(x.clone()), plain(twin.clone())  # Autocast treats a leaf as a weight.
     torch.testing.assert_close(ours, theirs)
     scale = torch.randn(ours.shape)
-    assert len(backward(grads, (ours * scale).sum())) == count
+    assert len(backward(grads, (ours * scale).sum())) == count * splits
     (theirs * scale).sum().backward()
     torch.testing.assert_close(*([p.grad for p in (t, *m.parameters())] for t, m in ((x, block), (twin, plain))))
 
@@ -171,6 +171,12 @@ def test_gradients_equal_autograds_in_a_compiled_block(case, autocast):
         lambda: torch.autocast("cpu", torch.bfloat16, enabled=autocast),
         lambda block: block.compile(backend="aot_eager", fullgraph=True),
     )
+
+
+@pytest.mark.parametrize("case", ["recomputed", "checkpoint inside", "another mode"])
+def test_a_compiled_checkpoint_or_mode_is_left_to_autograd(case):
+    torch.compiler.reset()
+    check(case, prepare=lambda block: block.compile(backend="aot_eager", fullgraph=True), splits=False)
 
 
 def test_compiled_blocks_share_a_graph_and_call_a_late_hook():

@@ -46,6 +46,16 @@ def test_a_backward_function_can_tell_whether_all_leaves_get_their_gradients():
     assert seen == [True, False, False]
 
 
+def test_compiled_code_can_tell_a_checkpoint_and_a_transform():
+    def mark(x):
+        return x + int(compat.is_tracing_plainly())
+
+    def marks(x):
+        return torch.stack([mark(x), checkpoint(mark, x, use_reentrant=False), torch.vmap(mark)(x)])
+
+    assert torch.compile(marks, backend="eager", fullgraph=True)(torch.zeros(1)).tolist() == [[1], [0], [0]]
+
+
 def test_functional_call_swaps_each_weight_through_one_function(monkeypatch):
     names, plain = [], compat.weight_swapper.swap_tensor
     monkeypatch.setattr(compat.weight_swapper, "swap_tensor", lambda *a, **k: names.append(a[1]) or plain(*a, **k))
