@@ -71,6 +71,7 @@ class WholeSteps:
         self._engine, self._runtime, self._session = engine, engine.runtime, engine.runtime.session
         self._trips: list[_Trip] = []
         self._lanes = Lanes()
+        self._pass: contextlib.ExitStack | None = None  # That in which a step without a pipeline gathers weights.
         self._profile, self._profiled = StepProfile(), -1
 
     def run(self, microbatches: Sequence[Microbatch], context: Context, lanes: Lanes) -> list[Any]:
@@ -84,7 +85,12 @@ class WholeSteps:
         with engine.own_stream(), runtime.batch(context):
             if session is None:
                 run = engine.new_run(microbatches[0], profile, context)
-                runtime.executor.run([Action(ActionKind.FORWARD, 0, 0)], BatchState([run]))
+                with contextlib.ExitStack() as self._pass:
+                    self._pass.enter_context(engine.model.forward_pass())
+                    try:
+                        runtime.executor.run([Action(ActionKind.FORWARD, 0, 0)], BatchState([run]))
+                    finally:
+                        self._pass = None
                 return [run.output]
             runtime.defer_weight_grads(None)
             runs = [
@@ -136,9 +142,18 @@ class WholeSteps:
     def meet(self, name: str, work: Callable[[], Any], loss: Tensor | None = None) -> Any:
         """The result of `work`, which all ranks do together. It may call `backward`, for each step's `loss`."""
         if (step := self.current) is None:
-            return work()
+            return self._between_passes(work)
         trip = next(trip for trip in self._trips if trip.run.recorder is step)
         return step.enter(trip.wait, name, work, loss)
+
+    def _between_passes(self, work: Callable[[], Any]) -> Any:
+        if (stack := self._pass) is None:
+            return work()
+        self._pass = None
+        stack.close()
+        result, self._pass = work(), stack
+        stack.enter_context(self._engine.model.forward_pass())
+        return result
 
     def unrecorded(self, work: Callable[[], Any]) -> Any:
         """Work that each rank does for itself, when its replay of the step comes to it."""

@@ -155,6 +155,7 @@ class AutomaticFitting(Fitting):
         batch, self._arrived = self._arrived or self._run(args), None
         for call in batch.logs:
             call.issue()
+        self.precision.note_reads(self._gradients.were_read)
         self.precision.note(batch.output)
         return batch.output
 
@@ -202,6 +203,5 @@ class AutomaticFitting(Fitting):
         return work[0]
 
     def _earlier_gradients(self, *, known: bool) -> contextlib.AbstractContextManager[None]:
-        if (earlier := self.precision.for_step) is None:
-            return contextlib.nullcontext()
+        earlier = self.precision.for_step
         return self._gradients.batch(earlier[0] if known else None, spent=known and earlier[1])

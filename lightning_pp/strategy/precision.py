@@ -46,7 +46,8 @@ class PrecisionSteps:
         self._hooks = set(compress(_HOOKS, flags))
         self._earlier: tuple[Norms | None, bool] | None = None  # From before the batch, and whether they are spent.
         self._earlier_view: GradView | None = None
-        self.for_step: tuple[Norms | None, bool] | None = None  # The same, if the step reads them.
+        self.for_step: tuple[Norms | None, bool] = None, True  # The same for the step. It has norms if it reads them.
+        self._is_first_batch = True
         self._updated = False  # With the last batch's gradients.
         engine.take_up(trainer.optimizers[0])
 
@@ -68,6 +69,12 @@ class PrecisionSteps:
         if window_start:
             self.scale.follow_scaler()
         return self.scale.value
+
+    def note_reads(self, were_read: bool) -> None:
+        """After a batch, in which the step may have read gradients. The first one decides. Collective."""
+        if self._is_first_batch:
+            self._is_first_batch = False
+            self._norms_in_step |= any_rank([were_read], self._engine.mesh.world_host)[0]
 
     def note(self, output: Any) -> None:
         """After a batch's passes, and before Lightning would begin them."""
@@ -152,13 +159,13 @@ class PrecisionSteps:
         sharded, phase = self._model.optimizer, self._engine.phase
         hooks = _BEFORE_BACKWARD[:2] if window_start else _BEFORE_BACKWARD[2:]
         for_hooks = not self._hooks.isdisjoint(hooks)
-        self.for_step = ({}, window_start) if self._norms_in_step else None
+        self.for_step = {} if sharded is None or self._is_first_batch else None, window_start
         if sharded is not None and (for_hooks or self._norms_in_step):
             if phase is GradientPhase.ACCUMULATING:
                 self._model.return_tied_gradients()
             summed = phase is GradientPhase.ACCUMULATING and self._model.dims.lanes > 1  # DDP has each rank's own.
             earlier = None if summed else sharded.norms(), window_start
-            self._earlier, self.for_step = earlier if for_hooks else None, earlier if self._norms_in_step else None
+            self._earlier, self.for_step = earlier if for_hooks else None, earlier
 
     def _check_zeroed(self) -> None:
         view = self._earlier_view

@@ -18,22 +18,25 @@ from lightning_pp.sharding.grad_proxy import GradProxy, GradSummary
 from lightning_pp.sharding.grad_views import GradView, Norms, SpentGradView
 from lightning_pp.utils.patching import Patch, Patches
 from lightning_pp.utils.python_state import is_users_function
-from lightning_pp.utils.source import PACKAGE
-from lightning_pp.utils.torch_compat import DisableTorchFunction
+from lightning_pp.utils.source import reads_for_itself
+from lightning_pp.utils.torch_compat import DisableTorchFunction, before_accumulating
 
 _PLAIN: Any = Tensor.grad
-_REASON = "is read in `training_step`, where only its norms are left, and not even those if batches overlap"
+_REASON = (
+    "is read in `training_step`, where only its norms are left, and not even those if batches overlap, or if the first "
+    "step has read none and its code does not mention `grad`"
+)
 
 
 def step_reads_gradients(module: nn.Module) -> bool:
-    """Whether the step seems to, itself or in the user's methods and functions that it names."""
+    """Whether it seems to, in the code that it names. The norms are then kept for a first read in a later step."""
     functions = [inspect.unwrap(inspect.getattr_static(module, name)) for name in ("training_step", "forward")]
     for function in (function for function in functions if inspect.isfunction(function)):
         codes = [function.__code__]
         for code in codes:
             codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
             for name in code.co_names:
-                if name in ("grad", "zero_grad", "backward") or "grad_norm" in name:
+                if name == "grad" or "grad_norm" in name:
                     return True
                 named = inspect.getattr_static(module, name, None), function.__globals__.get(name)
                 plain = (each.__func__ if type(each) is staticmethod else each for each in named)
@@ -42,41 +45,77 @@ def step_reads_gradients(module: nn.Module) -> bool:
     return False
 
 
+class _Step:
+    """One run of the step. `shown` has what it finds in `.grad`, by a parameter's `id`."""
+
+    def __init__(self) -> None:
+        self.shown: dict[int, Tensor | None] = {}
+        self.cleanup: contextlib.ExitStack | None = None  # From its first use of a gradient on.
+
+
 class StepGradients:
-    """Stands in for `Tensor.grad`. Each run of the step finds proxies of its own there. Other code does not."""
+    """Stands in for `Tensor.grad`. Each run of the step finds proxies of its own there. Other code does not.
+
+    Attributes:
+        were_read: A step has read a parameter's.
+    """
 
     def __init__(self, model: PartitionedModel) -> None:
+        self.were_read = False
         self._model = model
-        self._earlier: dict[int, tuple[str, bool, Tensor | None]] = {}  # A name, whether it has a gradient, its norms.
+        self._norms: Norms | None = None
+        self._known: dict[int, tuple[str, bool, Tensor | None]] | None = None
         self._view = GradView({}, {})
-        self._shown: dict[int, dict[int, Tensor | None]] = {}  # By thread, and by a parameter's `id`.
+        self._steps: dict[int, _Step] = {}  # By thread.
 
     @contextlib.contextmanager
     def batch(self, norms: Norms | None, *, spent: bool) -> Iterator[None]:
         """Without `norms`, every trainable parameter is taken to have a gradient."""
-        self._view = (SpentGradView if spent else GradView)({}, {}, _REASON)
-        self._earlier = {
-            id(tensor): (name, tensor.requires_grad if norms is None else name in norms, (norms or {}).get(name))
-            for name, tensor in self._model.module.named_parameters()
-        }
+        self._view, self._norms = (SpentGradView if spent else GradView)({}, {}, _REASON), norms
         try:
-            with Patches().set(Patch.GRADIENT_READS, Tensor, "grad", self):
+            with Patches().set(Patch.GRADIENT_READS, Tensor, "grad", self) as patches:
+                if self._model.mesh.pipeline_size == 1:  # A pipeline refuses a step's own backward pass.
+                    patches.set(Patch.GRADIENT_READS, *before_accumulating(self._prepare))
                 yield
         finally:
-            self._earlier = {}
+            self._norms = self._known = None
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        self._shown[thread := threading.get_ident()] = {}
+        step = self._steps[thread := threading.get_ident()] = _Step()
         try:
-            with (
-                self._own_passes()
-                if self._earlier and self._model.mesh.pipeline_size == 1
-                else contextlib.nullcontext()
-            ):
-                yield
+            yield
+        except BaseException:
+            with contextlib.suppress(UnsupportedError), step.cleanup or contextlib.nullcontext():
+                pass
+            raise
         finally:
-            del self._shown[thread]
+            del self._steps[thread]
+        if step.cleanup is not None:
+            step.cleanup.close()
+
+    @property
+    def _earlier(self) -> dict[int, tuple[str, bool, Tensor | None]]:
+        """For each parameter: its name, whether it has a gradient, and that one's norms."""
+        if self._known is None:
+            norms = self._norms
+            with DisableTorchFunction():
+                self._known = {
+                    id(tensor): (
+                        name,
+                        tensor.requires_grad if norms is None else name in norms,
+                        (norms or {}).get(name),
+                    )
+                    for name, tensor in self._model.module.named_parameters()
+                }
+        return self._known
+
+    def _prepare(self) -> None:
+        """Before a step uses gradients. Most never do, and pay nothing."""
+        step = self._steps.get(threading.get_ident())
+        if step is not None and step.cleanup is None and self._model.mesh.pipeline_size == 1:
+            step.cleanup = contextlib.ExitStack()
+            step.cleanup.enter_context(self._own_passes())
 
     @contextlib.contextmanager
     def _own_passes(self) -> Iterator[None]:
@@ -103,8 +142,9 @@ class StepGradients:
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
         if tensor is None:  # torch looks the descriptor up to hand it to `__torch_function__`.
             return _PLAIN
-        if (shown := self._shown_to_caller(tensor)) is None:
+        if threading.get_ident() not in self._steps or (shown := self._shown_to_caller(tensor)) is None:
             return _PLAIN.__get__(tensor)
+        self.were_read = True
         name, exists, norms = self._earlier[id(tensor)]
         with DisableTorchFunction():
             own = _PLAIN.__get__(tensor) if self._model.mesh.pipeline_size == 1 else None
@@ -120,7 +160,7 @@ class StepGradients:
         return shown[id(tensor)]
 
     def __set__(self, tensor: Tensor, value: Tensor | None) -> None:
-        if (shown := self._shown_to_caller(tensor)) is None:
+        if threading.get_ident() not in self._steps or (shown := self._shown_to_caller(tensor)) is None:
             _PLAIN.__set__(tensor, value)
             return
         if not isinstance(self._view, SpentGradView) and self._earlier[id(tensor)][1]:
@@ -137,7 +177,7 @@ class StepGradients:
         _PLAIN.__delete__(tensor)
 
     def _shown_to_caller(self, tensor: Tensor) -> dict[int, Tensor | None] | None:
-        shown = self._shown.get(threading.get_ident())
-        if shown is None or id(tensor) not in self._earlier or sys._getframe(2).f_code.co_filename.startswith(PACKAGE):
+        if reads_for_itself(sys._getframe(2).f_code.co_filename) or id(tensor) not in self._earlier:
             return None
-        return shown
+        self._prepare()
+        return self._steps[threading.get_ident()].shown

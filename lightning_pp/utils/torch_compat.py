@@ -213,6 +213,17 @@ def run_backward(
     _engine_run_backward(roots, gradients, retain_graph, False, inputs, allow_unreachable=True, accumulate_grad=True)
 
 
+def before_accumulating(callback: Callable[[], None]) -> tuple[Any, str, Callable[..., Any]]:
+    """A patch that calls `callback` before each backward pass of the user's that writes to `.grad`."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("accumulate_grad"):
+            callback()
+        return _engine_run_backward(*args, **kwargs)
+
+    return torch.autograd, "_engine_run_backward", run
+
+
 def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 

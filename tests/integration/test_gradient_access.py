@@ -192,6 +192,38 @@ class Adversarial(Plain):
         return super().training_step((batch[0] + size * x.grad.sign(), batch[1]), batch_idx)
 
 
+class Indirect(Plain):
+    """No name in its step's code tells what the step does."""
+
+    def __init__(self, tricks):
+        super().__init__()
+        self.tricks = [tricks]
+
+    def training_step(self, batch, batch_idx):
+        return self.tricks[0](self, batch, batch_idx)
+
+
+def perturb(module, batch, batch_idx):
+    if batch_idx > 0:
+        module.zero_grad()
+        Plain.training_step(module, (x := batch[0].clone().requires_grad_(), batch[1]), batch_idx).backward()
+        batch = batch[0] + 0.1 * x.grad.sign(), batch[1]
+    return Plain.training_step(module, batch, batch_idx)
+
+
+def scale_by_norm(module, batch, batch_idx, start=0):
+    grad = module.head.weight.grad if batch_idx >= start else None
+    return Plain.training_step(module, batch, batch_idx) / (1 if grad is None else 1 + grad.norm())
+
+
+def test_what_a_step_does_with_gradients_is_seen_whatever_its_code_is_called():
+    launch(2, like_stock, partial(Indirect, perturb), SHARDED, limit=60)
+    launch(2, like_stock, partial(Indirect, scale_by_norm), SHARDED, PIPELINE, limit=60)
+    launch(2, refused, partial(Indirect, perturb), SHARDED, "being accumulated", accumulate_grad_batches=2, limit=60)
+    late = partial(Indirect, partial(scale_by_norm, start=2))
+    launch(2, refused, late, SHARDED, "the first step has read none", limit=60)
+
+
 def test_a_steps_own_backward_pass_is_not_trained_on():
     launch(2, like_stock, Adversarial, SHARDED, {**SHARDED, "sharding_stage": 2}, limit=60)
 

@@ -1,6 +1,7 @@
 """Modules with manual optimization, and their comparison with stock Lightning on one device and whole batches."""
 
 import warnings
+from unittest import mock
 
 import lightning.pytorch as pl
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import lr_scheduler
 
+from lightning_pp.strategy.batch_parts import BatchParts
 from tests.utils.models import Stack, regression
 from tests.utils.training import loader, make_trainer, weights
 
@@ -232,7 +234,8 @@ def train(make, options, batches=5, plugins=list, ckpt_path=None, **flags):
         count, own = dist.get_world_size() // size, dist.get_rank() // size
         data = [[tensor.chunk(count)[own] for tensor in batch] for batch in data]
     trainer = make_trainer(options, plugins=plugins(), **flags)
-    with warnings.catch_warnings(record=True) as caught:
+    # Batches are cut as finely as those of a large model.
+    with warnings.catch_warnings(record=True) as caught, mock.patch.object(BatchParts, "count", lambda *args: args[-1]):
         warnings.simplefilter("always")
         trainer.fit(model, loader(data), ckpt_path=ckpt_path)
     trainer.warnings = "\n".join(str(warning.message) for warning in caught)

@@ -346,3 +346,23 @@ def test_the_loader_of_checkpoints(model):
         lambda *_, **__: {"state_dict": state, "pytorch-lightning_version": "2.6.0"}
     ):
         assert type(model).load_from_checkpoint("nowhere").layers[0].weight == 1
+
+
+def test_counting_manual_steps(package, model):
+    def training_step(batch, batch_idx):
+        trainer = model.trainer
+        with compat.steps_uncounted(trainer):
+            model.optimizers().step()
+        model.seen.append(trainer.global_step)
+        with compat.counting_step(trainer):
+            model.seen.append(trainer.global_step)
+        before = [dict(counts) for counts in compat.step_counts(trainer)]
+        compat.pretend_step(trainer)
+        model.seen.append(trainer.global_step)
+        for counts, saved in zip(compat.step_counts(trainer), before, strict=True):
+            counts.update(saved)
+
+    model.automatic_optimization, model.training_step = False, training_step
+    trainer = package.Trainer(accelerator="cpu", max_epochs=1, limit_val_batches=0, barebones=True)
+    trainer.fit(model, DataLoader(torch.ones(1, 1)))
+    assert [*model.seen, trainer.global_step] == [0, 0, 2, 1]

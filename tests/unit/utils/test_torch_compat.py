@@ -399,3 +399,12 @@ def test_the_settings_of_a_compiled_function():
     assert compat.uses_cuda_graphs(compat.compiler_of(torch.compile(double, backend="cudagraphs")))
     with compat.more_recompilations(3):
         assert torch._dynamo.config.recompile_limit == 3 * limit
+
+
+def test_backward_passes_are_noticed():
+    leaf, seen = torch.ones(1, requires_grad=True), []
+    leaf.register_hook(lambda _: seen.append(compat.is_in_backward()))
+    with mock.patch.object(*compat.before_accumulating(lambda: seen.append("before"))):
+        torch.autograd.grad(leaf.sum(), leaf)
+        leaf.sum().backward()
+    assert seen == [True, "before", True] and not compat.is_in_backward()
