@@ -69,12 +69,13 @@ class WeightReader:
         self._hooks, self._asked, self._answered = self._hooks + 1, [], {}
         try:
             with history.recording(self) as self._recording:
-                yield
+                with self._lone_updates.during(hook):
+                    yield
                 self._fill_scalars(self._recording)
                 self._check_asked(hook)
-                copies = self._lone_updates.copies(hook, self._recording)
+                touched = self._lone_updates.touched(hook, self._recording)
                 with self._waits():
-                    hooks, counts = zip(*self._transport.all_gather((hook, len(copies))), strict=True)
+                    hooks, counts = zip(*self._transport.all_gather((hook, [*map(len, touched)])), strict=True)
         finally:
             self._recording = None
         if len(set(hooks)) > 1:
@@ -85,7 +86,7 @@ class WeightReader:
         for path, before in self._answered.items():
             if (tensor := self._held.at(path)) is None or is_placeholder(tensor) or fingerprint(tensor) != before:
                 raise _changed(path, hook)
-        self._lone_updates.check(hook, copies, counts)
+        self._lone_updates.check(hook, touched, counts)
 
     @contextlib.contextmanager
     def _waits(self) -> Iterator[None]:

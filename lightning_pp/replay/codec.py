@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from lightning_pp.distributed.serialization import DTYPE_CODES, DTYPES, PlainUnpickler
 from lightning_pp.errors import PipelineError
 from lightning_pp.replay import subclasses
+from lightning_pp.utils.trees import is_own_namespace
 
 _known: dict[str, Any] = {}
 _GLOBALS = (type, types.FunctionType, types.BuiltinFunctionType)
@@ -74,6 +75,11 @@ class _Encoder(pickle.Pickler):
                 fields[name] = stream.getvalue()
         return "subclass", (reference, subclasses.class_name(type(value)), fields)
 
+    def reducer_override(self, value: Any) -> Any:
+        if is_own_namespace(value):
+            return _own_namespace, (type(value),), None, None, iter(dict.items(value))
+        return NotImplemented
+
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             is_bare = subclasses.is_bare(value) or id(value) in self._dressed
@@ -94,6 +100,12 @@ class _Encoder(pickle.Pickler):
             _known[name] = value
             return "global", name
         return None
+
+
+def _own_namespace(cls: type[dict[Any, Any]]) -> dict[Any, Any]:
+    made = dict.__new__(cls)
+    object.__setattr__(made, "__dict__", made)
+    return made
 
 
 class _Decoder(PlainUnpickler):
@@ -166,6 +178,7 @@ encode(
         np.float32(0),
         torch.Size(),
         collections.OrderedDict(),
+        _own_namespace,
         1j,
         slice(0),
         range(0),

@@ -27,6 +27,7 @@ class LocalModel:
         serves_rank_zero: Whether it keeps a step's last results, in case code that only rank 0 runs asks for them.
         sends_all: Whether it sends all that another rank could ask for, since its device might not get to answer.
         serial_reasons: Why micro-batches were found to depend on each other, which a profiled step may not show.
+        may_carry_numbers: Whether no trial vouches for the numbers that a step sets in dicts, objects and globals.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class LocalModel:
         self.weight_tensors = [weight.tensor for weight in model_blocks.weights]
         self.refs, self.scopes = RefTable(), Scopes()
         self.serial_reasons: list[str] = []
+        self.may_carry_numbers = False
         self._roots: dict[int | None, dict[Any, Any]] = {}
         self._shared: dict[int, dict[int, Tensor]] = {}
         self._tracked: dict[int, TrackedState] = {}
@@ -50,6 +52,9 @@ class LocalModel:
         self.placement, self._shared, self._tracked = placement, {}, {}
         self.weight_tensors = [weight.tensor for weight in self.model_blocks.weights]
         self.weight_indices.update({id(weight.tensor): index for index, weight in enumerate(self.model_blocks.weights)})
+
+    def distrust_numbers(self) -> None:
+        self.may_carry_numbers = True
 
     def roots_of(self, block: int | None) -> dict[Any, Any]:
         """Where the Python state of a block, or of the whole model, begins: its modules and what their code names."""

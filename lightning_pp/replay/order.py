@@ -9,9 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_pp.replay import iterators
 from lightning_pp.replay.attributes import Attributes
 from lightning_pp.replay.local_model import LocalModel
-from lightning_pp.replay.state import Edit, State, identity, nodes_of, part_of
+from lightning_pp.replay.state import Edit, HeldIterator, State, identity, nodes_of, part_of
 from lightning_pp.replay.tracking import TrackedState
 from lightning_pp.utils.trees import Path
 
@@ -30,6 +31,7 @@ class AccessOrder:
         state = State(local.roots_of(None), local.scopes)
         self.lasting = {identity(container): container for _, container, _ in state.places}
         self.watched = TrackedState(state.mappings() + state.generators(), local.scopes, nodes_of)
+        self.iterators = state.held_iterators()
         self._reads: dict[Hashable, int] = {}  # The highest serial for each key.
         self._writes: dict[Hashable, tuple[int, str]] = {}
         self._tensors: dict[int, weakref.ref[Tensor]] = {}
@@ -128,12 +130,16 @@ class StepAccesses:
         if identity(container) in self._order.lasting:
             self._order.write(part_of(container, key), self._serial, self._local.name_state(path, key))
 
+    def _advance(self, held: HeldIterator) -> None:
+        self._order.update(("advance", held.identity), self._serial, self._local.name_state(held.path, held.key))
+
     @contextlib.contextmanager
     def stage(self) -> Iterator[None]:
         """Around each stretch of the step. What it sets in the lasting mappings is its own, like a module attribute."""
         order, attributes = self._order, self._attributes
         order.watched.refresh()
-        yield
+        with iterators.watching(order.iterators, self._advance) if order.iterators else contextlib.nullcontext():
+            yield
         for change in order.watched.changes():
             label = self._local.name_state(change.path, change.key)
             if change.edit is Edit.NATIVE:

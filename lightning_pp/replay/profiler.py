@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp.partition.placement import Usage, Use
-from lightning_pp.replay import codec
+from lightning_pp.replay import codec, iterators
 from lightning_pp.replay.activations import ActivationStore
 from lightning_pp.replay.costs import LINEAR_CALLS, cost_of
 from lightning_pp.replay.local_model import ARGUMENTS, LocalModel
 from lightning_pp.replay.refs import ON_REQUEST, POSITION_SHIFT, Cursor
 from lightning_pp.replay.signature import Call
-from lightning_pp.replay.state import Edit, State, differences, identity, note_place, part_of, parts_of
+from lightning_pp.replay.state import Edit, HeldIterator, State, differences, identity, note_place, part_of, parts_of
 from lightning_pp.utils.python_state import is_same
 from lightning_pp.utils.rng import host_state
 from lightning_pp.utils.torch_compat import forward_hooks_of
@@ -125,7 +125,17 @@ class StepProfiler:
         lasting = State(local.roots_of(None), local.scopes)
         self._lasting = {identity(container): container for _, container, _ in lasting.places}
         self._mappings = [note_place(*place) for place in lasting.mappings() + lasting.generators()]
+        self._iterators = lasting.held_iterators()
+        self._reads_early = local.may_carry_numbers and torch.is_grad_enabled()
         self._before: tuple[Any, ...] = ()
+
+    def stage(self) -> contextlib.AbstractContextManager[None]:
+        """Around each stretch of the step."""
+        return iterators.watching(self._iterators, self._advance)
+
+    def _advance(self, held: HeldIterator) -> None:
+        reason = f"the step advances {self._local.name_state(held.path, held.key)} more than once"
+        self._settings.setdefault(held.identity, (reason, []))[1].append(self._cursor.position)
 
     def read(self, call: Call, position: int) -> None:
         for ref in call.refs:
@@ -232,6 +242,10 @@ class StepProfiler:
                         position
                     )
                 elif isinstance(change.value, (Tensor, int, float)):
+                    if self._reads_early and type(change.value) in (int, float):  # Reading an item cannot be seen.
+                        self._conflicts.append(
+                            Conflict(0, position, f"{label} may be carried from one step to the next")
+                        )
                     self.attribute((identity(change.container), change.key), label, change.old, change.value, position)
 
     def _note_state(self, state: State, position: int) -> None:

@@ -57,8 +57,8 @@ class MicrobatchRun:
         recorder.stop_at(stop_chunk)
         recorder.attributes.resume()
         self._worker = self._worker or self._pool.assign(self._main)
-        accesses = recorder.accesses
-        with self._draws or contextlib.nullcontext(), accesses.stage() if accesses else contextlib.nullcontext():
+        watch = recorder.accesses or recorder.profiler
+        with self._draws or contextlib.nullcontext(), watch.stage() if watch else contextlib.nullcontext():
             self._resume(recorder, self._worker)
         recorder.check_freezing()
         ended = recorder.phase is StepPhase.ENDED

@@ -79,9 +79,14 @@ def _kind_of(cls: Any) -> _Kind:
         if issubclass(cls, classes):
             return kind
     has_fields = cls.__dictoffset__ or _slots_of(cls)
-    if not has_fields and issubclass(cls, Iterator):
+    if issubclass(cls, Iterator) and (not has_fields or cls.__module__.startswith(_UNFOLLOWED)):
         return _ITERATOR
     return _OBJECT if has_fields and not str(cls.__module__).startswith(_UNFOLLOWED) else _LEAF
+
+
+@_cached
+def _is_hidden_iterator(cls: Any) -> bool:
+    return _kind_of(cls) is _ITERATOR
 
 
 @_cached
@@ -121,6 +126,15 @@ class HeldTensor(NamedTuple):
     container: Any
     tensor: Tensor
     version: int
+
+
+class HeldIterator(NamedTuple):
+    """`path` leads to the mapping in which it is, under `key`. `identity` is its `id` when it was found."""
+
+    path: Path
+    container: Any
+    key: Any
+    identity: int
 
 
 Place = tuple[Path, Any, Any]
@@ -228,7 +242,7 @@ class State:
     """
 
     def __init__(self, roots: Mapping[Any, Any], scopes: Scopes) -> None:
-        nodes = walk(roots, scopes)
+        self._nodes = nodes = walk(roots, scopes)
         self.places = [node.place for node in nodes if node.place]
         self.iterators = [(node.path, node.value) for node in nodes if node.kind is _ITERATOR]
         self.tensors = [
@@ -236,6 +250,17 @@ class State:
             for node in nodes
             for key, tensor in node.tensors
             if not isinstance(tensor, StoragelessTensor) and not tensor.is_inference()
+        ]
+
+    def held_iterators(self) -> list[HeldIterator]:
+        """Those in attributes, dicts and globals whose state is hidden, as a generator's or a loader's is."""
+        return [
+            HeldIterator(node.path, node.container, key, id(item))
+            for node in self._nodes
+            if node.kind in (_MODULE, _MAPPING, _OBJECT) and not node.is_long
+            if any(map(_is_hidden_iterator, map(type, node.container.values())))
+            for key, item in node.container.items()
+            if _is_hidden_iterator(type(item))
         ]
 
     def mappings(self) -> list[tuple[Path, Any]]:

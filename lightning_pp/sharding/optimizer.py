@@ -18,7 +18,8 @@ from lightning_pp.sharding.master_weights import MasterWeights
 from lightning_pp.sharding.param_registry import ParamRegistry
 from lightning_pp.sharding.param_shard import ParamShard, StateReader
 from lightning_pp.sharding.probe import Needs
-from lightning_pp.sharding.refusals import Switches, check_needs
+from lightning_pp.sharding.refusals import check_needs, retrials_of
+from lightning_pp.sharding.retrials import Retrials
 from lightning_pp.sharding.sharded_grads import ShardedGradients, StepState, untracked
 from lightning_pp.sharding.sharded_masters import ShardedMasters
 from lightning_pp.sharding.state import ShardedState
@@ -35,7 +36,7 @@ class _Member(NamedTuple):
 
     updater: Updater
     state: ShardedState
-    switches: Switches
+    retrials: Retrials
 
 
 class ShardedOptimizer(ShardedGradients):
@@ -96,7 +97,7 @@ class ShardedOptimizer(ShardedGradients):
             hides = need not in (Needs.ITS_POSITION, Needs.ALL_PARAMETERS)
             updater = Updater(optimizer, self._weights, self._gradients, self._collectives, hides_others=hides)
             state = ShardedState(optimizer, self._registry, self._weights, mesh, self._meet)
-            self._members[id(optimizer)] = _Member(updater, state, Switches(optimizer, config, mesh))
+            self._members[id(optimizer)] = _Member(updater, state, retrials_of(optimizer, config, mesh))
             state.take()
             if mesh.pipeline_size * mesh.shard_count > 1:
                 guarded = filter(has_state_dict_hooks, nested(optimizer))
@@ -116,7 +117,7 @@ class ShardedOptimizer(ShardedGradients):
         Args:
             has_gradient: From a caller that keeps track of the gradients. Otherwise they are reset afterwards.
         """
-        updater, state, switches = self._members[id(optimizer)]
+        updater, state, retrials = self._members[id(optimizer)]
         if self._state is not StepState.REDUCED:
             raise PipelineError("The gradients are not reduced. Call `finish` first.")
         args: tuple[Any, ...] = (optimizer,)
@@ -127,12 +128,10 @@ class ShardedOptimizer(ShardedGradients):
                     if (result := hook(optimizer, args, kwargs)) is not None:
                         args, kwargs = result
         self.hide()
-        switches.check()
-        with untracked():
+        with retrials.around_update(), untracked():
             self._registry.refresh({})
             with state.for_update(has_gradient or self._gets_state):
                 updater.update(args[1:], kwargs)
-        switches.accept()
         self._gradients.forget_norms()
         mark_stepped(optimizer)
         if has_gradient is None:

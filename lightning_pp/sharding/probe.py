@@ -10,9 +10,10 @@ import contextlib
 import copy
 import enum
 import io
+import math
 import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from torch.optim import Optimizer
 
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.sharding.closure import closure_argument
-from lightning_pp.sharding.counters import counts, skip_steps
+from lightning_pp.sharding.counters import Numbers, counts, kept_numbers, skip_steps
 from lightning_pp.sharding.groups import Groups, hooks_muted, listed, nested, state_tables
 from lightning_pp.sharding.state_entry import SavedEntry, StateEntry
 from lightning_pp.tensors import swap
@@ -37,6 +38,7 @@ _SCALES = (1e-2, 1e-2, 1e-2, 1.0, 1e3, 1e-4, 1.0)
 _NON_FINITE = (torch.nan, torch.inf)  # One further step for each.
 # A second, shorter run skips ahead after its first steps, to just before a step that most periods divide.
 _EARLY_STEPS, _LATE_STEP = 2, 120_000
+_RATE = 0.01
 _OBJECT_DEPTH = 3
 _TOLERANCE = 1e-3
 
@@ -50,14 +52,19 @@ class Needs(enum.IntEnum):
     ITSELF = enum.auto()
     UNKNOWN = enum.auto()  # The optimizer fails on tiny parameters.
     ITS_POSITION = enum.auto()  # The other parameters must be in the groups, though without gradients.
+    ALL_STATISTICS = enum.auto()  # It keeps a number that follows from several parameters, and does not use it.
     ALL_DRAWS = enum.auto()  # Its random numbers depend on how many were drawn for the other parameters.
     ALL_WEIGHTS = enum.auto()  # It keeps something that it computes from the weights that other ranks are updating.
+    FROZEN_PARAMETERS = enum.auto()  # It changes them.
     ALL_PARAMETERS = enum.auto()
     OUTSIDE_STATE = enum.auto()  # Its step changes something that the trial cannot put back.
 
 
-def find_needs(optimizer: Optimizer, device: torch.device, *, sharded: bool = False) -> Needs:
-    """If it is `sharded`, the weights that a rank does not update are there, but out of date."""
+def find_needs(optimizer: Optimizer, device: torch.device, *, sharded: bool = False, running: bool = False) -> Needs:
+    """If it is `sharded`, the weights that a rank does not update are there, but out of date.
+
+    If it is `running`, it is tried with its present learning rates, which may be what it takes for a clock.
+    """
     tensors = list(listed(optimizer).values())
     with (
         torch.inference_mode(False),
@@ -69,12 +76,13 @@ def find_needs(optimizer: Optimizer, device: torch.device, *, sharded: bool = Fa
         warnings.simplefilter("ignore")
         for tensor in tensors:
             stack.enter_context(_tiny(tensor, device))
-        return _Trial(optimizer, tensors, device).needs(sharded)
+        return _Trial(optimizer, tensors, device, running).needs(sharded)
 
 
 class _Trial:
-    def __init__(self, optimizer: Optimizer, tensors: list[Tensor], device: torch.device) -> None:
-        self._optimizer, self._tensors, self._device = optimizer, tensors, device
+    def __init__(self, optimizer: Optimizer, tensors: list[Tensor], device: torch.device, running: bool) -> None:
+        self._optimizer, self._tensors, self._device, self._running = optimizer, tensors, device, running
+        self._numbers: list[Numbers] = []  # Of the last run: before its first step, and after each.
         self._keeps_nan = False  # After the last run's first step, in an attribute.
         generator = torch.Generator().manual_seed(0)
 
@@ -98,14 +106,27 @@ class _Trial:
         together, kept_nan = self._run(trained, hide=False), self._keeps_nan
         if len(together) < len(_SCALES):
             return Needs.UNKNOWN
-        late = self._run(trained, hide=False, late=True)
+        numbers, late = self._numbers, self._run(trained, hide=False, late=True)
+        frozen = [index for index, tensor in enumerate(self._tensors) if tensor.is_floating_point()]
+        if any(
+            steps[-1][index][0].any() for index in set(frozen) - set(trained) for steps in (together, late) if steps
+        ):
+            return Needs.FROZEN_PARAMETERS
         if rng.torch_states(self._device) != before:
             return Needs.ALL_DRAWS
         parts = [trained[::2], trained[1::2], random.Random(0).sample(trained, len(trained) // 2)]
         for needs, hide in ((Needs.ITSELF, True), (Needs.ITS_POSITION, False)):
-            agrees = all(_agree(together, self._run(part, hide=hide), part) for part in parts if part)
+            agrees, varying = True, set[Hashable]()
+            for part in filter(None, parts):
+                agrees = agrees and _agree(together, self._run(part, hide=hide), part)
+                varying |= _differing(numbers, self._numbers)
             if agrees and _agree(late, self._run(parts[0], hide=hide, late=True), parts[0]):
-                return Needs.ALL_WEIGHTS if sharded and self._keeps_nan and not kept_nan else needs
+                if sharded and self._keeps_nan and not kept_nan:
+                    return Needs.ALL_WEIGHTS
+                if varying:  # A time differs between any two runs.
+                    self._run(trained, hide=False)
+                    varying -= _differing(numbers, self._numbers)
+                return Needs.ALL_STATISTICS if varying else needs
         repeats = _agree(together, self._run(trained, hide=False), trained)
         return Needs.ALL_PARAMETERS if repeats else Needs.OUTSIDE_STATE
 
@@ -117,16 +138,18 @@ class _Trial:
             tensor.data = (weight * torch.nan if index in absent else weight).to(self._device, tensor.dtype, copy=True)
         try:
             with (
-                _copied(optimizer, tensors, self._device),
+                _copied(optimizer, tensors, self._device, keeps_rate=self._running),
                 hooks_muted(optimizer),
                 Groups(optimizer).only(own) if hide else contextlib.nullcontext(),
             ):
+                self._numbers = [kept_numbers(optimizer)]
                 for step, gradients in enumerate(self._gradients[: len(_SCALES)] if late else self._gradients, 1):
                     before = counts(optimizer) if late and step == _EARLY_STEPS else None
                     for index, tensor in zip(part, own, strict=True):
                         tensor.grad = gradients[index].to(self._device, tensor.dtype, copy=True)
                     optimizer.step(**closure_argument(optimizer, own, lambda: torch.ones((), device=self._device)))
                     trace.append(self._observe())
+                    self._numbers.append(kept_numbers(optimizer))
                     if step == 1:
                         self._keeps_nan = self._finds_nan()
                     if before is not None:  # The largest gradients come at the late step itself.
@@ -163,6 +186,17 @@ def _agree(together: Trace, apart: Trace, part: list[int]) -> bool:
         for ours, theirs in zip(together, apart, strict=False)
         for index in part
     )
+
+
+def _differing(together: list[Numbers], apart: list[Numbers]) -> set[Hashable]:
+    """A number of one parameter's stays as it was if that is left out, or becomes NaN if it follows from the weight."""
+    return {
+        place
+        for ours, theirs in zip(together[: len(_SCALES) + 1], apart, strict=False)
+        for place, number in theirs.items()
+        if number == number and number != apart[0].get(place)
+        if not math.isclose(number, ours.get(place, number), rel_tol=_TOLERANCE)
+    }
 
 
 def _close(first: Tensor, second: Tensor) -> bool:
@@ -213,7 +247,7 @@ def _tiny(tensor: Tensor, device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _copied(optimizer: Optimizer, tensors: list[Tensor], device: torch.device) -> Iterator[None]:
+def _copied(optimizer: Optimizer, tensors: list[Tensor], device: torch.device, keeps_rate: bool) -> Iterator[None]:
     """Give the optimizer, and those inside it, attributes that are thrown away afterwards."""
     optimizers, memo = nested(optimizer), {id(tensor): tensor for tensor in tensors}
     originals = [vars(each) for each in optimizers]
@@ -223,7 +257,7 @@ def _copied(optimizer: Optimizer, tensors: list[Tensor], device: torch.device) -
             each.__dict__ = fields
         for group in (group for each in optimizers for group in each.param_groups):
             if isinstance(rate := group.get("lr"), (int, float)):  # A warm-up may begin at zero.
-                group["lr"] = max(rate, group.get("initial_lr") or 0, 0.01)
+                group["lr"] = rate if rate and keeps_rate else max(rate, group.get("initial_lr") or 0, _RATE)
         yield
     finally:
         for each, fields in zip(optimizers, originals, strict=True):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 
 import torch
@@ -13,8 +12,9 @@ from lightning_pp.distributed.collectives import all_reduce_max
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.sharding.config import ShardingConfig, is_elementwise
-from lightning_pp.sharding.groups import listed, nested
+from lightning_pp.sharding.groups import listed
 from lightning_pp.sharding.probe import Needs, find_needs
+from lightning_pp.sharding.retrials import Retrials
 
 _REMEDY = "`pipeline_parallel_size=1, sharding_stage=0`, where each rank has all parameters"
 
@@ -36,38 +36,20 @@ def check_needs(optimizer: Optimizer, config: ShardingConfig, mesh: Mesh) -> Nee
     return needs
 
 
-class Switches:
-    """Tries the optimizer again when the user has turned one of its settings on or off. Needs no communication."""
+def retrials_of(optimizer: Optimizer, config: ShardingConfig, mesh: Mesh) -> Retrials:
+    """They go on checking what `check_needs` has checked."""
 
-    def __init__(self, optimizer: Optimizer, config: ShardingConfig, mesh: Mesh) -> None:
-        self._optimizer, self._config, self._mesh = optimizer, config, mesh
-        self._is_exempt = is_elementwise(optimizer) or mesh.pipeline_size == mesh.shard_count == 1
-        self._accepted: set[frozenset[tuple[int, str]]] = set()
-        self.accept()
+    def retry() -> None:
+        _refuse(type(optimizer).__name__, _find(optimizer, config, mesh, running=True), config)
 
-    def accept(self) -> None:
-        """After an update: what the optimizer sets by itself was part of its trial."""
-        if not self._is_exempt:
-            self._accepted.add(self._turned_on())
-
-    def check(self) -> None:
-        if not self._is_exempt and self._turned_on() not in self._accepted:
-            _refuse(type(self._optimizer).__name__, _find(self._optimizer, self._config, self._mesh), self._config)
-            self.accept()
-
-    def _turned_on(self) -> frozenset[tuple[int, str]]:
-        tables = [table for each in nested(self._optimizer) for table in (vars(each), *each.param_groups)]
-        return frozenset(
-            (number, key)
-            for number, table in enumerate(tables)
-            for key, value in table.items()
-            if type(value) in (bool, int, float) and 0 < abs(value) < math.inf and key != "lr" and key[:1] != "_"
-        )
+    return Retrials(
+        optimizer, None if is_elementwise(optimizer) or mesh.pipeline_size == mesh.shard_count == 1 else retry
+    )
 
 
-def _find(optimizer: Optimizer, config: ShardingConfig, mesh: Mesh) -> Needs:
+def _find(optimizer: Optimizer, config: ShardingConfig, mesh: Mesh, *, running: bool = False) -> Needs:
     device = torch.device("cpu") if config.offload_optimizer else mesh.device
-    return find_needs(optimizer, device, sharded=mesh.shard_count > 1)
+    return find_needs(optimizer, device, sharded=mesh.shard_count > 1, running=running)
 
 
 def _refuse(name: str, needs: Needs, config: ShardingConfig) -> None:
@@ -86,6 +68,16 @@ def _refuse(name: str, needs: Needs, config: ShardingConfig) -> None:
             f"{name}'s update of one parameter depends on the others, as with a global norm, a shared step size or "
             f"skipping on NaN, but a rank has only some of them. Use {_REMEDY}, or turn that feature off. For "
             "clipping, the Trainer's `gradient_clip_val` works."
+        )
+    if needs is Needs.FROZEN_PARAMETERS:
+        raise UnsupportedError(
+            f"{name}'s step changes frozen parameters, but a rank gives it only those that it trains. Change them in "
+            f"a hook such as `on_train_batch_end`, leave them out of the optimizer, or use {_REMEDY}."
+        )
+    if needs is Needs.ALL_STATISTICS and config.sharding_layout != "parameter":
+        raise UnsupportedError(
+            f"{name} keeps a number that it computes from several parameters, such as their norm or a count, but a "
+            f"rank has only some of them. Use {_REMEDY}. If nothing reads it, say so by `sharding_layout='parameter'`."
         )
     if needs is Needs.ALL_DRAWS and config.sharding_layout != "parameter":
         raise UnsupportedError(

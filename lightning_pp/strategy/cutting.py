@@ -230,6 +230,9 @@ class Cutting:
             self._stay_whole(verdict.reason)
 
     def _note_difference(self, reason: str, difference: float | None) -> None:
+        if self.exact and (session := self._engine.runtime.session) is not None:
+            session.local.distrust_numbers()
+            self._engine.watch_blocks(self._engine.watched_blocks)
         self.inexact = self.inexact or reason
         self._warn_once("difference", summary.cutting_warning(self._options, reason, difference))
 

@@ -80,7 +80,13 @@ class StepHost:
         roots += [("scheduler", Fields(config.scheduler, ["last_epoch"])) for config in trainer.lr_scheduler_configs]
         return Snapshot(
             roots,
-            (package.Trainer, package.loggers.Logger, DeviceMesh, *lightning_compat.MODULE_RANGES),
+            (
+                package.Trainer,
+                package.loggers.Logger,
+                package.profilers.Profiler,
+                DeviceMesh,
+                *lightning_compat.MODULE_RANGES,
+            ),
             thorough=thorough,
         )
 

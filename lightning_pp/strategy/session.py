@@ -45,6 +45,7 @@ from lightning_pp.strategy.manual.fitting import ManualFitting
 from lightning_pp.strategy.manual.host import ManualHost
 from lightning_pp.strategy.per_rank import PerRank
 from lightning_pp.strategy.prediction_writers import write_rows_once
+from lightning_pp.strategy.profiled_ranges import share_ranges
 from lightning_pp.strategy.replica_collectives import sync_metrics_over
 from lightning_pp.tensors.placeholder import fetched
 from lightning_pp.utils.patching import Patches
@@ -170,6 +171,8 @@ class Session:
             if isinstance(module, nn.SyncBatchNorm) and module.process_group is None:
                 module.process_group = replicas
         open_files_late(self._model)
+        if self.mesh.pipeline_size > 1:
+            self._undo.enter_context(share_ranges(trainer.profiler))  # type: ignore[attr-defined]
         self.engine.recall_evaluation()
         self.hooks = Hooks(trainer, self.engine)
         if per_rank:

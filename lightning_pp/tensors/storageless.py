@@ -40,6 +40,11 @@ def call_plainly(function: Func, args: Args, kwargs: Kwargs | None) -> Any:
 class StoragelessTensor(Tensor):
     """Has a shape, a dtype and a device. A subclass says what happens when its values are needed."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Libraries that do not import torch, such as tensorboardX, look for its name in that of a value's type."""
+        super().__init_subclass__(**options)
+        cls.__qualname__ += "(torch.Tensor)"
+
     @classmethod
     def make(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, *strides_and_offset: Any) -> Self:
         return make_wrapper_subclass(cls, shape, *strides_and_offset, dtype=dtype, device=device)

@@ -27,6 +27,7 @@ class Patch(enum.Enum):
     LOOP_END = enum.auto()
     FILE_WRITES = enum.auto()
     HOOK_CALLS = enum.auto()
+    PROFILER_RANGES = enum.auto()
     PREDICTION_WRITERS = enum.auto()
     SAVED_FILES = enum.auto()
     METRIC_CALLS = enum.auto()

@@ -44,14 +44,23 @@ def rebuild(value: Any, items: Iterable[tuple[Any, Any]]) -> Any:
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
         return dict(items)
     twin = copy.copy(value)
+    if is_own_namespace(value):
+        object.__setattr__(twin, "__dict__", twin)
     if isinstance(value, Mapping) and not isinstance(value, dict):  # A shallow copy shares the inner dictionary.
         vars(twin).update({name: dict(inner) for name, inner in vars(twin).items() if isinstance(inner, dict)})
     for key, item in items:
         if isinstance(twin, MutableMapping):
+            if isinstance(twin, dict) and getattr(twin, "__dict__", {}).get(key, twin) is dict.get(twin, key):
+                vars(twin)[key] = item  # Its items are attributes too.
             twin[key] = item
         else:
             object.__setattr__(twin, key, item)
     return twin
+
+
+def is_own_namespace(value: object) -> bool:
+    """Whether it is a dict whose items are its attributes, by `self.__dict__ = self`. Copies and pickles lose that."""
+    return isinstance(value, dict) and type(value) is not dict and getattr(value, "__dict__", None) is value
 
 
 def leaves(tree: Any, kind: Kinds[T]) -> list[T]:

@@ -216,9 +216,9 @@ def test_a_write_after_a_read_is_refused():
     launch(2, read_and_then_write)
 
 
-def update_an_average(names, ranks, in_place):
-    def update(*_):
-        for name in names if dist.get_rank() in ranks else ():
+def update_an_average(names, ranks, in_place, steps=range(4)):
+    def update(outputs, batch, batch_idx):
+        for name in names if dist.get_rank() in ranks and batch_idx in steps else ():
             weight = model.get_parameter(name).data
             shadow[name] = shadow[name].lerp_(weight, 0.5) if in_place else shadow[name].lerp(weight, 0.5)
 
@@ -231,9 +231,25 @@ def update_an_average(names, ranks, in_place):
         return str(error)
 
 
-@pytest.mark.parametrize("in_place", [True, False])
-def test_an_average_that_rank_zero_alone_updates_is_refused(in_place):
-    for message in launch(2, update_an_average, ["first.weight", "head.weight"], [0], in_place):
+@pytest.mark.parametrize(("in_place", "steps"), [(True, range(4)), (False, range(4)), (True, [2]), (False, [0])])
+def test_an_average_that_rank_zero_alone_updates_is_refused(in_place, steps):
+    for message in launch(2, update_an_average, ["first.weight", "head.weight"], [0], in_place, steps):
+        assert "head.weight`, but not on rank 1" in message
+
+
+def clamp_the_head(ranks):
+    """To no effect, so only the call itself shows who has made it."""
+    model = Stack()
+    model.on_train_batch_end = lambda *_: dist.get_rank() in ranks and model.head.weight.data[1].clamp_(-9, 9)
+    try:
+        fit(model, regression(), {"pipeline_parallel_size": 2})
+    except UnsupportedError as error:
+        return str(error)
+
+
+def test_a_weight_that_rank_zero_alone_keeps_changing_is_refused():
+    assert launch(2, clamp_the_head, [0, 1]) == [None, None]
+    for message in launch(2, clamp_the_head, [0]):
         assert "head.weight`, but not on rank 1" in message
 
 

@@ -2,14 +2,17 @@
 
 import functools
 import random
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn, optim
 
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.sharding.config import is_elementwise
+from lightning_pp.sharding.config import ShardingConfig, is_elementwise
 from lightning_pp.sharding.probe import Needs, find_needs
+from lightning_pp.sharding.refusals import retrials_of
 from lightning_pp.tensors.placeholder import drop, is_placeholder
 
 CPU = torch.device("cpu")
@@ -136,6 +139,79 @@ def test_state_that_the_trial_cannot_put_back():
     scheduled.rates = (rate for rate in range(1, 1000))
     assert find_needs(scheduled, CPU) is Needs.UNKNOWN
     assert next(scheduled.rates) == 1
+
+
+class Keeping(optim.SGD):
+    """After its update, it calls `keep(optimizer, its parameters)`."""
+
+    def __init__(self, parameters, keep):
+        super().__init__(parameters)
+        self.keep, self.norms = keep, {}
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        super().step()
+        self.keep(self, self.param_groups[0]["params"])
+
+
+def gradients(parameters):
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+KEPT = {
+    "a norm": (lambda self, ps: setattr(self, "norm", total(gradients(ps))), Needs.ALL_STATISTICS),
+    "in a group": (lambda self, ps: self.param_groups[0].update(n=len(gradients(ps))), Needs.ALL_STATISTICS),
+    "a history": (lambda self, ps: self.norms.update({len(self.norms): total(gradients(ps))}), Needs.ALL_STATISTICS),
+    "each one's norm": (lambda self, ps: self.norms.update({id(p): total([p]) for p in ps}), Needs.ITSELF),
+    "the time": (lambda self, ps: setattr(self, "nanoseconds", time.perf_counter_ns() % 10**5), Needs.ITSELF),
+    "decay of frozen ones": (lambda self, ps: [p.mul_(0.99) for p in ps], Needs.FROZEN_PARAMETERS),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_what_it_does_beside_its_update(name):
+    keep, expected = KEPT[name]
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    model[0].bias.requires_grad_(False)
+    assert find_needs(Keeping(model.parameters(), keep), CPU) is expected
+
+
+def clip_by(limit):
+    return lambda self, parameters: nn.utils.clip_grad_norm_(parameters, limit(self)) if limit(self) else None
+
+
+class Clipping(Keeping):
+    def step(self, closure=None):
+        self.keep(self, self.param_groups[0]["params"])
+        optim.SGD.step(self)
+
+
+CLOCK = {"now": 0}
+CLOCKS = {
+    "from some step on": (lambda _: CLOCK["now"] >= 7, 7),
+    "at one step": (lambda _: CLOCK["now"] == 7, 7),
+    "the learning rate": (lambda self: self.param_groups[0]["lr"] < 0.001 / 6.5, 7),
+    "a limit that is set": (lambda self: self.limit, 7),
+    "a limit that it looks up": (lambda _: 1.0 if CLOCK["now"] >= 7 else 1e30, 64),
+}
+
+
+@pytest.mark.parametrize("name", CLOCKS)
+def test_a_coupling_by_another_clock(name):
+    limit, expected = CLOCKS[name]
+    optimizer = Clipping(parameters := list(nn.Linear(8, 8).parameters()), clip_by(limit))
+    optimizer.limit, CLOCK["now"] = 1e30, 0
+    mesh = SimpleNamespace(pipeline_size=2, shard_count=1, device=CPU)
+    retrials = retrials_of(optimizer, ShardingConfig(), mesh)
+    with pytest.raises(UnsupportedError, match="depends on the others"):
+        for CLOCK["now"] in range(1, 100):
+            optimizer.limit = 1.0 if CLOCK["now"] >= 7 and name == "a limit that is set" else 1e30
+            optimizer.param_groups[0]["lr"] = 0.001 / CLOCK["now"]
+            for parameter in parameters:
+                parameter.grad = torch.ones_like(parameter)
+            with retrials.around_update():
+                optimizer.step()
+    assert CLOCK["now"] == expected
 
 
 class SharpnessAware(optim.SGD):

@@ -1,5 +1,6 @@
 """Containers come out of a walk as they went in, but for their leaves."""
 
+import pickle
 from collections import namedtuple
 
 import pytest
@@ -41,3 +42,17 @@ def test_a_sequences_subclass_keeps_its_class_and_attributes(make, walk):
     twin = walk(tree)
     assert (type(twin), list(twin), twin.name) == (type(tree), [5, "other"], "mine")
     assert tree[0] is leaf
+
+
+class Namespace(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_items_that_are_attributes_too_are_replaced_as_both(pickled):
+    tree = Namespace(x=torch.ones(1), n=3)
+    tree = pickle.loads(pickle.dumps(tree)) if pickled else tree
+    mapped = trees.map_leaves(tree, torch.Tensor, torch.neg)
+    assert (mapped.x.item(), mapped["x"].item(), mapped.n, tree.x.item()) == (-1, -1, 3, 1)
