@@ -24,9 +24,10 @@ LAYER = WIDTH * (WIDTH + 1)
 OURS: dict[str, dict[str, Any]] = {
     "Ours, pipeline of 4": {"pipeline_parallel_size": 4},
     "Ours, 4 replicas, stage 2": {"pipeline_parallel_size": 1, "sharding_stage": 2},
+    "Ours, 4 replicas, stage 3": {"pipeline_parallel_size": 1, "sharding_stage": 3, "release_grads": True},
 }
 # The bytes for each parameter that a rank cannot do without. The search starts at the model that this allows.
-FLOORS = {"Ours, pipeline of 4": 4, "Ours, 4 replicas, stage 2": 7, DDP: 16, ZERO: 10, FSDP: 4}
+FLOORS = {**dict(zip(OURS, (4, 7, 4), strict=True)), DDP: 16, ZERO: 10, FSDP: 4}
 
 
 class Peaks(pl.Callback):
@@ -84,9 +85,8 @@ def under_cap(depth: int, cap: int) -> Iterator[list[str]]:
 
 
 def largest(name: str, cap: int) -> list[str]:
-    """Comes down from the bound in steps of about 5%, and never less than one layer for each rank."""
-    stride = max(1, round(cap / FLOORS[name] / LAYER / 20))
-    stride, failed = -(-stride // RANKS) * RANKS if FLOORS[name] == 4 else stride, None
+    """Comes down from the bound by one layer at a time or, for a pipeline, by one for each rank."""
+    stride, failed = OURS.get(name, {}).get("pipeline_parallel_size", 1), None
     for depth in range(int(cap / FLOORS[name] / LAYER) // stride * stride, 0, -stride):
         if (ranks := attempt(name, depth, cap)) is not None:
             failure = "" if failed is None else f"{failed * LAYER / 1e6:.0f}"
@@ -98,21 +98,24 @@ def largest(name: str, cap: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cap-mb", type=int, default=400, help="for each rank")
+    parser.add_argument("--only", nargs="+", help="search only for those whose name contains one of these")
     parser.add_argument("--no-search", action="store_true")
     args = parser.parse_args()
     if args.cap_mb < 200:
         parser.error("the cap must be at least 200 MB")
     use_huge_pages()
     cap = args.cap_mb * 10**6
-    depth = int(cap / 6 / LAYER) // RANKS * RANKS
-    size = depth * LAYER / 1e6
-    print(f"{size:.0f}M parameters: {12 * size:.0f} MB of weights and optimizer state. Cap: {args.cap_mb} MB a rank.\n")
-    phases = ["construction", *(f"step {step + 1}" for step in range(STEPS))]
-    print_table(["Strategy", *(f"Peak MB of each rank, {phase}" for phase in phases)], under_cap(depth, cap))
-    if not args.no_search:
+    if not args.only:
+        depth = int(cap / 6 / LAYER) // RANKS * RANKS
+        size = depth * LAYER / 1e6
+        print(f"{size:.0f}M parameters: {12 * size:.0f} MB of weights and state. Cap: {args.cap_mb} MB a rank.\n")
+        phases = ["construction", *(f"step {step + 1}" for step in range(STEPS))]
+        print_table(["Strategy", *(f"Peak MB of each rank, {phase}" for phase in phases)], under_cap(depth, cap))
         print()
+    if not args.no_search:
         header = ["Strategy", "Largest that trained, M parameters", "Next size, which failed", "Peak MB"]
-        print_table(header, (largest(name, cap) for name in FLOORS))
+        chosen = [name for name in FLOORS if any(word in name for word in args.only or [""])]
+        print_table(header, (largest(name, cap) for name in chosen))
 
 
 if __name__ == "__main__":

@@ -50,8 +50,9 @@ class Setting:
     def formula(self, replicas: int) -> float:
         """Bytes for each parameter of a stage between steps: weight, gradient, master weight and Adam's moments."""
         shards = replicas if self.stage else 1
-        gradient = 0 if self.release else (2 if self.half_grads else 4) / (shards if self.stage == 2 else 1)
-        return (2 + 12 / shards if self.half else 4 + 8 / shards) + gradient
+        gradient = 0 if self.release else (2 if self.half_grads else 4) / (shards if self.stage >= 2 else 1)
+        weight = (2 if self.half else 4) / (shards if self.stage == 3 else 1)
+        return weight + gradient + (12 if self.half else 8) / shards
 
 
 @dataclass
@@ -127,9 +128,15 @@ def settings() -> Iterator[Setting]:
     yield from (Setting(peer) for peer in PEERS)
     yield Setting(stage=0)
     for half, half_grads in [(False, False), (True, False), (True, True)]:
-        for stage, release in [(1, False), (1, True), (2, False), (2, True)]:
+        for stage, release in [(1, False), (1, True), (2, False), (2, True), (3, False), (3, True)]:
             yield Setting(None, stage, release, half, half_grads)
-    for half, stage, release in [(False, 1, False), (False, 2, False), (False, 2, True), (True, 2, False)]:
+    for half, stage, release in [
+        (False, 1, False),
+        (False, 2, False),
+        (False, 2, True),
+        (True, 2, False),
+        (False, 3, True),
+    ]:
         yield Setting(None, stage, release, half, pipeline=2)
 
 

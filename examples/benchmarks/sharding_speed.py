@@ -1,6 +1,7 @@
 """The time of a step that is mostly communication and the update, against ZeroRedundancyOptimizer and FSDP2.
 
-python examples/benchmarks/sharding_speed.py    # 2 replicas, one thread each
+python examples/benchmarks/sharding_speed.py              # 2 replicas, one thread each
+python examples/benchmarks/sharding_speed.py --stage 3    # the like of FSDP2's default, which reshards
 
 The contenders take turns within one run, so that a change in the machine's load reaches all of them. Ours is timed
 inside `Trainer.fit`, with Lightning's whole loop; the others are bare PyTorch loops.
@@ -70,7 +71,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=8, help="of a replica's batch")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--replicas", type=int, default=2)
-    parser.add_argument("--stage", type=int, default=1, choices=[0, 1, 2])
+    parser.add_argument("--stage", type=int, default=1, choices=[0, 1, 2, 3])
     parser.add_argument("--release", action="store_true", help="release_grads=True")
     parser.add_argument("--fused", action="store_true", help="fused AdamW, for every contender")
     args = parser.parse_args()

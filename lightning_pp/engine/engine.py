@@ -289,7 +289,9 @@ class Engine:
         known = self._eval_plans.get(kind)
         if known is None or known[0] is not placement or known[1].profile is not profile:
             known = self._eval_plans[kind] = placement, Plan.make("forward only", profile, placement)
-        if (plan := known[1]).serial or len(microbatches) < 2:
+        # A rank whose device waits to send could not serve its shards, so only one batch is under way at a time.
+        serves = self.model.shards is not None and self.runtime.transport.direct
+        if (plan := known[1]).serial or len(microbatches) < 2 or serves:
             runs = (self.new_run(microbatch, profile, context) for microbatch in microbatches)
             return [self._run_alone(BatchState([run], first=first + index)) for index, run in enumerate(runs)]
         self.runtime.defer_weight_grads(None)

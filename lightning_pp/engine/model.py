@@ -162,7 +162,14 @@ class PartitionedModel:
         self.convert(convert, keep_masters=keep_masters)
         recompute = self.options.activation_checkpointing
         self.runtime = RankRuntime(
-            self.model_blocks, self.placement, self.distributed, self.mesh, self.timeline, recompute, self.dims.lanes
+            self.model_blocks,
+            self.placement,
+            self.distributed,
+            self.mesh,
+            self.timeline,
+            recompute,
+            self.dims.lanes,
+            self.shards is not None,
         )
         self._adopt(self.placement)
         return self.runtime

@@ -14,6 +14,7 @@ from lightning_pp.distributed.context import DistributedContext
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.distributed.p2p import Transport
 from lightning_pp.engine.flop_counts import summed_flops
+from lightning_pp.engine.plain_weights import PlainWeights, compiled_modules
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.partition import rank_zero_writes, redistribute
 from lightning_pp.partition.blocks import ModelBlocks
@@ -56,6 +57,7 @@ class RankRuntime:
         timeline: Timeline,
         recompute: bool,
         lanes: int = 1,
+        shards_weights: bool = False,
     ) -> None:
         self._model_blocks, self._context, self._mesh = model_blocks, context, mesh
         self.transport: Transport = context.transport(mesh)
@@ -73,6 +75,8 @@ class RankRuntime:
             local = LocalModel(model_blocks, placement, mesh.pipeline_rank, mesh.device, serves_rank_zero)
             self.session = ReplaySession(local, self._fetch)
             self.linear_grads = LinearGrads(model_blocks, direct=False, is_recorded=self.session.is_recorded)
+        compiled = dict.fromkeys(compiled_modules(model_blocks.model) if shards_weights else ())
+        self._plain = [PlainWeights(module, self.session.is_recorded if self.session else bool) for module in compiled]
         # Recomputing a single layer saves nothing.
         blocks = [block for _, block in model_blocks.blocks if recompute and any(True for _ in block.children())]
         self._recomputed = [
@@ -109,7 +113,7 @@ class RankRuntime:
 
     def remove(self) -> None:
         self.rest()
-        for wrapper in (*self._replayed, *self._recomputed):
+        for wrapper in (*self._replayed, *self._recomputed, *self._plain):
             wrapper.remove()
         if self.linear_grads is not None:
             self.linear_grads.remove()

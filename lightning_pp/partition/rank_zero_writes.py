@@ -7,6 +7,7 @@ note what their weights are. A write that the owner has not made is then made fo
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Iterator
 
@@ -21,6 +22,7 @@ from lightning_pp.tensors import history
 from lightning_pp.tensors.fingerprint import fingerprint
 from lightning_pp.tensors.history import Node
 from lightning_pp.tensors.placeholder import is_placeholder
+from lightning_pp.tensors.sharded_weight import source_of
 from lightning_pp.tensors.swap import is_dispatch_subclass
 
 # For each model between runs, by a weight's name: its fingerprint or, for a placeholder, its count of writes.
@@ -37,6 +39,10 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def _writes_to_shards(model: nn.Module) -> dict[str, int]:
+    return {name: source.writes for name, weight in model.named_parameters() if (source := source_of(weight))}
+
+
 def _state(weight: Tensor) -> int:
     return history.memory_of(weight).version if is_placeholder(weight) else fingerprint(weight)
 
@@ -46,7 +52,7 @@ def watch(model: nn.Module, mesh: Mesh) -> None:
     if mesh.pipeline_size == 1 or mesh.replica:
         return
     weights = _weights(model)
-    _states[model] = {name: _state(weight) for name, weight in weights.items() if mesh.rank}
+    _states[model] = {name: _state(weight) for name, weight in weights.items() if mesh.rank} | _writes_to_shards(model)
     for weight in filter(is_placeholder, weights.values()):
         history.keep_writes(weight, mesh.rank == 0)
 
@@ -100,6 +106,12 @@ def _send(model: nn.Module, mesh: Mesh) -> None:
     weights, states = _weights(model), _states.get(model, {})
     own = {name: edit for name, weight in weights.items() if mesh.rank == 0 and (edit := _describe(weight))}
     edits = all_gather_values(own, mesh.pipeline_host)[0]
+    missed = [name for name, count in _writes_to_shards(model).items() if name in edits and states.get(name) == count]
+    for name in itertools.chain(*all_gather_values(missed, mesh.pipeline_host)):
+        raise UnsupportedError(
+            f"Rank 0 alone has changed `{name}`, which other ranks hold in shards because of `sharding_stage=3`. "
+            "Change it on every rank."
+        )
     held = {
         name: edit[0] in ("edited", "mixed") and states.get(name) == fingerprint(weights[name])
         for name, edit in edits.items()

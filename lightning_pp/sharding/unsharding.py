@@ -105,6 +105,7 @@ class Unsharder:
         self._following: dict[tuple[int, int], int] = {}
         self._passes = 0  # One may be inside another.
         self._stream = HomeStream(mesh.device)
+        self._is_changing = False
         self._lock = threading.RLock()
 
     @property
@@ -118,7 +119,9 @@ class Unsharder:
                 self._turn_to(slab.unit)
             if (whole := self._wholes.get(slab)) is None:
                 with unobserved():
-                    whole = self._wholes[slab] = _Whole(self._server.fetch(slab), [])
+                    whole = _Whole(self._server.fetch(slab), [])
+                if not self._is_changing:
+                    self._wholes[slab] = whole
             return whole.get()
 
     def held(self, slab: Slab) -> Tensor | None:
@@ -142,7 +145,7 @@ class Unsharder:
 
     def end_pass(self) -> None:
         self.drop(self._in_use[-1:])  # The backward pass begins where the forward pass has ended.
-        self.meet("the end of a pass", _SAME_ROUTE, flush=True)
+        self.meet("the end of a pass", _SAME_ROUTE, kept=())
         self._passes -= 1
         if not self._passes:
             self._mesh.while_waiting = None
@@ -162,19 +165,37 @@ class Unsharder:
             self.abort_pass()
             raise
 
-    def meet(self, what: str, remedy: str, *, flush: bool = False) -> None:
-        """Take part in the other ranks' collectives until all have come to `what`."""
-        place = zlib.crc32(what.encode()) + 1
+    @contextlib.contextmanager
+    def changing(self, what: str, detail: str, remedy: str) -> Iterator[None]:
+        """Around a change to the shards, which all ranks make together, and with the same `detail`."""
         with self._lock:
-            while not all(places := self._vote(what, remedy, place=place, flush=flush)):
+            self._is_changing = True
+        try:
+            self.meet(what + detail, remedy)
+            yield
+            self._server.note_writes()
+            self.meet(what, remedy)
+        finally:
+            self._is_changing = False
+
+    def meet(self, what: str, remedy: str, kept: Collection[int] | None = None) -> None:
+        """Take part in the other ranks' collectives until all have come to `what`.
+
+        Args:
+            kept: The gradients of all other units are reduced. None: no gradients are.
+        """
+        place = zlib.crc32(what.encode()) + 1
+        # In a hook, another thread may have to read a weight for a pipeline rank that the others are waiting for.
+        with self._lock if self._passes else contextlib.nullcontext():
+            while not all(places := self._vote(what, remedy, kept, place=place)):
                 pass
         if len(set(places)) > 1:
             raise PipelineError(f"Rank {self._mesh.rank} came to {what}, and another rank to something else. {remedy}")
 
-    def reduce_due(self) -> None:
+    def reduce_all_but(self, kept: Collection[int]) -> None:
         """For gradients that come without a use of the weights."""
         with self._lock:
-            self._vote("a reduction of gradients", _SAME_ROUTE, flush=True)
+            self._vote("a reduction of gradients", _SAME_ROUTE, kept)
 
     def _turn_to(self, unit: int) -> None:
         if unit in self._in_use:
@@ -193,16 +214,23 @@ class Unsharder:
         self._in_use = [*kept, unit]
         if self._passes:
             name = self._units[unit][0].bucket.params[0].name
-            self._vote(f"a use of `{name}`", _SAME_ROUTE, need=self._if_missing(unit), ahead=self._if_missing(ahead))
+            self._vote(f"a use of `{name}`", _SAME_ROUTE, self._in_use, *map(self._if_missing, (unit, ahead)))
 
     def _if_missing(self, unit: int) -> int:
         return _NONE if all(slab in self._wholes for slab in self._units.get(unit, ())) else unit
 
     def _vote(
-        self, what: str, remedy: str, *, place: int = 0, need: int = _NONE, ahead: int = _NONE, flush: bool = False
+        self,
+        what: str,
+        remedy: str,
+        kept: Collection[int] | None,
+        need: int = _NONE,
+        ahead: int = _NONE,
+        *,
+        place: int = 0,
     ) -> list[int]:
         """Returns each rank's place, which is 0 if it has more to do."""
-        due = self.reductions.due(() if flush else self._in_use) if self.reductions and (flush or not place) else []
+        due = self.reductions.due(kept) if self.reductions and kept is not None else []
         ballot = [place if len(due) <= _MOST_BUCKETS else 0, need, ahead, *(due + [_NONE] * _MOST_BUCKETS)]
         with unobserved():
             places, needs, aheads, *buckets = zip(

@@ -32,8 +32,8 @@ from lightning_pp.tensors.swap import unobserved
 from lightning_pp.utils.dtypes import HALF
 
 _SAME_WRITES = (
-    "With `sharding_stage=3` the replicas have one copy of the weights between them, so all must make the same change, "
-    "with the same values. Or make it on rank 0 inside `with trainer.strategy.full_weights():`, which all ranks enter."
+    "With `sharding_stage=3` the replicas have one copy of the weights between them. Change them on every rank, with "
+    "the same values: call `seed_everything` before you draw new ones."
 )
 
 
@@ -190,13 +190,9 @@ class WeightShards:
         if not self._slots_in(slab):
             self._units[slab.unit].remove(slab)
 
-    @contextlib.contextmanager
-    def _changing(self, what: str, values: Tensor | None = None) -> Iterator[None]:
+    def _changing(self, what: str, values: Tensor | None = None) -> contextlib.AbstractContextManager[None]:
         detail = "" if values is None else f" (checksum {fingerprint(values) % 2**32:08x})"
-        self.unsharder.meet(what + detail, _SAME_WRITES)
-        yield
-        self._server.note_writes()
-        self.unsharder.meet(what, _SAME_WRITES)
+        return self.unsharder.changing(what, detail, _SAME_WRITES)
 
     # Whole units.
 
@@ -232,8 +228,8 @@ class WeightShards:
         rest = [slot for slab in slabs if not slab.is_trained for slot in self._slots_in(slab)]
         buckets = [*trained, *self._plan([slot for slot in rest if id(slot.tensor) not in taken], unit)]
         made = []
-        self.unsharder.drop()
         with self._changing("the packing of weights"):
+            self.unsharder.drop()
             old = dict.fromkeys(self._slots[id(p.tensor)].slab for bucket in buckets for p in bucket.params)
             weights = {slab: self._gathered(slab, masters=False) for slab in old}
             masters = {slab: self._gathered(slab, masters=True) for slab in old if slab.masters is not None}
@@ -289,9 +285,9 @@ class WeightShards:
                     "memory. Assign a `.clone()` of it, or tie the two by assigning the Parameter itself before `fit`."
                 )
         self._aliases.clear()
-        self.unsharder.drop()
         torch.clear_autocast_cache()  # It has references to the weights.
         with self._changing("the optimizer step"):
+            self.unsharder.drop()
             self._is_updating = True
             try:
                 yield

@@ -34,7 +34,7 @@ class Zero3Reducer(Zero2Reducer):
 
     def arrived(self, param: BucketParam) -> None:
         if self._state is ReducerState.IN_PASS and len({b.unit for b in self._open if not b.late}) > _OPEN_UNITS:
-            self._unsharder.reduce_due()
+            self._unsharder.reduce_all_but([] if param.unit is None else [param.unit])
 
     def end_pass(self, chunks: Sequence[int], last: bool) -> None:
         self._unsharder.end_pass()

@@ -131,6 +131,7 @@ class ShardedWeight(StoragelessTensor):
         return twin
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
@@ -159,6 +160,7 @@ class ShardedWeight(StoragelessTensor):
             return result.clone() if type(result) is cls and result._pp_cast is not None else result
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: OpOverload, types: Types, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
@@ -176,7 +178,10 @@ class ShardedWeight(StoragelessTensor):
             if is_pairwise(func) and len(args[0]) > 1:  # One weight at a time.
                 results = [func(*a, **k) for a, k in (positions_of(args, kwargs, [i]) for i in range(len(args[0])))]
                 return [result[0] for result in results] if schema_of(func).returns else None
-            if schema_of(func).is_mutable and (written := leaves(written_by(func, args, kwargs), cls)):
+            # These do not declare that they write to their first argument.
+            if func.namespace == "c10d" and func.overloadpacket.__name__ != "send" and leaves(args[0], cls):
+                raise _no_memory(cls.first_in(args, kwargs), func.overloadpacket.__name__)
+            if written := leaves(written_by(func, args, kwargs), cls):
                 return _write(func, written, args, kwargs)
             args, kwargs = map_leaves((args, kwargs), cls, _read)
             return func(*args, **kwargs)
@@ -192,6 +197,12 @@ def source_of(tensor: Tensor) -> Source | None:
         return None
     with DisableTorchFunction():
         return tensor._pp_source if _is_all(tensor) else None
+
+
+def gathered(tensor: Any) -> Tensor:
+    """A plain tensor with a sharded one's values and no history. It keeps their memory, and must not be changed."""
+    with unobserved():
+        return _read(tensor).data
 
 
 def shard(tensor: Tensor, source: Source, device: torch.device) -> None:

@@ -30,11 +30,9 @@ from tests.utils.training import (
     reference,
     weights,
 )
+from tests.utils.zero3 import ALONE, PIPELINE, ROUTES, Routed
 
 pytestmark = pytest.mark.usefixtures("shared_workers")
-
-ALONE = {"pipeline_parallel_size": 1, "sharding_stage": 3, "bucket_cap_mb": 0.0001}  # Each block is a unit.
-PIPELINE = {**ALONE, "pipeline_parallel_size": 2}
 
 
 class Adapted(nn.Module):
@@ -52,40 +50,6 @@ class Lora(Stack):
         super().__init__(layer=Adapted)
 
 
-class Routed(Stack):
-    """The batch chooses the layers, their order and how often they run. `scale` is read between them, as a view."""
-
-    def __init__(self):
-        super().__init__()
-        self.scale = nn.Parameter(torch.ones(4, 8))
-
-    def training_step(self, batch, batch_idx):
-        x = self.first(batch[0])
-        for index in batch[2][0].tolist():
-            x = self.layers[index](x) * self.scale[index] if index >= 0 else x
-        return F.mse_loss(self.head(x), batch[1])
-
-
-def routes(*ways, rows=4):
-    batches = regression(len(ways), rows)
-    return [
-        (x, y, torch.tensor([[*way, -1, -1, -1, -1][:5]] * len(x))) for (x, y), way in zip(batches, ways, strict=True)
-    ]
-
-
-ROUTES = routes(
-    [0, 1, 2, 3],
-    [0, 1, 2, 3],
-    [3, 2, 1, 0],
-    [1],
-    [],
-    [0, 2, 0, 2, 3],
-    [0, 1, 2, 3],
-    [2, 3],
-    rows=[4, 4, 1, 4, 4, 2, 4, 4],
-)
-
-
 class Whole(Stack):
     def configure_optimizers(self):
         return torch.optim.Adafactor(self.parameters(), lr=0.05)
@@ -100,6 +64,21 @@ class Recurrent(Stack):
         return super().forward(self.rnn(self.conv(x.view(-1, 2, 2, 2)).reshape(1, -1, 8))[0][0])
 
 
+class Compiled(Stack):
+    def __init__(self):
+        super().__init__(depth=3)
+        for layer in self.layers[:2]:
+            layer.compile(backend="aot_eager", fullgraph=True)
+
+    def training_step(self, batch, batch_idx):
+        return compiled_loss(self(batch[0]), self.head.bias, batch[1])
+
+
+@torch.compile(backend="eager")
+def compiled_loss(output, weight, target):
+    return F.mse_loss(output * weight, target)
+
+
 def clip(parameters):
     nn.utils.clip_grad_norm_(parameters, 0.1)
 
@@ -109,6 +88,7 @@ CASES = {
     "accumulated": (2, Lora, regression(8), {**ALONE, "release_grads": True}, {"accumulate": 2}),
     "clipped": (2, Tied, tokens(), {**ALONE, "offload_optimizer": True}, {"clip": clip, "gradient_clip_val": 0.1}),
     "recomputed": (2, gpt2, text(masked=False), {**ALONE, "num_microbatches": 1, "activation_checkpointing": True}, {}),
+    "compiled": (2, Compiled, regression(), {**ALONE, "num_microbatches": 1, "activation_checkpointing": True}, {}),
     "whole tensors": (2, Whole, regression(), {**ALONE, "num_microbatches": 1}, {}),
     "memory formats": (2, Recurrent, regression(), {**ALONE, "num_microbatches": 1}, {}),
     "routes": (2, Routed, ROUTES, {**ALONE, "num_microbatches": 2}, {}),
@@ -279,7 +259,7 @@ class Resumed(Noting):
 def move_between_stages(layouts, precision):
     """Each layout resumes the last one's checkpoint for an epoch, and the result is that of one run."""
     flags, path = {"precision": precision, "batches": 2}, None
-    expected = train(Resumed, {**layouts[0], "sharding_stage": 1}, max_epochs=len(layouts), **flags)
+    expected = train(Resumed, {**layouts[-1], "sharding_stage": 1}, max_epochs=len(layouts), **flags)
     expected.save_checkpoint("expected.ckpt")
     for epochs, options in enumerate(layouts, 1):
         trainer = train(Resumed, options, ckpt_path=path, max_epochs=epochs, **flags)
