@@ -24,12 +24,15 @@ class MergedProducts:
 
     def add(self, weight: nn.Parameter, first: Tensor, second: Tensor, *, may_wait: bool) -> None:
         """Add `first.T @ second`, now or together with later ones."""
+        if weight.numel() < _LEAST_ELEMENTS:
+            self._accumulate(weight, first.t(), second)
+            return
         if id(weight) in self._kept and self._kept[id(weight)][1][0].dtype != first.dtype:
             self._compute(*self._kept.pop(id(weight)))
         _, firsts, seconds = kept = self._kept.pop(id(weight), (weight, [], []))
         firsts.append(first)
         seconds.append(second)
-        if may_wait and weight.numel() >= _LEAST_ELEMENTS and _bytes(firsts + seconds) <= _SHARE * weight.nbytes:
+        if may_wait and _bytes(firsts + seconds) <= _SHARE * weight.nbytes:
             # Copies, since either may be a view of something larger, or be written to by the next micro-batch.
             firsts[-1], seconds[-1] = first.clone(), second.clone()
             self._kept[id(weight)] = kept

@@ -88,7 +88,7 @@ class _SplitLayer(Wrapper):
 
     def _split(self, split: SplitWeight, match: Match) -> Tensor | None:
         operation, inputs, weight, bias, options = match
-        if _class_of(weight) is not nn.Parameter or not weight.requires_grad or not weight.numel():
+        if _class_of(weight) is not nn.Parameter or not weight.requires_grad:
             return None
         if not (_is_plain(inputs) and inputs.numel() and (bias is None or _class_of(bias) in _PLAIN)):
             return None

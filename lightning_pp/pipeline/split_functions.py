@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp.pipeline.weight_operations import OPERATIONS, Operation, Options, Product
+from lightning_pp.utils.torch_compat import base_of
 
 _numbers = itertools.count()
 _by_number: weakref.WeakValueDictionary[int, SplitWeight] = weakref.WeakValueDictionary()
@@ -47,7 +48,8 @@ class Split(torch.autograd.Function):
     ) -> Tensor:
         ctx.call = call
         ctx.save_for_backward(inputs, weight if ctx.needs_input_grad[0] else None)
-        return _forward(call[1], inputs, weight, bias, call[2]).detach()  # A view could not be changed in place.
+        output = _forward(call[1], inputs, weight, bias, call[2])
+        return output if base_of(output) is None else output.detach()  # A view could not be changed in place.
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]

@@ -57,22 +57,27 @@ class MatrixProduct(Operation):
         return _linear(inputs, weight if self._is_transposed else weight.t(), bias)
 
     def arrange(self, output_grad: Tensor) -> Tensor:
-        return output_grad.reshape(-1, output_grad.shape[-1])
+        return _rows(output_grad)
 
     def input_grad(self, output_grad: Tensor, inputs: Tensor, weight: Tensor, options: Options) -> Tensor:
-        return output_grad.mm(weight if self._is_transposed else weight.t()).view_as(inputs)
+        rows = output_grad.mm(weight if self._is_transposed else weight.t())
+        return rows if inputs.ndim == 2 else rows.view_as(inputs)
 
     def bias_grad(self, output_grad: Tensor) -> Tensor:
         return output_grad.sum(0)
 
     def factors(self, output_grad: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Two matrices with a row for each of the input's. The weight's gradient is `first.T @ second`."""
-        rows = inputs.reshape(-1, inputs.shape[-1])
+        rows = _rows(inputs)
         return (output_grad, rows) if self._is_transposed else (rows, output_grad)
 
     def weight_grad(self, output_grad: Tensor, inputs: Tensor, shape: torch.Size, options: Options) -> Tensor:
         first, second = self.factors(output_grad, inputs)
         return first.t().mm(second)
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
 
 
 class _Convolution(Operation):
@@ -157,9 +162,9 @@ Match = tuple[Operation, Tensor, Tensor, Tensor | None, Options]
 
 
 def _is_matrix_product(inputs: Any, weight: Any, bias: Any, output_dim: int) -> bool:
-    if not (isinstance(inputs, Tensor) and isinstance(weight, Tensor) and weight.dim() == 2 and inputs.dim()):
+    if not (isinstance(inputs, Tensor) and isinstance(weight, Tensor) and weight.ndim == 2 and inputs.ndim):
         return False
-    return bias is None or (bias.dim() == 1 and bias.shape[0] == weight.shape[output_dim])
+    return bias is None or bias.shape == (weight.shape[output_dim],)
 
 
 def _match_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **others: Any) -> Match | None:

@@ -39,13 +39,14 @@ class Hooked(Stack):
 
 
 def train(stage):
-    split_backward._LEAST_DIRECT, made = 0, []
-    apply = split_backward.Split.apply
-    split_backward.Split.apply = lambda *args: made.append(1) or apply(*args)
+    made, apply = [], split_backward.Split.apply
     for make in (Stack, Awkward, Hooked):
-        trainer = check_parity(
-            make, regression(8), {"pipeline_parallel_size": 1, "sharding_stage": stage}, accumulate=2
-        )
+        with (
+            mock.patch.object(split_backward, "_LEAST_DIRECT", 1),
+            mock.patch.object(split_backward.Split, "apply", lambda *args: made.append(1) or apply(*args)),
+        ):
+            options = {"pipeline_parallel_size": 1, "sharding_stage": stage}
+            trainer = check_parity(make, regression(8), options, accumulate=2)
         assert "forward" not in vars(trainer.lightning_module.head)
     return len(made)
 
@@ -105,6 +106,32 @@ class Wide(Stack):
         for layer in self.layers:
             hidden = layer(hidden).tanh()
         return self.head(hidden)
+
+
+class Skipping(Wide):
+    """A batch's last micro-batch leaves out a layer whose earlier products are waiting."""
+
+    def forward(self, x):
+        hidden = self.first(x).tanh()
+        for layer in self.layers[: 3 if x[-1, 0] == 9 else 4]:
+            hidden = layer(hidden).tanh()
+        return self.head(hidden)
+
+
+def merge_without_a_pipeline():
+    batches, add, rows = regression(8), ShardedOptimizer.add_product, set()
+    for x, _ in batches:
+        x[-1, 0] = 9
+    with (
+        mock.patch.object(split_backward, "_LEAST_DIRECT", 2**16),
+        mock.patch.object(ShardedOptimizer, "add_product", lambda s, w, a, b: rows.add(len(b)) or add(s, w, a, b)),
+    ):
+        check_parity(Skipping, batches, {"pipeline_parallel_size": 1, "microbatch_weight": lambda batch: len(batch[0])})
+    return rows
+
+
+def test_waiting_products_are_added_even_after_their_bucket_is_reduced():
+    assert launch(2, merge_without_a_pipeline) == [{6, 8}] * 2
 
 
 def defer(make, options):
