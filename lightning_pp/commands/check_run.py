@@ -24,6 +24,7 @@ from torch import Tensor
 from lightning_pp.commands import fixed_rng
 from lightning_pp.commands.batches import first_batches
 from lightning_pp.commands.project import DATA_MODULES, Project
+from lightning_pp.commands.workers import CannotCheckError
 from lightning_pp.microbatch.cutter import Cutter, weigh
 from lightning_pp.microbatch.merging import merge
 from lightning_pp.sharding.config import check_optimizer
@@ -72,6 +73,11 @@ class CheckRun:
     def __call__(self) -> None:
         fixed_rng.reseed()
         self._model, data = self.project.model(), self.data()
+        if not self._model.automatic_optimization:
+            raise CannotCheckError(
+                "`check` reads one gradient for each batch, so it cannot judge manual optimization, which the "
+                'strategy supports. To compare, train a few steps with `strategy="ddp"` and with "pp_sharding_ddp".'
+            )
         self._package = lightning_compat.package_of(self._model)
         self._gradients: Gradients = []
         self._unfixed_draws = False

@@ -18,7 +18,7 @@ from torch import Tensor
 from lightning_pp.commands.check_run import CheckRun, Gradients, RunResult
 from lightning_pp.commands.project import Project, Source, open_project
 from lightning_pp.commands.text import paragraph
-from lightning_pp.commands.workers import WorkerError, run_workers
+from lightning_pp.commands.workers import CannotCheckError, WorkerError, run_workers
 from lightning_pp.engine.config import check_devices
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.strategy.summary import decision
@@ -141,6 +141,8 @@ def _check(
         ready = new_run(name, precision=precision, changes=changes)
         try:
             run_workers(ready, ranks, deadline)
+        except CannotCheckError:
+            raise
         except UnsupportedError as error:
             raise UnsupportedError(f"The strategy refuses this project. {error}") from None
         except WorkerError as error:

@@ -20,6 +20,7 @@ from lightning_pp.engine.config import Options, check_devices, parse_options
 from lightning_pp.engine.parallel_dims import ParallelDims, resolve_dims
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement, guess_usage
+from lightning_pp.pipeline.microbatch_count import choose_count
 from lightning_pp.pipeline.planner import choose
 from lightning_pp.pipeline.route import Route, find_route
 from lightning_pp.pipeline.schedules import Schedule, build_schedule, splits_backward
@@ -146,6 +147,8 @@ class Planner:
         self.node_size, self.world_size = node_size, node_size * project.nodes
         self.footprint = footprint
         self._dims = resolve_dims(project.options, model, self.node_size, self.world_size)
+        self._parameters = sum(parameter.numel() for parameter in model.parameters())
+        self._device = torch.device("cuda" if project.on_gpu else "cpu")
         self._splits: dict[object, Split] = {}
         self.given = self.estimate({})
 
@@ -174,13 +177,17 @@ class Planner:
 
     def _parts_of(self, options: Options, dims: ParallelDims, window: int) -> int:
         parts = 1 if dims.lanes > 1 or self.obstacle(options, dims) else dims.microbatches(options, window)
-        return parts if self.workload is None else min(parts, self.workload.rows)
+        if self.workload is None:
+            return parts
+        if parts > 1 and window == 1 and options.num_microbatches == "auto":
+            parts = choose_count(dims.candidates, self.workload.work(self._parameters), parts, self._device.type)
+        return min(parts, self.workload.rows)
 
     def _split(self, options: Options, dims: ParallelDims, parts: int) -> Split:
         model_blocks = dims.model_blocks(self.model, options)
         profile = _guess_profile(model_blocks) if self.workload is None else self.workload.profile(model_blocks, parts)
-        count, device = max(dims.microbatches(options), 2), torch.device("cuda" if self.project.on_gpu else "cpu")
-        schedule, placement = choose(dims.candidates, model_blocks, options.split_points or (), profile, count, device)
+        points, count = options.split_points or (), max(dims.microbatches(options), 2)
+        schedule, placement = choose(dims.candidates, model_blocks, points, profile, count, self._device)
         return Split(model_blocks, schedule, placement, find_route(profile.usage.uses, placement))
 
     def recommend(self, budget: int) -> Estimate:

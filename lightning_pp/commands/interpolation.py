@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Sequence
@@ -34,7 +35,7 @@ def interpolate(
             "Run `pip install omegaconf`, or write the value out."
         ) from None
 
-    def resolved(contexts: Sequence[dict[str, Any]]) -> list[dict[str, Any]] | ValueError:
+    def resolved(contexts: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         results = copy.deepcopy(configs)
 
         def resolve(index: int, keys: Keys, value: Any) -> Any:
@@ -42,31 +43,31 @@ def interpolate(
                 return {key: resolve(index, (*keys, key), item) for key, item in value.items()}
             if not _refers(value):
                 return value
-            # In its own place, since a reference may be relative.
-            tree = OmegaConf.create(merged(contexts[index], _nested(keys, value)), flags={"allow_objects": True})
-            found = _at(tree, keys)
-            return OmegaConf.to_container(found, resolve=True) if OmegaConf.is_config(found) else found
+            context = merged(contexts[index], _nested(keys, value))  # In its place, since it may be relative.
+            try:
+                found = _at(OmegaConf.create(context, flags={"allow_objects": True}), keys)
+                return OmegaConf.to_container(found, resolve=True) if OmegaConf.is_config(found) else found
+            except OmegaConfBaseException as error:
+                raise ValueError(
+                    f"`{'.'.join(map(str, keys))}` in {files[index][0]} cannot be interpolated: "
+                    f"{str(error).splitlines()[0]}. Correct it, or write the value out."
+                ) from None
 
         for index, keys in wanted:
-            try:
-                _at(results[index], keys[:-1])[keys[-1]] = resolve(index, keys, _at(configs[index], keys))
-            except OmegaConfBaseException as error:
-                return ValueError(
-                    f"`{error.full_key}` in {files[index][0]} cannot be interpolated: {str(error).splitlines()[0]}. "
-                    "Correct it, or write the value out."
-                )
+            _at(results[index], keys[:-1])[keys[-1]] = resolve(index, keys, _at(configs[index], keys))
         return results
 
-    alone, together = resolved(configs), resolved([functools.reduce(merged, configs)] * len(configs))
-    if isinstance(alone, ValueError):
-        if isinstance(together, ValueError):
-            raise together
-        return together
-    if not isinstance(together, ValueError) and together != alone:
-        notes.append(
-            "A `${...}` refers to a value that a later file changes. It was given its own file's value, as under "
-            'parser_mode="omegaconf". If your CLI has "omegaconf+", plan and check the output of its `--print_config`.'
-        )
+    together = [functools.reduce(merged, configs)] * len(configs)
+    try:
+        alone = resolved(configs)
+    except ValueError:
+        return resolved(together)
+    with contextlib.suppress(ValueError):
+        if resolved(together) != alone:
+            notes.append(
+                "A `${...}` refers to a value that a later file changes. It was given its own file's value, as under "
+                'parser_mode="omegaconf". If your CLI has "omegaconf+", pass the output of its `--print_config`.'
+            )
     return alone
 
 

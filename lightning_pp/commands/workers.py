@@ -27,12 +27,16 @@ class WorkerError(PipelineError):
     """A worker raised something other than a refusal, or died."""
 
 
+class CannotCheckError(UnsupportedError):
+    """It is `check` that refuses, and not the strategy."""
+
+
 def run_workers(function: Callable[[], None], count: int, deadline: float) -> None:
     """Call `function` on `count` CPU ranks of a new process group. Raises TimeoutError at the monotonic `deadline`."""
     if "fork" not in multiprocessing.get_all_start_methods():
-        raise UnsupportedError("`check` forks its processes, which this system cannot. Run it on Linux or under WSL.")
+        raise CannotCheckError("`check` forks its processes, which this system cannot. Run it on Linux or under WSL.")
     if torch.cuda.is_initialized() or dist.is_initialized():
-        raise UnsupportedError(
+        raise CannotCheckError(
             "`check` forks its processes, which is not safe once CUDA or a process group is in use. Call it before "
             "either is, or run `lightning-pp check`."
         )
@@ -88,7 +92,7 @@ def _work(function: Callable[[], None], rank: int, count: int, folder: Path, pip
             function()
             dist.barrier()
     except UnsupportedError as error:
-        outcome = UnsupportedError(str(error))
+        outcome = (CannotCheckError if isinstance(error, CannotCheckError) else UnsupportedError)(str(error))
     except BaseException as error:
         outcome = WorkerError(describe(error))
     pipe.send(outcome)

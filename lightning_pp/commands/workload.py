@@ -16,6 +16,7 @@ from lightning_pp.commands.step_trace import StepTrace, StepTracer
 from lightning_pp.errors import PipelineError
 from lightning_pp.microbatch.cutter import Cutter, UncuttableError, sizes_of, tensors
 from lightning_pp.partition.blocks import ModelBlocks
+from lightning_pp.pipeline import microbatch_count
 from lightning_pp.replay.profiler import StepProfile
 from lightning_pp.strategy import lightning_compat
 
@@ -56,6 +57,10 @@ class Workload:
         whole, rows = self._first.largest_storages(), self.part_rows(parts)
         squares = (a * rows**2 == b * self.rows**2 for a, b in zip(whole, part, strict=False) if a > b)
         return "the step pairs rows with each other" if len(whole) == len(part) and any(squares) else None
+
+    def work(self, parameters: int) -> microbatch_count.Workload:
+        calls = self._first.calls
+        return microbatch_count.Workload(sum(call.cost for call in calls), len(calls), parameters)
 
     def size(self, precision: str) -> int:
         dtype = WEIGHT_DTYPES.get(precision)

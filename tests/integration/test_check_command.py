@@ -44,7 +44,7 @@ def normalised(width):
 
 
 def normalised_stack():
-    torch.manual_seed(0)  # The gradient of a bias before batch norm is all rounding, whose size goes by the weights.
+    torch.manual_seed(0)
     return models.Stack(layer=normalised)
 
 
@@ -56,6 +56,33 @@ def test_batch_norm_is_reported_and_the_remedy_works():
     result = check(model, data, accumulate_grad_batches=2, **DEFAULTS)
     assert result.agrees and result.cutting_effect == 0 and not result.cutting_matters
     assert "Batches stay whole" in str(result) and "BatchNorm1d" in str(result)
+
+
+def cancelling():
+    """A bias goes into a norm, so its terms cancel. The norm's input is small, which makes them about 1e3."""
+    torch.manual_seed(0)
+    model = models.Stack(depth=1)
+    model.head = nn.Sequential(nn.Conv1d(1, 2, 1), nn.InstanceNorm1d(2, eps=1e-12), nn.Flatten(), nn.Linear(16, 2))
+    model.head[0].bias.data.zero_()
+    model.head[0].register_forward_pre_hook(lambda _, inputs: inputs[0][:, None] * 1e-5)
+    return model
+
+
+@pytest.mark.parametrize(("fault", "agrees"), [(None, True), ("head.0.bias", False)])
+def test_a_gradient_that_is_only_rounding_is_excused_but_not_a_fault_in_it(monkeypatch, fault, agrees):
+    train = Engine.train_batch
+
+    def faulty(self, *args, **kwargs):
+        outputs = train(self, *args, **kwargs)
+        if self.model.mesh.rank == 1:
+            self.model.optimizer.add(self.model.module.get_parameter(fault), torch.ones(2))
+        return outputs
+
+    if fault:
+        monkeypatch.setattr(Engine, "train_batch", faulty)
+    result = check(cancelling(), models.regression(rows=16), **LIMITS)
+    assert result.agrees == agrees and (agrees or result.worst_parameter == fault), result
+    assert ("Not counted: `head.0.bias`, whose" in str(result)) == agrees
 
 
 def uneven_masks():
@@ -107,6 +134,13 @@ def test_a_yaml_with_replicas_half_precision_and_accumulation(tmp_path):
 def test_a_pytorch_lightning_module_with_its_own_data_and_the_yaml_optimizer(tmp_path):
     path = write(tmp_path, "model: {width: 16}\noptimizer: {class_path: Adam, init_args: {lr: 1e-3}}")
     assert check(path, model_class="tests.utils.projects.Legacy", **LIMITS).agrees
+
+
+def test_manual_optimization_is_refused_by_check_itself():
+    model = models.Stack()
+    model.automatic_optimization = False
+    with pytest.raises(UnsupportedError, match=r"^`check` .* cannot judge manual optimization"):
+        check(model, models.regression(), **LIMITS)
 
 
 def test_a_refusal_is_shown_with_its_remedy():

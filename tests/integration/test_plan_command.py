@@ -32,7 +32,7 @@ class Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        real = [leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor) and not leaf.is_meta]
+        real = [leaf.numel() for leaf in tree_leaves(result) if type(leaf) is torch.Tensor and not leaf.is_meta]
         self.largest = max([self.largest, *real])
         return result
 
