@@ -67,6 +67,6 @@ def broadcast(tensors: Sequence[Tensor], mesh: Mesh) -> None:
     parts = [_bytes(tensor.to(_carrier(mesh)).contiguous()) for tensor in tensors]
     data = parts[0] if len(parts) == 1 else torch.cat(parts)
     dist.broadcast(data, group=mesh.replicas, group_src=0)
-    if mesh.replica:
+    if mesh.replica and data.data_ptr() != tensors[0].data_ptr():  # Or it has arrived in place.
         for tensor, part in zip(tensors, data.split([len(part) for part in parts]), strict=True):
             tensor.copy_(part.view(tensor.dtype).view(tensor.shape))
