@@ -61,6 +61,15 @@ def dpo(recipe, make_trainer):
     return state, dict(trainer.callback_metrics)
 
 
+def muon(recipe, make_trainer):
+    rows = torch.randint(2, 32, (12, 6), generator=torch.Generator().manual_seed(1))
+    model, trainer = recipe.MuonWithAdamW(gpt2(n_layer=2).model, lr=0.01).double(), make_trainer(precision="64-true")
+    trainer.fit(model, DataLoader(rows, batch_size=3))
+    if isinstance(trainer.strategy, PipelineShardingStrategy):
+        assert session_of(trainer.strategy).fitting.whole is None
+    return trained(trainer), dict(trainer.callback_metrics)
+
+
 def ema(recipe, make_trainer):
     path = shared_folder() / "average.pt"
     callbacks = [recipe.Ema(path, decay=0.5), recipe.averaging]
@@ -87,6 +96,7 @@ def predictions(recipe, make_trainer):
 
 RECIPES = {
     "DPO": dpo,
+    "Muon": muon,
     "An exponential moving average": ema,
     "Writing predictions": predictions,
 }
