@@ -193,7 +193,13 @@ class _Mode(TorchFunctionMode):
                     "`.clone()` of the gradient first, or do that in a hook."
                 )
             args, kwargs = map_leaves((args, kwargs), Tensor, self._as_number)
-            return func(*args, **kwargs)
+            try:
+                return func(*args, **kwargs)
+            except TypeError as error:
+                raise UnsupportedError(
+                    f"Under a pipeline, a step cannot call `{name_of(func)}` on gradients like this ({error}). Use "
+                    "`pipeline_parallel_size=1`, or the Trainer's `precision` in place of a `GradScaler` of its own."
+                ) from error
         if func in QUERIES:
             if step.profiler and args:
                 step.profiler.query(args[0])

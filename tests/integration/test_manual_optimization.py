@@ -57,6 +57,11 @@ def test_forms(make, options):
     launch(2, like_stock, make, options, limit=90)
 
 
+@pytest.mark.parametrize("make", [manual.ChangingWeights, manual.Averaging, manual.ByRows, manual.WritingGroups])
+def test_what_could_tell_that_updates_are_put_off(make):
+    launch(2, like_stock, make, PIPELINE, limit=90)
+
+
 @pytest.mark.parametrize("stage", [0, 1, 3])
 @pytest.mark.parametrize("make", [manual.TwoOptimizers, manual.Gan, manual.SeveralPasses])
 def test_sharding_stages(make, stage):
@@ -247,6 +252,18 @@ def updates_by_hand(self, optimizer, loss):
     self.head.weight.data.add_(self.head.weight.grad, alpha=-0.1)
 
 
+def skips_on_one_replica(self, optimizer, loss):
+    self.manual_backward(loss)
+    if self.global_rank == 0:
+        optimizer.step()
+
+
+def scales_by_itself(self, optimizer, loss):
+    scaler = torch.amp.GradScaler("cpu")
+    self.manual_backward(scaler.scale(loss))
+    scaler.unscale_(optimizer)
+
+
 def reads_state(self, optimizer, loss):
     never_zeroes(self, optimizer, loss)
     self.log("momentum", optimizer.state[self.head.weight]["momentum_buffer"].norm())
@@ -258,6 +275,9 @@ def reads_state(self, optimizer, loss):
         (keeps_the_graph, SHARDED, "create_graph"),
         (never_zeroes, {**SHARDED, "release_grads": True}, "has been freed after its update"),
         (steps_in_backward, SHARDED, "during a backward pass"),
+        (skips_on_one_replica, SHARDED, "must make the same backward passes and updates"),
+        (skips_on_one_replica, {**SHARDED, "num_microbatches": 2}, "must make the same backward passes and updates"),
+        (scales_by_itself, PIPELINE, "`GradScaler` of its own"),
         (updates_by_hand, PIPELINE, "writes a gradient into a tensor that one pipeline rank has"),
         (reads_state, {**PIPELINE, "num_microbatches": 1}, "needs all ranks of the pipeline at once"),
     ],

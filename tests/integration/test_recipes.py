@@ -66,7 +66,7 @@ def muon(recipe, make_trainer):
     model, trainer = recipe.MuonWithAdamW(gpt2(n_layer=2).model, lr=0.01).double(), make_trainer(precision="64-true")
     trainer.fit(model, DataLoader(rows, batch_size=3))
     if isinstance(trainer.strategy, PipelineShardingStrategy):
-        assert session_of(trainer.strategy).fitting.whole is None
+        assert (whole := session_of(trainer.strategy).fitting.whole) is None, whole
     return trained(trainer), dict(trainer.callback_metrics)
 
 

@@ -1,5 +1,6 @@
 """Modules with manual optimization, and their comparison with stock Lightning on one device and whole batches."""
 
+import copy
 import warnings
 from unittest import mock
 
@@ -217,6 +218,59 @@ class Hooked(Manual):
         self.log("norm", self.first.weight.grad.norm())
         self.notes.append(float(self.global_step))
         self.head.weight.grad.mul_(0.5)
+
+
+class ChangingWeights(Manual):
+    """Sharpness-aware minimization: it moves the weights between two backward passes."""
+
+    whole = "reads `.grad`"
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        moves = [0.05 * parameter.grad for parameter in self.parameters()]
+        with torch.no_grad():
+            torch._foreach_add_(list(self.parameters()), moves)
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        with torch.no_grad():
+            torch._foreach_sub_(list(self.parameters()), moves)
+        self.optimizers().step()
+        self.zero_grad()
+
+
+class Averaging(Manual):
+    whole = "uses a weight after its backward pass"
+
+    def __init__(self):
+        super().__init__()
+        self.average = copy.deepcopy(self.head).requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx)
+        self.average.weight.lerp_(self.head.weight.detach(), 0.5)
+
+
+class ByRows(Manual):
+    whole = "depend on the rows"
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        self.optimizers().param_groups[0]["lr"] = 0.01 * len(batch[0])
+        self.optimizers().step()
+        self.zero_grad()
+
+
+class Decaying(torch.optim.SGD):
+    def step(self, closure=None):
+        super().step(closure)
+        self.param_groups[0]["lr"] *= 0.5
+
+
+class WritingGroups(Manual):
+    whole = "writes to its own groups"
+
+    def configure_optimizers(self):
+        return Decaying(self.parameters(), lr=0.1)
 
 
 COMMON = [Manual, TwoOptimizers, Accumulating, NeverZeroing, WithClosure, Raw, SometimesReading]

@@ -96,11 +96,16 @@ class Start:
 
 
 class Script:
-    """The handler of one micro-batch's step."""
+    """The handler of one micro-batch's step.
+
+    Attributes:
+        changes_groups: Once it is played, whether an optimizer wrote to its own groups. None if none could.
+    """
 
     def __init__(self, start: Start, immediate: Immediate, watcher: Watcher | None) -> None:
         self.objection: str | None = None
         self.is_complete = False
+        self.changes_groups: bool | None = None
         self._start, self._immediate, self._updates, self._watcher = start, immediate, immediate.updates, watcher
         self._before: list[_Action] = []  # Those before the backward pass, which only zero.
         self._after: list[_Action] = []
@@ -149,6 +154,10 @@ class Script:
             self._start.settings.put(action.changes)
             results.append(action.work())
         return [replace(call, value=results[index]) for index, call in self._logs]
+
+    def outline(self) -> str:
+        """What needs the other replicas, in words that are the same on all ranks."""
+        return ", ".join(action.key[0] for action in self._after if action.key[0].startswith(("clip", "optimizers")))
 
     def zeroed_first(self) -> set[int]:
         """The parameters whose earlier gradients the step throws away."""
@@ -221,10 +230,10 @@ class Script:
         self._refuse_hooks(*[UPDATE_HOOK] * (not raw))
         if any(registry for side in step_hooks(optimizer) for registry in side):
             self.stop("an optimizer has a step hook, which the step could depend on")
-        if tensors_in(kwargs) or (loss is not None and not type(optimizer).__module__.startswith("torch.optim.")):
+        if tensors_in(kwargs) or (loss is not None and not _is_torchs(optimizer)):
             self.stop(f"the step of {type(optimizer).__name__} is given a tensor or a closure's loss")
         self._begin_tail()
-        self._add(("step", id(optimizer), kwargs, raw), partial(self._update, optimizer, kwargs, raw))
+        self._add((self._immediate.name_of_step(optimizer), kwargs, raw), partial(self._update, optimizer, kwargs, raw))
         mark_stepped(optimizer)
         if not raw:
             self._start.pretend_step()
@@ -232,8 +241,11 @@ class Script:
     # The tail.
 
     def _update(self, optimizer: Optimizer, kwargs: Kwargs, raw: bool) -> None:
+        before = None if _is_torchs(optimizer) else self._start.settings.save()
         with self._immediate.counted(raw=raw):
             self._updates.update(optimizer, kwargs, None, None if raw else lambda: None)
+        if before is not None:
+            self.changes_groups = bool(self.changes_groups or changes(before, self._start.settings.save()))
 
     def _refuse_hooks(self, *names: str) -> None:
         for name in (name for name in names if name in self._immediate.hooks):
@@ -271,12 +283,19 @@ class Script:
         tensors, watcher = tensors_in((args, kwargs)), self._watcher
         writes = watcher is not None and not watcher.in_metric and writes_in_place(name, kwargs)
         with DisableTorchFunction():
-            if any(tensor in self._updates.gradients or self._start.is_view_of_weight(tensor) for tensor in tensors):
+            if name.startswith("requires_grad"):
+                self.object("the step switches `requires_grad`")
+            elif any(tensor in self._updates.gradients or self._start.is_view_of_weight(tensor) for tensor in tensors):
                 self.object("the step uses a weight after its backward pass")
             elif name == "grad" and len(args) > 1:
                 self.stop("the step calls `autograd.grad` after its backward pass")
             elif writes and any(tensor.numel() > 1 for tensor in tensors_in(args[:1])):
                 self.object("the step changes a tensor in place after its backward pass, which may need it")
+
+
+def _is_torchs(optimizer: Optimizer) -> bool:
+    """Those neither read the closure's loss nor write to their groups."""
+    return type(optimizer).__module__.startswith("torch.optim.")
 
 
 class _Tail(TorchFunctionMode):

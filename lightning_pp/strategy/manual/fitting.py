@@ -18,10 +18,12 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_pp.distributed.collectives import all_agree
 from lightning_pp.engine.engine import BatchSettings, Microbatch
 from lightning_pp.engine.whole_steps import Lanes
-from lightning_pp.errors import UnsupportedError
+from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.microbatch.cutter import tensors
+from lightning_pp.pipeline.broadcast import copy_of
 from lightning_pp.strategy import summary
 from lightning_pp.strategy.attempt import Batch
 from lightning_pp.strategy.fitting import Fitting
@@ -29,7 +31,7 @@ from lightning_pp.strategy.loss_scaling import LossScaling
 from lightning_pp.strategy.manual.calls import BackwardCall, Handler
 from lightning_pp.strategy.manual.deferred import Start
 from lightning_pp.strategy.manual.host import ManualHost
-from lightning_pp.strategy.manual.immediate import Immediate
+from lightning_pp.strategy.manual.immediate import SAME_CALLS, Immediate
 from lightning_pp.strategy.manual.lanes import DeferredRounds, Turns
 from lightning_pp.strategy.per_rank import PerRank
 
@@ -47,6 +49,7 @@ class ManualFitting(Fitting):
         self._updates, self._gradients = immediate.updates, immediate.gradients
         self._rounds = None if per_rank is None else DeferredRounds(host, per_rank)
         self._zeroed_first: set[int] = set()  # What the last deferred step has zeroed before its backward pass.
+        self._obstacle: str | None = None
         self._undo = contextlib.ExitStack()
         self._undo.callback(immediate.close)
         host.attach(immediate)
@@ -61,13 +64,15 @@ class ManualFitting(Fitting):
 
     @property
     def whole(self) -> str | None:
-        return self.cutting.whole if self._rounds is None else self._rounds.whole
+        return self._obstacle or (self.cutting.whole if self._rounds is None else self._rounds.whole)
 
     def training_step(self, args: tuple[Any, ...]) -> Any:
         self._check_batches([args[0]], self._model.dims.microbatches(self._model.options))
         with self._immediate.stepping():
             self._take_up()
-            batch = self._deferred(args) or self._whole(args)
+            # A round that is taken back may have changed its batch.
+            spare = args if self._rounds is None or self.whole else copy_of(args, self._host.device)
+            batch = self._deferred(args) or self._whole(spare)
         for call in batch.logs:
             call.issue()
         if not self.cutting.undecided:
@@ -122,9 +127,13 @@ class ManualFitting(Fitting):
             start.restore()
             self._updates.complete(factor)
             return None
+        if not all_agree(outline := script.outline(), self._model.mesh.replicas_host):
+            raise PipelineError(f"The replicas' steps differ: this one has made [{outline}]. {SAME_CALLS}")
         self._zeroed_first = script.zeroed_first()
         logs = batch.logs + (self._logs.take_from_backward(batch.parts) if self._rounds is None else [])
         logs += script.play(partial(self._updates.complete, factor))
+        if script.changes_groups is not None and host.any_rank(script.changes_groups):
+            self._obstacle = "an optimizer writes to its own groups, which the rest of the step could depend on"
         return replace(batch, output=batch.output["output"], logs=logs)
 
     def _whole(self, args: tuple[Any, ...]) -> Batch:

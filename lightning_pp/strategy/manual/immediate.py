@@ -28,6 +28,10 @@ from lightning_pp.utils.patching import Patch, Patches
 
 BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
 UPDATE_HOOK = "on_before_optimizer_step"
+SAME_CALLS = (
+    "All replicas must make the same backward passes and updates. Base a decision to skip one on what they share, such "
+    "as the gradients' norm or a value from `self.trainer.strategy.reduce`."
+)
 _NO_PIPELINE = "`pipeline_parallel_size=1`, which keeps the sharded optimizer"
 
 
@@ -73,6 +77,10 @@ class Immediate:
 
     def counted(self, *, raw: bool) -> contextlib.AbstractContextManager[None]:
         return lightning_compat.counting_step(self._trainer) if self._in_step and not raw else contextlib.nullcontext()
+
+    def name_of_step(self, optimizer: Optimizer) -> str:
+        position = next((at for at, each in enumerate(self._trainer.optimizers) if each is optimizer), "?")
+        return f"optimizers[{position}].step"
 
     def with_pre_backward(self, call: BackwardCall) -> BackwardCall:
         """With the loss that a precision plugin's own part of `pre_backward` makes."""
@@ -129,7 +137,7 @@ class Immediate:
             value = self._everywhere(value) if call.manual and BACKWARD_HOOKS[0] in self.hooks else value
         elif self._model.mesh.pipeline_size > 1:
             raise UnsupportedError(f"A backward pass outside `training_step` needs {_NO_PIPELINE}.")
-        self._together("backward", partial(self._backward, call, factor, value, weights), root)
+        self._with_replicas("backward", partial(self._backward, call, factor, value, weights), root)
 
     def clip_by_norm(self, keys: list[int], limit: float, order: float, error_if_nonfinite: bool) -> Tensor:
         work = partial(self.updates.clip_by_norm, keys, limit, order, error_if_nonfinite)
@@ -152,8 +160,7 @@ class Immediate:
             with self.counted(raw=raw), self.steps.as_own_step(for_hooks=UPDATE_HOOK in self.hooks):
                 self.updates.update(optimizer, kwargs, loss, None if raw else partial(self._before_update, optimizer))
 
-        position = next((at for at, each in enumerate(self._trainer.optimizers) if each is optimizer), "?")
-        self._together(f"optimizers[{position}].step", work)
+        self._with_replicas(self.name_of_step(optimizer), work)
 
     # The work behind them.
 
@@ -220,6 +227,16 @@ class Immediate:
                 torch.set_default_dtype(dtype)
 
         return self.steps.meet(name, outside_the_step, loss)
+
+    def _with_replicas(self, name: str, work: Callable[[], Any], loss: Tensor | None = None) -> None:
+        """A replica that has gone another way would otherwise hang them all, or pair up unlike collectives."""
+
+        def after_meeting() -> None:
+            if (mesh := self._model.mesh).replica_count > 1:
+                self._model.distributed.checked_barrier(mesh, f"`{name}`", SAME_CALLS, whole_world=True)
+            work()
+
+        self._together(name, after_meeting, loss)
 
     def _checked(self, what: str, work: Callable[[], Any]) -> Any:
         """For what needs no communication under DDP, so that the user may well do it on one rank alone."""

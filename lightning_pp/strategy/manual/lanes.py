@@ -56,12 +56,12 @@ class DeferredRounds:
 
     def _prepare(self, arguments: tuple[Any, ...]) -> Steps:
         self._host.forget_scripts()
-        return self._per_rank.prepare(copy_of(arguments, self._host.device))  # The step may change its batch.
+        return self._per_rank.prepare(arguments)
 
     def _rehearsal_objects(self, arguments: tuple[Any, ...], settings: BatchSettings) -> bool:
         engine, point = self._engine, self._engine.save_point()
         self._host.prepare()
-        steps = self._prepare(arguments)
+        steps = self._prepare(copy_of(arguments, self._host.device))
         with self._per_rank.muted(), steps.round.running():
             for microbatch in steps.microbatches:
                 engine.rehearse(microbatch, settings.context)
