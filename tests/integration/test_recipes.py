@@ -62,7 +62,8 @@ def dpo(recipe, make_trainer):
 
 
 def muon(recipe, make_trainer):
-    rows = torch.randint(2, 32, (12, 6), generator=torch.Generator().manual_seed(1))
+    tokens = torch.randint(2, 32, (12, 6), generator=torch.Generator().manual_seed(1))
+    rows = [{"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids} for ids in tokens]
     model, trainer = recipe.MuonWithAdamW(gpt2(n_layer=2).model, lr=0.01).double(), make_trainer(precision="64-true")
     trainer.fit(model, DataLoader(rows, batch_size=3))
     if isinstance(trainer.strategy, PipelineShardingStrategy):
