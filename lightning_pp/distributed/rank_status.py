@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import linecache
 import os
 import sys
@@ -20,6 +21,8 @@ from lightning_pp.utils.source import PACKAGE, is_users_file
 STEP_THREAD = "lightning_pp-step"
 """The name of the threads to which the main thread passes its turn."""
 _DISTRIBUTED = os.path.dirname(dist.__file__) + os.sep
+_OURS = __name__.partition(".")[0]
+_RELAYS = {"torch", "torchmetrics", "lightning", "lightning_fabric", "pytorch_lightning", *sys.stdlib_module_names}
 
 Stack = Sequence[tuple[FrameType, int]]
 """Frames and their lines, the outermost first."""
@@ -54,6 +57,14 @@ def status_of(thread: int) -> RankStatus:
     # The innermost line of the user's code, and the innermost line of all.
     places = [*[frame for frame in stack if is_users_file(_file(frame))][-1:], *stack[-1:]]
     return RankStatus(RankState.BUSY, "in " + (", in ".join(dict.fromkeys(map(_place, places))) or "no Python code"))
+
+
+def is_raw_call() -> bool:
+    """In a patch of a process group: whether the main thread calls the collective, and not by way of this package."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames)
+    callers = (name for name in itertools.dropwhile(_OURS.__eq__, packages) if name not in _RELAYS)
+    return threading.current_thread() is threading.main_thread() and next(callers, _OURS) != _OURS
 
 
 def describe_wait(stack: Stack) -> str:

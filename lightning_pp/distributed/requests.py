@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -16,6 +17,12 @@ from lightning_pp.errors import PeerError, PipelineError
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 1.0
 _CHUNK = 1 << 22  # The store refuses larger values.
 _BUSY = "busy"
+_PATIENCE = 60.0  # Seconds.
+_HELD_UP = (
+    "On a GPU, a NCCL operation that waits for the first rank may be holding up the other's device. In a step, set "
+    "`CUDA_DEVICE_MAX_CONNECTIONS=1`, with which stages send all tensors unasked. In a hook, call "
+    "`trainer.strategy.barrier()` before your own `torch.distributed` call."
+)
 
 
 class Requests:
@@ -44,10 +51,13 @@ class Requests:
         name = f"{rank}/{store.add(f'requests/{rank}', 1)}"
         store.set(f"request/{name}", serialization.dumps(request))
         self._mailbox.wake(rank)
-        deadline, pause = time.monotonic() + self._timeout.total_seconds(), _FIRST_PAUSE
+        start, pause, warned = time.monotonic(), _FIRST_PAUSE, False
         while not store.check([f"reply/{name}"]):
-            if not self._is_alive() or time.monotonic() > deadline:
+            if not self._is_alive() or (waited := time.monotonic() - start) > self._timeout.total_seconds():
                 raise PeerError(f"Rank {own} gave up waiting for rank {rank} {what}.")
+            if waited > _PATIENCE and not warned:
+                warned = True
+                warnings.warn(f"Rank {own} is still waiting for rank {rank} {what}. {_HELD_UP}", stacklevel=1)
             time.sleep(pause)
             pause = min(1.5 * pause, _LONGEST_PAUSE)
         value, count, problem = serialization.loads(_take(store, f"reply/{name}"))

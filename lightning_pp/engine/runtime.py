@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from lightning_pp.distributed.context import DistributedContext
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.distributed.p2p import Transport
+from lightning_pp.distributed.rank_status import is_raw_call
 from lightning_pp.engine.flop_counts import summed_flops
 from lightning_pp.engine.plain_weights import PlainWeights, compiled_modules
 from lightning_pp.errors import UnsupportedError
@@ -98,7 +100,7 @@ class RankRuntime:
             raise UnsupportedError("Training cannot go on inside `full_weights`. Leave the context first.")
         self.linear_grads = self.linear_grads or LinearGrads(self._model_blocks, direct=True)
         self.wrap()
-        self._patch()
+        self.patch()
 
     def rest(self) -> None:
         """End the threads and undo the patches to torch. The next batch brings them back."""
@@ -132,15 +134,22 @@ class RankRuntime:
                 self.linear_grads.defer(frozenset(), [])
         return bool(self.linear_grads.enabled)
 
-    def _patch(self) -> None:
+    def patch(self) -> None:
+        """Until `rest`."""
         if self.session is not None and self._patches is None:
-            self._patches = patch_torch(self.session, self._mesh.pipeline_ranks)
+            self._patches = patch_torch(
+                self.session, self._mesh.pipeline_ranks, self._meet_first if self.transport.direct else None
+            )
+
+    def _meet_first(self, group: ProcessGroup) -> None:
+        if self._context.watchdog is not None and self._context.usable and is_raw_call():
+            self._mesh.meet_on_host(group)
 
     @contextlib.contextmanager
     def batch(self, context: Callable[[], contextlib.AbstractContextManager[object]]) -> Iterator[None]:
         """Around the programs of one batch, each of whose steps runs inside the precision plugin's `context`."""
         if self.session is not None:
-            self._patch()
+            self.patch()
             self.session.begin_batch(Environment(self._mesh.device, context))
         self._stepping = True
         try:

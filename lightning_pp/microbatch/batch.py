@@ -96,7 +96,9 @@ class CutBatch:
         self._problems: list[str | None] = [None for _ in self.parts]
         self._signatures: list[int | None] = [None for _ in self.parts]
         loose = _has_python_rows(self.parts[0], batch)
-        self.shared = BatchTrace(rules.facts or {}, rules.watched, Totals(self.sizes), rules.lenient, loose)
+        self.shared = BatchTrace(
+            rules.facts or {}, rules.watched, Totals(self.sizes, loose=loose), rules.lenient, loose
+        )
         self._followed: list[int] = [] if rules.facts is None else list(range(len(self.parts)))
         if rules.straight and not loose:
             self._followed = [self.sizes.index(size) for size in dict.fromkeys(self.sizes)]

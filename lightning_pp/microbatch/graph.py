@@ -149,12 +149,18 @@ class Totals:
     """What the micro-batches of one batch need from all of its rows. Each value is computed by the first to ask.
 
     `checks` has the assumptions that were made about values: a flag that is true if one failed, and a message.
+    Reading one makes the host wait for the device. So recipes are only checked if they are `doubtful`: if parts
+    differ in size or have Python values of their own, or once the step has written to a possible view of their tensors.
     """
 
-    def __init__(self, sizes: list[int]) -> None:
+    def __init__(self, sizes: list[int], *, loose: bool) -> None:
         self.sizes, self.rows = sizes, sum(sizes)
+        self.doubtful = loose or len(set(sizes)) > 1
         self.checks: list[tuple[Tensor, str]] = []
         self._values: dict[Hashable, Any] = {}
+
+    def doubt(self) -> None:
+        self.doubtful = True
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         if key not in self._values:

@@ -190,6 +190,8 @@ class Rewriter:
 
     def _checked(self, call: TorchCall, node: Node, result: Callable[[], Any], rows: Tensor, *_: Any, **__: Any) -> Any:
         """`result`, with a check that the recipe of `node` gives `rows`. After a write through a view it may not."""
+        if not self._totals.doubtful and node.suspect is None:
+            return result()
         assert node.dim is not None
         each = rows.shape[node.dim] // self._rows
         expected = self._all_rows(call.address, node).narrow(node.dim, self._start * each, self._rows * each)

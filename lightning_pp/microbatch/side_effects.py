@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import itertools
@@ -36,6 +37,7 @@ from lightning_pp.utils.python_state import (
 )
 from lightning_pp.utils.torch_compat import BUFFERS, PARAMETERS, own_buffers, own_modules, own_parameters, version_of
 
+_LONGEST = 1 << 17  # Items of a container in which replacing one is still noticed.
 _DEPTH = 5  # Steps from a module into what it holds.
 _TORCH_FIELDS = frozenset(vars(nn.Module())) - {"training", BUFFERS}
 
@@ -332,11 +334,12 @@ def _child(name: str, key: object) -> str:
 def _unchanged(container: Any, copy: Any) -> bool:
     if len(container) != len(copy):
         return False
-    if type(copy) is dict:
-        return len(copy) > LONG or all(map(operator.is_, container.values(), copy.values()))
-    if len(copy) > LONG:
-        return isinstance(container, set) or container[-1] is copy[-1]
-    return all(map(operator.is_, container, copy))
+    if len(copy) > _LONGEST:
+        return type(copy) is dict or isinstance(container, set) or container[-1] is copy[-1]
+    if len(copy) > LONG and type(container) is list and type(copy[0]) in ATOMS:
+        with contextlib.suppress(Exception):  # `==` is many times faster, but an array among the items has no answer.
+            return bool(container == copy)
+    return all(map(operator.is_, *((container.values(), copy.values()) if type(copy) is dict else (container, copy))))
 
 
 def _differences(location: Location, copy: Any) -> list[Change]:

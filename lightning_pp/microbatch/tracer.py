@@ -17,6 +17,7 @@ from lightning_pp.microbatch.laboratory import NUDGE, Laboratory
 from lightning_pp.microbatch.rewriting import Outcome, Rewriter, keep
 from lightning_pp.microbatch.survey import ALWAYS, Facts, fact_key
 from lightning_pp.microbatch.watching import Labels, Watcher
+from lightning_pp.utils.torch_compat import DisableTorchFunction, version_of
 from lightning_pp.utils.trees import tensors_in
 
 _PLAIN = (Role.SHARED, Role.ROWS, Role.POSITIONS)
@@ -149,6 +150,8 @@ class Tracer(Watcher):
         fact = self._fact(call.address, call.options, [node.dim for node in inputs])
         if (form := operations.form_only(call.name)) is not None and form < len(inputs):
             inputs[form] = Node(self, Role.SHARED, None, 0, form_of(call.tensors[form]))
+        if call.in_place or "out" in call.kwargs:
+            self._note_write(tensors_in([call.args[:1], call.kwargs.get("out")]))
         constants: list[Any] = []
         given = function
         if fact is not None:
@@ -173,6 +176,13 @@ class Tracer(Watcher):
         if outcome.combine is not None:
             nodes[0].keep(Kept(keep(result, proceed), outcome.combine))
         return result
+
+    def _note_write(self, targets: list[Tensor]) -> None:
+        """A recipe does not know of a write through a view. Activations are no views of what has one."""
+        for tensor, node in zip(targets, map(self._input, targets), strict=True):
+            if node.recipe is not None or not tensor.is_floating_point():
+                self.shared.totals.doubt()
+                self._eventful |= node.block != self._inside and self.label(tensor) is not None
 
     def _label(
         self,
@@ -238,8 +248,23 @@ class Tracer(Watcher):
             outcome = self._unknown(call, inputs)
         else:
             outcome = self.rewriter.classify(call, fact, inputs, proceed, None, self._inside is not None)
+        if any(node.recipe is not None for node in inputs):  # What it writes to is not seen.
+            self.shared.totals.doubt()
         result = self.unseen(proceed)
         self._label(call, fact, inputs, call.outputs(result), outcome, [])
+        return result
+
+    def _hidden_from_recipes(self, proceed: Callable[[], Any], tensors: list[Tensor], nodes: list[Node]) -> Any:
+        """`unseen`, for a block that in the trial left those of its `tensors` alone that have a recipe."""
+        kept = [
+            tensor
+            for tensor, node in zip(tensors, nodes, strict=True)
+            if node.recipe is not None and node.dim is not None
+        ]
+        before = _versions(kept)
+        result = self.unseen(proceed)
+        if kept and _versions(kept) != before:
+            self.note_novelty("a block changes a tensor of the batch in place on some batches only")
         return result
 
     def block(self, index: int, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
@@ -247,6 +272,8 @@ class Tracer(Watcher):
         if self.hidden or self.opens(index):
             return super().block(index, args, kwargs, proceed)
         dims, options, signature, why = [], [], [index], None
+        given: list[Tensor] = []
+        nodes: list[Node] = []
         for value in (*args, *kwargs.values()) if kwargs else args:
             if (kind := type(value)) is bool or kind is str:
                 options.append(value)
@@ -255,12 +282,14 @@ class Tracer(Watcher):
             elif value is not None:
                 for tensor in (value,) if isinstance(value, Tensor) else tensors_in(value):
                     node = self._input(tensor)
+                    given.append(tensor)
+                    nodes.append(node)
                     dims.append(node.dim)
                     signature.append(node.signature)
                     if node.role not in _PLAIN:
                         why = why or node.why or f"block {index} takes a statistic of the batch"
         fact = self._fact(next_address(self._counts, 0, f"block {index}"), tuple(options), dims)
-        outputs = tensors_in(result := self.unseen(proceed))
+        outputs = tensors_in(result := self._hidden_from_recipes(proceed, given, nodes))
         if fact is None or len(fact.dims) != len(outputs):
             why = self.note_novelty("a block is called in a way that only some batches take")
         number = hash(tuple(signature))
@@ -307,3 +336,8 @@ class Tracer(Watcher):
             whole = Kept(None, lambda _, at=index: tensors_in(self.shared.metric_results[number])[at])  # type: ignore[misc]
             self.shared.labels.set(tensor, Node(self, Role.DERIVED, None, hash((number, index)), whole, why))
         return result
+
+
+def _versions(tensors: list[Tensor]) -> list[int]:
+    with DisableTorchFunction():
+        return [version_of(tensor) for tensor in tensors if not tensor.is_inference()]

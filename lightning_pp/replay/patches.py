@@ -28,8 +28,15 @@ COLLECTIVES = (
 )
 
 
-def patch_torch(session: ReplaySession, pipeline_ranks: Collection[int]) -> Patches:
-    """Change torch's classes, and aliases of their methods, for as long as the session is open."""
+def patch_torch(
+    session: ReplaySession,
+    pipeline_ranks: Collection[int],
+    before_collective: Callable[[dist.ProcessGroup], None] | None = None,
+) -> Patches:
+    """Change torch's classes, and aliases of their methods, for as long as the session is open.
+
+    `before_collective` is called outside steps, with the group.
+    """
 
     model_blocks = session.local.model_blocks
     blocks = {id(module): index for index, (_, module) in enumerate(model_blocks.blocks)}
@@ -102,6 +109,8 @@ def patch_torch(session: ReplaySession, pipeline_ranks: Collection[int]) -> Patc
                     "pipeline, as the default group does. Use `self.all_gather` or `self.trainer.strategy.reduce`, "
                     "which work across replicas. With `batch_per_rank`, move it to a hook."
                 )
+            if before_collective and not in_step and not name.startswith(("send", "recv")):
+                before_collective(group)
             return method(group, *args, **kwargs)
 
         return collective
@@ -118,6 +127,8 @@ def patch_torch(session: ReplaySession, pipeline_ranks: Collection[int]) -> Patc
         patches.set(Patch.AUTOGRAD_FUNCTIONS, owner, name, value)
     for kind in (torch.ScriptFunction, torch.ScriptMethod):
         patches.set(Patch.TORCHSCRIPT_CALLS, kind, "__call__", scripted(kind.__call__))
-    for name in [name for name in vars(dist.ProcessGroup) if name.startswith(COLLECTIVES)]:
-        patches.set(Patch.STEP_COLLECTIVES, dist.ProcessGroup, name, guarded(name, getattr(dist.ProcessGroup, name)))
+    # A backend that is written in Python has a subclass of its own.
+    for cls in {dist.ProcessGroup, type(dist.group.WORLD)} - {type(None)}:
+        for name in [name for name in vars(cls) if name.startswith(COLLECTIVES)]:
+            patches.set(Patch.STEP_COLLECTIVES, cls, name, guarded(name, getattr(cls, name)))
     return patches

@@ -97,6 +97,8 @@ class Hooks:
                 lightning_compat.forget_epoch_values(self._trainer)
 
     def _enter(self, hook: str) -> None:
+        if self._transport.direct:  # So that a raw collective waits on the host first.
+            self._runtime.patch()
         if not self._per_rank:
             self._follow(broadcast(self._transport, None, self._generators(), self._mesh.device)[1])
         reading = self._reader.during(hook)

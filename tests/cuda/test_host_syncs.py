@@ -54,11 +54,10 @@ def test_there_is_none_in_bf16(setting):
     assert launch_cuda(2, syncs, setting) == [{}, {}]
 
 
-@pytest.mark.parametrize(("parts", "most"), [(1, 0), ("auto", 1)])
-def test_a_language_model_has_one_only_to_check_the_count_of_a_cut_batchs_targets(parts, most):
+@pytest.mark.parametrize("parts", [1, "auto"])
+def test_a_language_model_has_none(parts):
     setting = {"precision": "bf16-true", "pipeline_parallel_size": 2, "num_microbatches": parts}
-    found = launch_cuda(2, syncs, setting, Tied, tokens)
-    assert sum(each.total() for each in found) <= most, found
+    assert launch_cuda(2, syncs, setting, Tied, tokens) == [{}, {}]
 
 
 @pytest.mark.parametrize("precision", ["16-true", "16-mixed"])

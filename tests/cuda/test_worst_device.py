@@ -177,6 +177,7 @@ class Peeking(Stack):
         if self.global_rank == 0:
             self.head.bias.tolist()
         strategy.barrier()
+        dist.all_reduce(self.head.bias.new_ones(1) * self.head.bias.sum().item())
         self.norm = strategy.broadcast(self.head.weight.norm().item() if self.global_rank == 0 else None)
 
 

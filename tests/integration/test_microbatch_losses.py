@@ -195,6 +195,21 @@ def test_transformers_models_with_masked_prompts_and_padding_that_comes_later(na
     launch(2, prompts, name)
 
 
+def pads_through_a_view(self, scores, batch):
+    """To no effect in the trial."""
+    labels = batch["labels"].clone()
+    labels[:, 1:].masked_fill_(batch["y"][:, 1:, 0] > (1 if self.global_step else 99), -100)
+    return F.cross_entropy(scores.flatten(0, 1), labels.flatten())
+
+
+def write_through_a_view():
+    same_as_stock(partial(Tokens, pads_through_a_view), shuffle=False)
+
+
+def test_a_count_is_checked_after_a_write_through_a_view():
+    launch(2, write_through_a_view)
+
+
 ROW_TERMS = [
     lambda s, b: errors(s, b),
     lambda s, b: (s * b["y"]).sum(-1).tanh(),

@@ -54,3 +54,14 @@ def test_changes_can_be_set_aside_and_made_again():
     for _, redo in aside:
         redo()
     assert state() == after != before
+
+
+@pytest.mark.parametrize("table", [[0.0] * 5000, dict.fromkeys(range(5000), 0.0)], ids=["list", "dict"])
+def test_an_item_of_a_long_table_is_put_back(table):
+    module = nn.Module()
+    module.table = table
+    snapshot = Snapshot([("self", module)])
+    table[7] = 1.0
+    assert len(snapshot.changes()) == 1
+    snapshot.restore()
+    assert table[7] == 0.0
