@@ -25,6 +25,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "1f1b, recomputed": {"schedule": "1f1b", "activation_checkpointing": True},
     "batch_per_rank": {"batch_per_rank": True},
     "no pipeline": {"pipeline_parallel_size": 1},
+    "no pipeline, release_grads": {"pipeline_parallel_size": 1, "release_grads": True},
+    "no pipeline, stage 3": {"pipeline_parallel_size": 1, "sharding_stage": 3},
     "no pipeline, stage 2, recomputed": {
         "pipeline_parallel_size": 1,
         "sharding_stage": 2,

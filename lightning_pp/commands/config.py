@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import AcceleratorRegistry
 from lightning.pytorch.strategies import StrategyRegistry
 
 from lightning_pp.commands.interpolation import interpolate, merged
@@ -162,9 +163,9 @@ def _alias(name: str) -> dict[str, Any] | None:
 
 def parse_on_gpu(key: str, value: Any) -> bool:
     """Plans are often made on a machine without GPUs, so "auto" does not look at this one."""
-    name = _spelling(value.get("class_path") if isinstance(value, dict) else value).rpartition(".")[2]
-    known = ("auto", "cpu", "gpu", "cuda")
-    if not isinstance(value, dict) and key == "accelerator" and name not in known:
+    name = _spelling(class_section(value, key).get("class_path", "auto")).rpartition(".")[2]
+    known = ["auto", "gpu", *sorted(AcceleratorRegistry)]
+    if name not in known and not name.endswith("accelerator"):
         raise ValueError(parsing.invalid(key, value, parsing.either(map(repr, known))))
     return not name.startswith("cpu")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -34,10 +34,13 @@ _COMFORTABLE = 0.8
 
 @dataclass(frozen=True)
 class Split:
+    """For one size of micro-batch. `stages` keeps what has been worked out from traces."""
+
     model_blocks: ModelBlocks
     schedule: str
     placement: Placement
     route: Route
+    stages: dict[object, list[activations.StageMemory]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -109,13 +112,17 @@ class Estimate:
 
     @cached_property
     def _stages(self) -> list[activations.StageMemory]:
-        workload = self.planner.workload
+        workload, split, recompute = self.planner.workload, self.split, self.options.activation_checkpointing
         assert workload is not None
-        blocks = [block for _, block in self.split.model_blocks.blocks if any(True for _ in block.children())]
-        trace = workload.trace(self.parts, self.precision, blocks * self.options.activation_checkpointing)
-        if shards_weights(self.options, self.dims.shard_count):
-            trace = trace.without_casts()
-        return activations.stage_memories(trace, self.split.model_blocks, self.split.placement, self.split.route)
+        gathers = shards_weights(self.options, self.dims.shard_count)  # No cast of a weight is kept then.
+        if (key := (self.precision, recompute, gathers)) not in split.stages:
+            blocks = [
+                block for _, block in split.model_blocks.blocks if recompute and any(True for _ in block.children())
+            ]
+            trace = workload.trace(self.parts, self.precision, blocks)
+            trace = trace.without_casts() if gathers else trace
+            split.stages[key] = activations.stage_memories(trace, split.model_blocks, split.placement, split.route)
+        return split.stages[key]
 
     def cross_node_bytes(self) -> dict[str, int]:
         """For each `rank_order`. Without a workload, the batches and the activations are left out."""

@@ -15,11 +15,13 @@ from lightning_pp.commands.config import parse_size
 from lightning_pp.commands.estimates import Planner
 from lightning_pp.commands.memory import Footprint, RankMemory
 from lightning_pp.commands.meta_init import meta_copy, meta_model, meta_optimizers
-from lightning_pp.commands.project import Source, open_project, quiet
+from lightning_pp.commands.project import Project, Source, open_project, quiet
 from lightning_pp.commands.text import paragraph
 from lightning_pp.commands.workload import WorkloadError, find_workload
 from lightning_pp.engine.config import check_devices
+from lightning_pp.engine.parallel_dims import resolve_dims
 from lightning_pp.sharding.config import check_optimizer
+from lightning_pp.utils.patching import Patch, Patches
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +70,7 @@ def plan(
             module's own. Without any, activations are left out.
         batch: Instead of `data`, a batch whose tensors may be on the meta device, or its shapes as a text:
             "64x3x224x224,64:int64" or "input_ids=8x4096:int64,labels=8x4096:int64".
-        accelerator: "cpu" plans for a run on the CPU, and anything else for GPUs. This and the next four are the
+        accelerator: "cpu" plans for a run on the CPU, and any other for GPUs. This and the next four are the
             Trainer's, and override the yaml's.
         devices: Devices on each node.
         memory: The size of one device, in bytes or as "80GB", to recommend options for.
@@ -99,13 +101,23 @@ def plan(
         names = " and ".join(type(optimizer).__name__ for optimizer in optimizers)
         planner = partial(Planner, project, project.devices, model, Footprint(optimizers, project.notes))
         try:
-            return _result(planner(find_workload(project, model, optimizers, data, batch)), names, budget)
+            with _as_first_rank(project, project.devices, model):
+                return _result(planner(find_workload(project, model, optimizers, data, batch)), names, budget)
         except WorkloadError as error:
             # Data that was only found, in the yaml or the module, may be out of reach on this machine.
             if data is not None or batch is not None:
                 raise
             project.notes.append(f"Activations are left out: {error}.")
         return _result(planner(None), names, budget)
+
+
+def _as_first_rank(project: Project, node_size: int, model: Any) -> Patches:
+    """A loader may divide its data, or its batch size, by what the strategy says."""
+    dims, patches = resolve_dims(project.options, model, node_size, node_size * project.nodes), Patches()
+    sizes = {"world_size": node_size * project.nodes, "data_parallel_size": dims.replica_count * dims.lanes}
+    for name, value in {**sizes, "data_parallel_rank": 0, "pipeline_rank": 0}.items():
+        patches.set(Patch.DRY_STEP, model.trainer.strategy, name, value)
+    return patches
 
 
 def _result(planner: Planner, optimizers: str, budget: int | None) -> PlanResult:

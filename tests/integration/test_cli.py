@@ -64,6 +64,7 @@ def test_lightning_cli_reads_the_spellings_alike(tmp_path, monkeypatch, name):
         ("bf16-true", "fp16", ["trainer.precision", "16-mixed or 16-true"]),
         ("devices: 4", "devices: four", ["trainer.devices", "whole number"]),
         ("devices: 4", "device: 4", ["`device`", "`devices`"]),
+        ("devices: 4", "devices: 4\n  accelerator: cpu.", ["trainer.accelerator", "'cpu'"]),
         ("devices: 4", "devices: 3", ["pipeline_parallel_size", "does not divide"]),
         ("trainer:", "trainers:", ["`trainers`", "`trainer`"]),
         ("sharding_stage", "shard_stage", ["shard_stage", "sharding_stage"]),

@@ -83,7 +83,7 @@ def test_only_what_is_used_is_interpolated(tmp_path):
 
 def test_the_command_takes_files_in_both_forms(tmp_path, capsys):
     texts = [BASE, "trainer: {devices: 4}", "trainer: {devices: 8}"]
-    first, second, third = (str(write(tmp_path, text, f"{index}.yaml")) for index, text in enumerate(texts))
+    first, second, third = (str(write(tmp_path, text, f"run {index}.yaml")) for index, text in enumerate(texts))
     for arguments in ([first, second, third], ["--config", first, "-c", second, f"--config={third}"]):
         assert main(["plan", *arguments]) == 0
         assert "8 device(s)" in capsys.readouterr().out

@@ -41,6 +41,7 @@ def activations(model=None, rows=ROWS, **options):
     return [rank.activations / (rows * ROW) for rank in result.ranks]
 
 
+@pytest.mark.torch_versions
 def test_activations_by_arithmetic_and_without_allocating():
     with Allocations() as allocations:
         # The batch, 16 results, and the gradient on each side of the last one.
@@ -104,6 +105,7 @@ def measure_peak(kind, rows, options):
     return resident("VmHWM") - before
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="it reads Linux's peak of resident memory")
 @pytest.mark.parametrize(
     ("kind", "rows", "options"),
@@ -139,6 +141,7 @@ class Routing(Chain):
         return None if loss.isnan() else {"loss": loss}
 
 
+@pytest.mark.torch_versions
 def test_a_step_that_reads_values():
     (rank,) = plan(Routing(3), batch=f"{1 << 16}x{WIDTH},{1 << 16}:bool", devices=1).ranks
     assert 6 < rank.activations / (ROW << 16) < 9
@@ -174,6 +177,15 @@ class TwoOptimizers(Chain):
         return torch.optim.Muon(self.layers[:4].parameters()), torch.optim.AdamW(self.layers[4:].parameters())
 
 
+def test_stage_3_divides_frozen_weights_too_and_gathers_two_blocks():
+    model = Chain()
+    model.layers[:4].requires_grad_(False)
+    result = plan(model, devices=2, num_nodes=2, pipeline_parallel_size=1, sharding_stage=3)
+    assert [size / (WIDTH * ROW) for size in result.ranks[0][:4]] == [16 / 4, 8 / 4, 8 / 4, 4 + 4]
+    # Two links of the ring cross. Each carries three quarters of the gradients, and of the weights twice.
+    assert result.cross_node_bytes["pipeline_first"] == 2 * 3 / 4 * (8 + 2 * 16) * WIDTH * ROW
+
+
 def test_manual_optimization_with_two_optimizers():
     result = plan(TwoOptimizers(), batch=f"{ROWS}x{WIDTH}", devices=1)
     assert "Muon and AdamW" in str(result)
@@ -188,7 +200,7 @@ def test_recommendations_take_the_activations_into_account():
         assert result.fits and expected <= set(result.recommended) and bool(expected) == bool(result.recommended)
         followed = plan(Chain(), **{**options, **result.recommended})
         assert max(rank.total for rank in followed.ranks) <= 0.8 * tensors * ROWS * ROW
-    assert plan(Chain(), memory=ROWS * ROW // 4, **options).fits is False
+    assert plan(Chain(2), memory=ROWS * ROW // 4, **options).fits is False
 
 
 @pytest.mark.parametrize(("stage", "reductions"), [(1, 1), (2, 4)])
@@ -215,6 +227,15 @@ def test_data_and_shapes_give_the_same_plan(tmp_path, capsys):
     assert plan(path, Rows()) == plan(path, batch=(torch.empty(8, 8, device="meta"), torch.ones(8, 2))) == expected
     assert main(["plan", path, "--batch", "8x8, 8 X 2:torch.Float32"]) == 0
     assert capsys.readouterr().out == f"{expected}\n"
+
+
+def test_a_loader_that_divides_by_the_replicas():
+    class Dividing(Chain):
+        def train_dataloader(self):
+            strategy = self.trainer.strategy
+            return [torch.ones(24, WIDTH).chunk(strategy.data_parallel_size)[strategy.data_parallel_rank]]
+
+    assert "batches of 8 row(s)" in str(plan(Dividing(2), devices=6, pipeline_parallel_size=2))
 
 
 class Missing(pl.LightningDataModule):
