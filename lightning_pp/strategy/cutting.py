@@ -230,9 +230,6 @@ class Cutting:
             self._stay_whole(verdict.reason)
 
     def _note_difference(self, reason: str, difference: float | None) -> None:
-        if self.exact and (session := self._engine.runtime.session) is not None:
-            session.local.distrust_numbers()
-            self._engine.watch_blocks(self._engine.watched_blocks)
         self.inexact = self.inexact or reason
         self._warn_once("difference", summary.cutting_warning(self._options, reason, difference))
 
@@ -244,6 +241,9 @@ class Cutting:
     def _train_cut(self, work: Sequence[Batch], count: int, settings: BatchSettings, last_chance: bool) -> _Vote | None:
         """Returns the ranks' vote if the batches were taken back."""
         host, rules = self._host, self.verdict.rules or Rules(None, lenient=True)
+        if not self.exact and (session := self._engine.runtime.session) and not session.local.may_carry_numbers:
+            session.local.distrust_numbers()
+            self._engine.watch_blocks(self._engine.watched_blocks)  # So that the step is profiled again.
         traced, may_retry = rules.facts is not None, not last_chance and self._patience.allows_setback
         guarded = traced and self.exact and (may_retry or not self.asked_for)
         switched = self._refresh(rules, guarded) if traced else None
