@@ -14,7 +14,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch.distributed as dist
 from contenders import DDP, FSDP, ZERO, Wide, batches, peer_step
-from gauges import Resident, cap_memory, return_freed_memory, use_huge_pages
+from gauges import Resident, cap_memory, record_no_collectives, return_freed_memory, use_huge_pages
 from ranks import QUIET, RankError, print_table, run_ranks
 
 from lightning_pp import PipelineShardingStrategy
@@ -104,6 +104,7 @@ def main() -> None:
     if args.cap_mb < 200:
         parser.error("the cap must be at least 200 MB")
     use_huge_pages()
+    record_no_collectives()
     cap = args.cap_mb * 10**6
     if not args.only:
         depth = int(cap / 6 / LAYER) // RANKS * RANKS

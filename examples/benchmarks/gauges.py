@@ -27,6 +27,11 @@ def use_huge_pages() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+def record_no_collectives() -> None:
+    """torch keeps a log of the last 2,000, which takes some megabytes. Call before any rank starts."""
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
+
+
 def _status(key: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(f"{key}:"))

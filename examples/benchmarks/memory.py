@@ -16,7 +16,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch.distributed as dist
 from contenders import DDP, PEERS, ZERO, Wide, batches, peer_step
-from gauges import Resident, bytes_sent, return_freed_memory, use_huge_pages
+from gauges import Resident, bytes_sent, record_no_collectives, return_freed_memory, use_huge_pages
 from ranks import QUIET, print_table, run_ranks
 
 from lightning_pp import PipelineShardingStrategy
@@ -146,7 +146,7 @@ def row(setting: Setting, args: argparse.Namespace) -> list[str]:
     ranks = run_ranks(on_rank, args.replicas * setting.pipeline, setting, depth, steps, args.default_malloc)
 
     def per_parameter(key: str) -> str:
-        low, high = (f"{pick(rank[key] / rank['parameters'] for rank in ranks):.1f}" for pick in (min, max))
+        low, high = (f"{pick(rank[key] / rank['parameters'] for rank in ranks):.{args.digits}f}" for pick in (min, max))
         return low if low == high else f"{low}-{high}"
 
     formula = "" if setting.peer else f"{setting.formula(args.replicas):g}"
@@ -169,12 +169,14 @@ def main() -> None:
     parser.add_argument("--millions", type=float, default=100, help="of parameters")
     parser.add_argument("--replicas", type=int, default=2)
     parser.add_argument("--only", nargs="+", default=[""], help="the rows whose name and dtypes contain one of these")
+    parser.add_argument("--digits", type=int, default=1)
     parser.add_argument("--scale", action="store_true", help="compare 10M with 100M parameters")
     parser.add_argument("--default-malloc", action="store_true", help="let glibc keep freed memory for reuse")
     args = parser.parse_args()
     if args.millions < 4 or args.replicas < 2:
         parser.error("needs at least 4 million parameters and 2 replicas")
     use_huge_pages()
+    record_no_collectives()
     if args.scale:
         chosen = [Setting(), Setting(stage=2, release=True), Setting(stage=2, pipeline=2)]
         header = ["Setting", "MB between steps", "MB at the peak", "ms per step"]

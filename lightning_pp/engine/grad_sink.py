@@ -25,7 +25,7 @@ class GradientSink(Sink):
     def __init__(
         self, model: PartitionedModel, receiver: ShardedOptimizer | FirstStepReducer | None = None, last: bool = False
     ) -> None:
-        if model.shards is not None and model.shards.is_lent:
+        if model.lone_edits is not None and model.lone_edits.is_lent:
             raise UnsupportedError("Training cannot go on inside `full_weights`. Leave the context first.")
         self._model, self._receiver, self._last = model, receiver, last
         self._indices = {chunk: index for index, chunk in enumerate(model.chunks())}

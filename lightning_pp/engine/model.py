@@ -22,11 +22,12 @@ from lightning_pp.engine.parallel_dims import ParallelDims
 from lightning_pp.engine.runtime import RankRuntime
 from lightning_pp.engine.shard_keeper import ShardKeeper
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.partition import belongings, redistribute
+from lightning_pp.partition import belongings, rank_zero_writes, redistribute
 from lightning_pp.partition.placement import Placement, extend, place
 from lightning_pp.partition.tied_weights import TiedWeights
 from lightning_pp.pipeline.timeline import Timeline
 from lightning_pp.sharding.groups import listed, state_tables
+from lightning_pp.sharding.lone_edits import LoneEdits
 from lightning_pp.sharding.optimizer import ShardedOptimizer
 from lightning_pp.sharding.param_shard import StateReader
 from lightning_pp.sharding.refusals import check_parameters
@@ -85,9 +86,11 @@ class PartitionedModel:
         if any(weight.everywhere for weight in self.model_blocks.weights):
             self.placement = place(self.model_blocks, dims.candidates[0].ranks, options.split_points or ())
         self.shards: WeightShards | None = None
+        self.lone_edits: LoneEdits | None = None
         self._keeper: ShardKeeper | None = None
         if options.shards_weights(mesh):
             self.shards = WeightShards(mesh, options, self._is_anyone_busy)
+            self.lone_edits = LoneEdits(self.shards)
             rank, is_shared = mesh.pipeline_rank, self._views.is_shared
             self._keeper = ShardKeeper(self.shards, self.model_blocks, rank, options.unit_bytes, is_shared)
         if deferred is not None:
@@ -124,6 +127,26 @@ class PartitionedModel:
 
     def __reduce__(self) -> Any:
         return type(None), ()
+
+    def begin_run(self, distributed: DistributedContext) -> None:
+        """Any after the first: as under DDP, all ranks get what rank 0 has done to the weights since. Collective."""
+        rank_zero_writes.finish(self.module, mesh := self.dims.mesh(distributed))
+        if self.shards is not None and self.lone_edits is not None:
+            if mesh is not self.shards.mesh:
+                self.shards.connect(mesh)
+            self.shards.is_between_runs = False
+            self.lone_edits.take()
+
+    def end_run(self) -> None:
+        rank_zero_writes.watch(self.module, self.mesh)
+        if self.shards is not None:
+            self.shards.is_between_runs = True
+
+    def deliver_edits(self) -> None:
+        """The same before a checkpoint is saved. Collective."""
+        rank_zero_writes.deliver(self.module, self.mesh)
+        if self.lone_edits is not None:
+            self.lone_edits.take()
 
     def suits(self, dims: ParallelDims, options: Options, distributed: DistributedContext) -> bool:
         """Whether the weights can stay where they are."""
@@ -316,14 +339,15 @@ class PartitionedModel:
     @contextlib.contextmanager
     def unsharded(self, device: torch.device) -> Iterator[None]:
         """Inside, the weights of this rank's stages are whole. Collective over the world."""
-        if self.shards is None or self.shards.is_lent:
+        if self.shards is None or self.lone_edits is None or self.lone_edits.is_lent:
             yield
             return
         if self.shards.unsharder.is_in_pass:
             raise UnsupportedError("`full_weights` cannot be entered in a step. Call the model, or use it in a hook.")
         remedy = "Enter it on every rank, and test for rank 0 inside it."
         self.distributed.checked_barrier(self.mesh, "`full_weights`", remedy, whole_world=True)
-        with self.shards.lent(device):
+        rank_zero_writes.deliver(self.module, self.mesh)
+        with self.lone_edits.lent(device):
             yield
 
     def start_optimizer(self, *optimizers: Optimizer) -> ShardedOptimizer:

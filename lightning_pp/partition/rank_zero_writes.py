@@ -7,7 +7,6 @@ note what their weights are. A write that the owner has not made is then made fo
 from __future__ import annotations
 
 import contextlib
-import itertools
 import weakref
 from collections.abc import Iterator
 
@@ -25,7 +24,7 @@ from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.tensors.sharded_weight import source_of
 from lightning_pp.tensors.swap import is_dispatch_subclass
 
-# For each model between runs, by a weight's name: its fingerprint or, for a placeholder, its count of writes.
+# For each model between runs, by a weight's name: its fingerprint or, for one without storage, its count of writes.
 _states: weakref.WeakKeyDictionary[nn.Module, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
@@ -35,15 +34,14 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
         name: weight
         for name, weight in (*model.named_parameters(), *model.named_buffers())
         if is_placeholder(weight)
+        or source_of(weight)
         or not (weight.layout != torch.strided or weight.is_quantized or weight.is_meta or is_dispatch_subclass(weight))
     }
 
 
-def _writes_to_shards(model: nn.Module) -> dict[str, int]:
-    return {name: source.writes for name, weight in model.named_parameters() if (source := source_of(weight))}
-
-
 def _state(weight: Tensor) -> int:
+    if source := source_of(weight):
+        return source.writes
     return history.memory_of(weight).version if is_placeholder(weight) else fingerprint(weight)
 
 
@@ -52,7 +50,7 @@ def watch(model: nn.Module, mesh: Mesh) -> None:
     if mesh.pipeline_size == 1 or mesh.replica:
         return
     weights = _weights(model)
-    _states[model] = {name: _state(weight) for name, weight in weights.items() if mesh.rank} | _writes_to_shards(model)
+    _states[model] = {name: _state(weight) for name, weight in weights.items() if mesh.rank}
     for weight in filter(is_placeholder, weights.values()):
         history.keep_writes(weight, mesh.rank == 0)
 
@@ -64,7 +62,7 @@ def finish(model: nn.Module, mesh: Mesh) -> None:
         _states.pop(model, None)
         for weight in filter(is_placeholder, _weights(model).values()):
             history.keep_writes(weight, False)
-    real = {name: weight for name, weight in _weights(model).items() if not is_placeholder(weight)}
+    real = {name: weight for name, weight in _weights(model).items() if not is_dispatch_subclass(weight)}
     layouts = all_gather_values({name: _layout(weight) for name, weight in real.items()}, mesh.replicas_host)
     for name, weight in real.items():
         if isinstance(weight, nn.Parameter) and all(each.get(name) == _layout(weight) for each in layouts):
@@ -106,14 +104,8 @@ def _send(model: nn.Module, mesh: Mesh) -> None:
     weights, states = _weights(model), _states.get(model, {})
     own = {name: edit for name, weight in weights.items() if mesh.rank == 0 and (edit := _describe(weight))}
     edits = all_gather_values(own, mesh.pipeline_host)[0]
-    missed = [name for name, count in _writes_to_shards(model).items() if name in edits and states.get(name) == count]
-    for name in itertools.chain(*all_gather_values(missed, mesh.pipeline_host)):
-        raise UnsupportedError(
-            f"Rank 0 alone has changed `{name}`, which other ranks hold in shards because of `sharding_stage=3`. "
-            "Change it on every rank."
-        )
     held = {
-        name: edit[0] in ("edited", "mixed") and states.get(name) == fingerprint(weights[name])
+        name: edit[0] in ("edited", "mixed") and states.get(name) == _state(weights[name])
         for name, edit in edits.items()
         if name in weights and not is_placeholder(weights[name]) and _layout(weights[name]) == edit[1]
     }

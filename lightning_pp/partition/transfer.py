@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_pp.distributed.collectives import all_gather_values
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.tensors.placeholder import is_placeholder
+from lightning_pp.tensors.sharded_weight import is_sharded
 from lightning_pp.utils.profiling import Phase, phase
 
 
@@ -41,7 +42,7 @@ def receive(
 
 def receive_into(tensor: Tensor, source: int, mesh: Mesh, group: dist.ProcessGroup | None = None) -> None:
     data = tensor.data
-    if data.numel() and data.is_contiguous() and data.device == _carrier(mesh):
+    if data.numel() and data.is_contiguous() and not is_sharded(data) and data.device == _carrier(mesh):
         dist.recv(_bytes(data), source, group)
     else:
         data.copy_(receive(data.shape, data.dtype, source, mesh, group))

@@ -15,10 +15,8 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from lightning_pp.distributed.collectives import all_gather_values
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import UnsupportedError
-from lightning_pp.partition import transfer
 from lightning_pp.sharding.buckets import Bucket, BucketParam, plan
 from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.sharding.config import ShardingConfig
@@ -38,18 +36,28 @@ _SAME_WRITES = (
 
 
 class Slot(Source):
-    """A weight's place in a slab."""
+    """A weight's place in a slab.
 
-    __slots__ = ("_shards", "param", "slab")
+    Attributes:
+        edited: On the host, the values that this rank has given it by itself.
+    """
+
+    __slots__ = ("_shards", "device", "edited", "param", "slab")
     slab: Slab
     param: BucketParam
 
     def __init__(self, name: str, tensor: Tensor, like: Tensor, shards: WeightShards) -> None:
         super().__init__(name, tensor, like)
-        self._shards = shards
+        self._shards, self.device = shards, like.device
+        self.edited: Tensor | None = None
+
+    def retire(self) -> None:
+        """The weight has left it, and `whole` has the values."""
+        self.tensor = self.edited = None
+        del self.slab, self.param
 
     def gather(self) -> Tensor:
-        return self._shards.read(self)
+        return self._shards.read(self) if self.edited is None else self.edited.to(self.device)
 
     def store(self, whole: Tensor) -> None:
         self._shards.store(self, whole)
@@ -70,28 +78,37 @@ class Slot(Source):
 
 
 class WeightShards:
-    """For one model, on one rank. `is_anyone_busy` gives None between runs, when there is nobody to ask."""
+    """For one model, on one rank. `is_anyone_busy` gives None between runs, when there is nobody to ask.
+
+    Attributes:
+        is_between_runs: A write changes a copy on this rank alone, and is not collective: see `lone_edits`.
+    """
 
     def __init__(self, mesh: Mesh, config: ShardingConfig, is_anyone_busy: Callable[[], bool | None]) -> None:
-        self._keeps_masters = False
-        self._mesh, self._config, self._server = mesh, config, ShardServer.of(mesh)
+        self.is_between_runs = self._keeps_masters = self._is_updating = False
+        self._config, self._is_anyone_busy = config, is_anyone_busy
         self._slots: dict[int, Slot] = {}  # By the weight's `id`.
         self._units: dict[int, list[Slab]] = {}
-        self._lent: dict[Slot, int] = {}  # The fingerprint of each weight that is whole for the time being.
         self._aliases: list[tuple[Slot, Source]] = []
-        self._is_updating = False
+        self.connect(mesh)
+
+    def connect(self, mesh: Mesh) -> None:
+        """Again after a failure has closed the connections, with a mesh of the same shape."""
 
         def is_busy() -> bool:
-            return self._server.is_any_peer_busy() if (known := is_anyone_busy()) is None else known
+            return self._server.is_any_peer_busy() if (known := self._is_anyone_busy()) is None else known
 
+        self.mesh, self._server, config = mesh, ShardServer.of(mesh), self._config
         self.unsharder = Unsharder(self._units, mesh, Collectives(mesh, config), config.unit_bytes / 2, is_busy)
+        for slab in self._slabs():
+            self._server.offer(slab)
 
     def __contains__(self, tensor: Tensor) -> bool:
         return id(tensor) in self._slots
 
-    @property
-    def is_lent(self) -> bool:
-        return bool(self._lent)
+    def slots(self) -> list[Slot]:
+        """Not collective."""
+        return list(self._slots.values())
 
     def unit_of(self, tensor: Tensor) -> int | None:
         """Not collective."""
@@ -107,16 +124,21 @@ class WeightShards:
     def take(self, name: str, tensor: Tensor, unit: int, masters: Tensor | None = None) -> None:
         """Keep only this rank's part of a weight that is the same on all replicas."""
         with self._changing(f"the sharding of `{name}`"):
-            self._lay_alone(name, tensor, unit, tensor.detach(), masters)
+            slot, value = Slot(name, tensor, tensor, self), tensor.detach()
+            self._slots[id(tensor)] = slot
+            self._lay_alone(slot, unit, value, masters)
+            shard(tensor, slot, slot.device)
 
     @unobserved()
     def release(self, tensor: Tensor) -> Tensor | None:
         """Make a weight whole and plain again. Returns its masters, if it has any."""
         slot = self._slots[id(tensor)]
-        whole, masters = slot.read().clone(), self.masters_of(tensor)
+        slot.whole, masters = slot.read().clone(), self.masters_of(tensor)
         with self._changing(f"the gathering of `{slot.name}`"):
-            self._vacate(slot, whole)
-        fill(tensor, whole)
+            del self._slots[id(tensor)]
+            self._note_vacancy(slot.slab)
+        slot.retire()
+        fill(tensor, slot.whole)
         return masters
 
     @unobserved()
@@ -138,54 +160,71 @@ class WeightShards:
 
     @unobserved()
     def store(self, slot: Slot, whole: Tensor) -> None:
-        param, slab = slot.param, slot.slab
-        with self._changing(f"a write to `{slot.name}`", whole):
-            held = self.unsharder.held(slab)
-            _keep_part(param, slab.shard, whole)
-            if held is not None:
-                param.within(held).copy_(whole)
         slot.writes += 1
+        if self.is_between_runs:
+            slot.edited = torch.empty_like(slot.like, device="cpu").copy_(whole)
+        else:
+            self._put(slot, whole)
 
     @unobserved()
     def assign(self, slot: Slot, value: Tensor) -> None:
-        tensor, other, old = slot.tensor, source_of(value), slot.read().clone()
-        assert tensor is not None
-        value, slab = value.clone() if type(value) is not Tensor else value.detach(), slot.slab
-        in_place = (value.shape, value.dtype, value.device) == (old.shape, old.dtype, old.device)
-        masters = None
-        if value.dtype in HALF and value.shape == old.shape and not in_place:
-            rounds = self._keeps_masters and tensor.requires_grad and old.dtype == torch.float32
-            masters = old if rounds else self.masters_of(tensor)
-        if in_place and torch.empty_like(value, device="meta").stride() == old.stride():
-            self.store(slot, value)
-            new = self._slots[id(tensor)] = Slot(slot.name, tensor, old, self)
-            new.slab, new.param, slot.whole, slot.tensor = slab, slot.param, old, None
-            shard(tensor, new, value.device)
-        else:
-            with self._changing(f"a write to `{slot.name}`", value):
-                self._vacate(slot, old)
-                new = self._lay_alone(slot.name, tensor, slab.unit, value, masters)
-        new.writes = slot.writes + 1
+        other = source_of(value)
+        value = value.detach() if type(value) is Tensor else value.clone()
+        self.store(slot := self._rebind(slot, value), value)
         if other is not None:
-            self._aliases.append((new, other))
+            self._aliases.append((slot, other))
 
-    def _lay_alone(self, name: str, tensor: Tensor, unit: int, value: Tensor, masters: Tensor | None) -> Slot:
-        slot = self._slots[id(tensor)] = Slot(name, tensor, value, self)
-        shard(tensor, slot, value.device)
+    def settle(self, slot: Slot, value: Tensor) -> None:
+        """Give a weight that ranks have changed by themselves its final values."""
+        like = slot.like
+        if (value.shape, value.stride(), value.dtype, value.device) != (
+            like.shape,
+            like.stride(),
+            like.dtype,
+            slot.device,
+        ):
+            slot = self._rebind(slot, value)
+        slot.edited = None
+        self._put(slot, value)
+
+    def _rebind(self, slot: Slot, like: Tensor) -> Slot:
+        """Give the weight a new source, in the same place. Its views keep the old one, and its present values."""
+        tensor, slot.whole = slot.tensor, slot.read().clone()
+        assert tensor is not None
+        new = self._slots[id(tensor)] = Slot(slot.name, tensor, like, self)
+        new.slab, new.param, new.writes = slot.slab, slot.param, slot.writes
+        slot.retire()
+        shard(tensor, new, new.device)
+        return new
+
+    def _put(self, slot: Slot, whole: Tensor) -> None:
+        """Write to the shards. A weight that no longer fits its place gets a slab of its own."""
+        param, slab, like, what = slot.param, slot.slab, slot.like, f"a write to `{slot.name}`"
+        layout = param.shape, param.strides, slab.shard.dtype, slab.shard.device
+        if (like.shape, like.stride(), like.dtype, slot.device) == layout:
+            with self._changing(what, whole):
+                _keep_part(param, slab.shard, whole)
+                if (held := self.unsharder.held(slab)) is not None:
+                    param.within(held).copy_(whole)
+            return
+        masters = None
+        rounds = self._keeps_masters and param.tensor.requires_grad and slab.shard.dtype == torch.float32
+        if like.dtype in HALF and like.shape == param.shape and (rounds or slab.masters is not None):
+            masters = param.within(self._server.fetch(slab, masters=True))
+        with self._changing(what, whole):
+            self._lay_alone(slot, slab.unit, whole, masters)
+            self._note_vacancy(slab)
+
+    def _lay_alone(self, slot: Slot, unit: int, value: Tensor, masters: Tensor | None) -> None:
         (bucket,) = self._plan([slot], unit)
-        slab = self._new_slab(bucket, value.device, with_masters=masters is not None)
+        slab = self._new_slab(bucket, slot.device, with_masters=masters is not None)
         slot.slab, slot.param = slab, bucket.params[0]
         _keep_part(slot.param, slab.shard, value)
         if masters is not None and slab.masters is not None:
             _keep_part(slot.param, slab.masters, masters)
-        return slot
 
-    def _vacate(self, slot: Slot, whole: Tensor) -> None:
-        """Its views keep the values that it has now."""
-        slab = slot.slab
-        del self._slots[id(slot.tensor)], slot.slab, slot.param
-        slot.whole, slot.tensor, slab.is_packed = whole, None, False
-        self._lent.pop(slot, None)
+    def _note_vacancy(self, slab: Slab) -> None:
+        slab.is_packed = False
         self.unsharder.drop()
         if not self._slots_in(slab):
             self._units[slab.unit].remove(slab)
@@ -235,7 +274,7 @@ class WeightShards:
             masters = {slab: self._gathered(slab, masters=True) for slab in old if slab.masters is not None}
             for bucket in buckets:
                 slots = [self._slots[id(param.tensor)] for param in bucket.params]
-                slab = self._new_slab(bucket, self._mesh.device, with_masters=any(s.slab in masters for s in slots))
+                slab = self._new_slab(bucket, self.mesh.device, with_masters=any(s.slab in masters for s in slots))
                 slab.is_packed, slab.is_trained = True, bucket in trained
                 for param, slot in zip(bucket.params, slots, strict=True):
                     _keep_part(param, slab.shard, slot.param.within(weights[slot.slab]))
@@ -257,9 +296,9 @@ class WeightShards:
             BucketParam(slot.name, slot.tensor, chunk=0, position=position, late=False, unit=unit)  # type: ignore[arg-type]
             for position, slot in enumerate(slots)
         ]
-        count = self._mesh.shard_count
+        count = self.mesh.shard_count
         loads = [(rank - unit) % count for rank in range(count)]  # Whole tensors go to each rank in turn.
-        return plan(params, loads, flat=True, mesh=self._mesh, config=self._config)
+        return plan(params, loads, flat=True, mesh=self.mesh, config=self._config)
 
     def _new_slab(self, bucket: Bucket, device: torch.device, *, with_masters: bool) -> Slab:
         size = bucket.stop - bucket.start
@@ -296,58 +335,19 @@ class WeightShards:
 
     def forget_masters(self) -> None:
         """Not collective."""
-        for slab in (slab for slabs in self._units.values() for slab in slabs):
+        for slab in self._slabs():
             slab.masters = None
 
-    # `full_weights`.
+    def gather_all(self) -> Iterator[tuple[Slot, Tensor]]:
+        """Each weight's values, one slab after another."""
+        with self._changing("the gathering of all weights"):
+            self.unsharder.drop()
+            for slab in self._slabs():
+                full = self._gathered(slab, masters=False)
+                yield from ((slot, slot.param.within(full)) for slot in self._slots_in(slab))
 
-    @contextlib.contextmanager
-    def lent(self, device: torch.device) -> Iterator[None]:
-        """Inside, the weights are whole and plain, on `device`."""
-        homes = {slot: slot.slab.shard.device for slot in self._slots.values()}
-        try:
-            with unobserved(), self._changing("`full_weights`"):
-                self.unsharder.drop()
-                for slab in [slab for slabs in self._units.values() for slab in slabs]:
-                    full = self._gathered(slab, masters=False)
-                    for slot in self._slots_in(slab):
-                        assert slot.tensor is not None
-                        slot.whole = slot.param.within(full).to(device, copy=True)
-                        fill(slot.tensor, slot.whole)
-                        self._lent[slot] = fingerprint(slot.whole)
-            yield
-            self.take_edits()
-        finally:
-            converted = {slot: slot.tensor.detach() for slot in self._lent if slot.tensor is not None}
-            self._lent = {}
-            for slot in converted:
-                assert slot.tensor is not None
-                slot.whole = None
-                shard(slot.tensor, slot, homes.get(slot, device))
-            converted = {slot: value for slot, value in converted.items() if not _fits(value, slot)}
-        for slot, value in converted.items():
-            self.assign(slot, value.to(homes[slot]))
-
-    @unobserved()
-    def take_edits(self) -> None:
-        """Put what the first replica has done to the lent weights into the shards. Collective over the replicas."""
-        if not self._lent:
-            return
-        now = {slot: fingerprint(slot.tensor) for slot in self._lent if slot.tensor is not None}
-        replicas = all_gather_values(list(now.values()), self._mesh.replicas_host)
-        for slot, (first, *others) in zip(now, zip(*replicas, strict=True), strict=True):
-            assert slot.tensor is not None
-            if first == self._lent[slot] and set(others) != {first}:
-                raise UnsupportedError(f"Some replicas changed `{slot.name}`, and the first did not. {_SAME_WRITES}")
-            if first != self._lent[slot] and _fits(slot.tensor, slot):
-                if set(others) != {first}:
-                    transfer.broadcast([slot.tensor], self._mesh)
-                self.store(slot, slot.tensor.detach())
-                self._lent[slot] = first
-
-
-def _fits(value: Tensor, slot: Slot) -> bool:
-    return value.shape == slot.like.shape and value.dtype == slot.like.dtype
+    def _slabs(self) -> list[Slab]:
+        return [slab for slabs in self._units.values() for slab in slabs]
 
 
 def _keep_part(param: BucketParam, shard: Tensor, whole: Tensor) -> None:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
+from torch import Tensor
+
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.collectives import Collectives
@@ -60,6 +62,12 @@ class Zero3Reducer(Zero2Reducer):
     def launch(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             self._launch(self.buckets[number])
+
+    def _full(self, bucket: Bucket) -> Tensor:
+        # On the host, a reduction needs the cores that the backward pass does, so little is lost by waiting for it.
+        if self._release and self.device.type == "cpu" and bucket not in self._open:
+            self._stream.wait()
+        return super()._full(bucket)
 
     def _leftovers(self) -> list[bool]:
         return [bucket in self._open for bucket in self.buckets]

@@ -135,7 +135,7 @@ class Session:
         validation.check_plain_parameters(self._model)
         partitioned, deferred, self._deferred = PartitionedModel.of(self._model), self._deferred, None
         if partitioned is not None:
-            rank_zero_writes.finish(self._model, partitioned.dims.mesh(distributed))
+            partitioned.begin_run(distributed)
         if partitioned is None or not partitioned.suits(self.dims, self._options, distributed):
             return PartitionedModel(self._model, self.dims, self._options, distributed, deferred)
         if deferred is not None:
@@ -239,9 +239,7 @@ class Session:
     def optimizer_for_saving(self) -> ShardedOptimizer | None:
         """Master weights are saved through the sharded optimizer, so a save before the first step starts it early."""
         partitioned = self.partitioned
-        rank_zero_writes.deliver(self._model, partitioned.mesh)
-        if partitioned.shards is not None:
-            partitioned.shards.take_edits()
+        partitioned.deliver_edits()
         if hasattr(self, "fitting") and self._trainer is not None:
             self.engine.take_up(*self.trainer.optimizers)
         waiting = partitioned.optimizer is None and self._trainer is not None and self.trainer.optimizers
@@ -349,7 +347,7 @@ class Session:
         finally:
             if "partitioned" in vars(self) and self.partitioned.runtime is not None:
                 self.partitioned.runtime.rest()
-                rank_zero_writes.watch(self._model, self.partitioned.mesh)
+                self.partitioned.end_run()
             distributed.unwatch()
             if not distributed.usable:  # Its groups are closed.
                 lightning_compat.set_device_mesh(self._model, None)

@@ -49,7 +49,7 @@ def _correctness(layout: Layout) -> Iterator[Check]:
     mixed = 2 if ranks % 2 == 0 else ranks  # With four ranks or more, both pipelines and replicas.
     for schedule in _SCHEDULES:
         yield parity(schedule, ranks, {"schedule": schedule})
-    for stage in (0, 1, 2):
+    for stage in (0, 1, 2, 3):
         yield parity(f"sharding stage {stage}", 1, {"sharding_stage": stage})
     yield parity("whole-tensor shards", 1, {"sharding_layout": "parameter"})
     yield parity("offload and recomputation", mixed, {"offload_optimizer": True, "activation_checkpointing": True})

@@ -17,9 +17,10 @@ from torch.utils.data import DataLoader
 
 from lightning_pp import PipelineShardingStrategy
 from lightning_pp.strategy.strategy import session_of
+from lightning_pp.tensors.sharded_weight import is_sharded
 from tests.utils.harness import launch
 from tests.utils.like_ddp import assert_close, table
-from tests.utils.models import Stack, gpt2, regression
+from tests.utils.models import Stack, gpt2, llama, regression
 from tests.utils.training import from_rank_zero, make_trainer, weights
 
 pytestmark = pytest.mark.usefixtures("shared_workers")
@@ -71,6 +72,19 @@ def muon(recipe, make_trainer):
     return trained(trainer), dict(trainer.callback_metrics)
 
 
+def lora(recipe, make_trainer):
+    folder, base = shared_folder(), llama(num_hidden_layers=2).model
+    from_rank_zero(lambda: base.save_pretrained(folder))
+    in_place_of_ddp = make_trainer.keywords["strategy"] == "pp_sharding_ddp"
+    trainer = make_trainer(**{"strategy": recipe.strategy} if in_place_of_ddp else {})
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (8, 5))]
+    trainer.fit(model := recipe.Lora(folder, folder / "adapters.pt", lr=0.01), DataLoader(rows, batch_size=2))
+    assert all(is_sharded(parameter) == in_place_of_ddp for parameter in model.parameters())
+    adapters = from_rank_zero(partial(torch.load, model.path))
+    assert all(value.abs().max() > 1e-3 for value in adapters.values())
+    return adapters, trained(trainer)
+
+
 def ema(recipe, make_trainer):
     path = shared_folder() / "average.pt"
     callbacks = [recipe.Ema(path, decay=0.5), recipe.averaging]
@@ -98,6 +112,7 @@ def predictions(recipe, make_trainer):
 RECIPES = {
     "DPO": dpo,
     "Muon": muon,
+    "LoRA on a large base": lora,
     "An exponential moving average": ema,
     "Writing predictions": predictions,
 }

@@ -1,6 +1,7 @@
 """Stage 3 trains the weights that plain PyTorch does, holds only a few blocks whole, and lets replicas differ."""
 
 import copy
+import sys
 import weakref
 from datetime import timedelta
 from unittest import mock
@@ -16,9 +17,10 @@ from torch.utils.data import DataLoader
 from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.tensors.sharded_weight import is_sharded
 from tests.utils.cuda_training import Tied, tokens
-from tests.utils.harness import launch
+from tests.utils.harness import launch, launch_fresh
 from tests.utils.like_stock import Noting, like_stock, refused, train
 from tests.utils.models import Residual, Stack, UNet, gpt2, noisy, regression, text
+from tests.utils.scripts import run
 from tests.utils.training import (
     Stream,
     assert_same,
@@ -299,6 +301,74 @@ def fit_again():
 
 def test_a_model_is_fitted_again():
     launch(2, fit_again)
+
+
+def edit_between_runs(options):
+    pl.seed_everything(0, verbose=False)
+    model, other = Stack(), Stack()
+    fit(model, regression(), options)
+    if dist.get_rank() == 0:
+        model.load_state_dict(other.state_dict())
+    trainer = fit(model, regression(), options)
+    assert_same(weights(trainer), reference(other, regression(), replicas=2))
+    if dist.get_rank() == 0:
+        model.head.weight.data.mul_(2)
+    trainer.save_checkpoint("edited.ckpt")
+    torch.testing.assert_close(torch.load("edited.ckpt")["state_dict"]["head.weight"], 2 * other.head.weight)
+
+
+@pytest.mark.parametrize(("world", "options"), [(2, ALONE), (4, {**PIPELINE, **UNCUT})])
+def test_rank_zero_edits_between_runs(world, options):
+    launch(world, edit_between_runs, options)
+
+
+class Failing(Stack):
+    fails = True
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        if self.fails and self.global_rank == 1:
+            raise ZeroDivisionError
+        return loss
+
+
+def fit_after_a_failure():
+    pl.seed_everything(0, verbose=False)
+    plain = copy.deepcopy(model := Failing())
+    with pytest.raises((ZeroDivisionError, RuntimeError)):
+        fit(model, regression(), ALONE)
+    model.fails = plain.fails = False
+    assert_same(weights(fit(model, regression(), ALONE)), reference(plain, regression(), replicas=2))
+
+
+def test_the_shards_outlive_a_failure():
+    launch_fresh(2, fit_after_a_failure, limit=90)
+
+
+SCRIPT = """
+import time
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.demos.boring_classes import BoringModel
+
+from lightning_pp import PipelineShardingStrategy
+
+strategy = PipelineShardingStrategy(pipeline_parallel_size=1, sharding_stage=3)
+trainer = pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_steps=1, barebones=True)
+trainer.fit(model := BoringModel())
+with strategy.full_weights():
+    expected = model.layer.weight.detach().clone()
+if trainer.is_global_zero:
+    time.sleep(2)
+    print("equal:", torch.equal(model.layer.weight, expected))
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_that_has_ended_still_serves_its_shards(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    assert "equal: True" in run(sys.executable, "script.py", cwd=tmp_path)
 
 
 class Gathering(Routed):

@@ -64,7 +64,7 @@ def test_spellings(key, typed, meant):
         ("pipeline_parallel_size", ValueError, [0, -1, 2.5, "2.5", NAN, INF, "nan", "two", ""]),
         ("num_microbatches", TypeError, [True, None, [2]]),
         ("sharding_group_size", ValueError, [0, "auto"]),
-        ("sharding_stage", ValueError, [-1, 3, 1.5]),
+        ("sharding_stage", ValueError, [-1, 4, 1.5]),
         ("sharding_stage", TypeError, [True, False, None]),
         ("bucket_cap_mb", ValueError, [0, -1, NAN, INF, "25MB"]),
         ("release_grads", TypeError, [1, None]),
