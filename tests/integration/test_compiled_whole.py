@@ -113,7 +113,7 @@ def run(form, strategy, options=None):
     [
         *((form, "pp_sharding", None) for form in FORMS),
         ("the LightningModule", "pp_sharding_ddp", None),
-        ("the LightningModule", "ddp", {"pipeline_parallel_size": 1, "activation_checkpointing": True}),
+        ("in place", "ddp", {"pipeline_parallel_size": 1, "sharding_stage": 3, "activation_checkpointing": True}),
     ],
 )
 def test_the_blocks_are_compiled_with_the_same_settings(form, strategy, options):

@@ -30,7 +30,7 @@ def test_a_pipeline_is_like_one_device(program):
     [
         (with_tuner, {"batch_per_rank": True}),
         (in_mid_run, {"batch_per_rank": True}),
-        (in_mid_run, {"pipeline_parallel_size": 1, "sharding_stage": 2, "state_dict_type": "sharded"}),
+        (in_mid_run, {"pipeline_parallel_size": 1, "sharding_stage": 3, "state_dict_type": "sharded"}),
     ],
 )
 def test_all_ranks_are_like_ddp(program, options):
@@ -49,7 +49,7 @@ def without_effect(tuned, trainer, model):
     return saved["state_dict"], saved["optimizer_states"][0]["state"]
 
 
-@pytest.mark.parametrize(("tuned", "options"), [("tuner", {"pipeline_parallel_size": 1}), ("callback", {})])
+@pytest.mark.parametrize(("tuned", "options"), [("tuner", {"pipeline_parallel_size": 1, "sharding_stage": 3}), ("callback", {})])
 def test_master_weights_are_put_back(tuned, options):
     def result(tuned):
         found = launch(2, run, partial(without_effect, tuned), options, precision="bf16-true", max_epochs=1)

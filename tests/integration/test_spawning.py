@@ -40,7 +40,7 @@ def compare(kind, strategy, stock, **flags):
     [
         (Model, "pp_sharding_notebook", "auto"),
         (Legacy, {"start_method": "fork", "batch_per_rank": True, "state_dict_type": "sharded"}, "ddp_notebook"),
-        (Late, "pp_sharding_notebook", "auto"),
+        (Late, {"start_method": "fork", "pipeline_parallel_size": 1, "sharding_stage": 3}, "auto"),
     ],
 )
 def test_the_parent_has_the_trained_model(kind, strategy, stock):
