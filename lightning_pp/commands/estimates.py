@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import nn
 
 from lightning_pp.commands import activations, traffic
 from lightning_pp.commands.memory import Footprint, RankMemory, shards_weights
@@ -244,6 +243,6 @@ def may_be_cut(options: Options, dims: ParallelDims) -> bool:
 
 def _guess_profile(model_blocks: ModelBlocks) -> StepProfile:
     usage = guess_usage(model_blocks)
-    layers = sum(isinstance(module, nn.Linear) for _, block in model_blocks.blocks for module in block.modules())
+    layers = sum(weight.is_parameter and weight.tensor.dim() > 1 for weight in model_blocks.weights)
     share, linear_size = float(layers > 0), sum(usage.costs.values()) / max(layers, 1)
     return StepProfile(usage=usage, linear_share=share, linear_size=linear_size)

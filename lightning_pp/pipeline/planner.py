@@ -143,9 +143,11 @@ def _costs(route: Route, placement: Placement, profile: StepProfile, split: bool
     kind = "cpu" if device.type == "cpu" else "cuda"
     work = _work(route, placement.costs)
     share = min(profile.linear_share, 1.0)
-    extra = share * _DEFERRAL_OVERHEAD[kind] / max(profile.linear_size, 1.0) if split else 0.0
+    # The rest of the work is that of adding up gradients, which a weight pass does as it computes them.
+    computing = min(sum(profile.usage.costs.values()) / max(sum(work), 1.0), 1.0) if split else 1.0
+    extra = share * computing * _DEFERRAL_OVERHEAD[kind] / max(profile.linear_size, 1.0) if split else 0.0
     return Costs(
         forward=[cost * (1 + extra) + STAGE_OVERHEAD[kind] for cost in work],
         backward=[cost * (2 - share + extra) + STAGE_OVERHEAD[kind] for cost in work],
-        weight=[cost * share for cost in work],
+        weight=[cost * share * computing for cost in work],
     )
