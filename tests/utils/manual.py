@@ -125,6 +125,29 @@ class SometimesReading(Manual):
         optimizer.zero_grad()
 
 
+class Restarting(Manual):
+    """In one batch each, it resets the momentum, adds a group, and changes a tensor that the backward pass needs."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("divisor", torch.ones(()))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([*self.layers.parameters(), *self.head.parameters()], lr=0.05, momentum=0.9)
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        self.zero_grad()
+        if batch_idx == 2:
+            optimizer.add_param_group({"params": list(self.first.parameters()), "lr": 0.1})
+        self.manual_backward(self.loss(batch) / self.divisor)
+        optimizer.step()
+        if batch_idx == 0:
+            optimizer.state.clear()
+        if batch_idx == 4:
+            self.divisor += 1
+
+
 class Skipping(Manual):
     whole = "computes with the gradients' norm"
 
@@ -267,13 +290,13 @@ class Decaying(torch.optim.SGD):
 
 
 class WritingGroups(Manual):
-    whole = "writes to its own groups"
+    whole = "changes its own groups"
 
     def configure_optimizers(self):
         return Decaying(self.parameters(), lr=0.1)
 
 
-COMMON = [Manual, TwoOptimizers, Accumulating, NeverZeroing, WithClosure, Raw, SometimesReading]
+COMMON = [Manual, TwoOptimizers, Accumulating, NeverZeroing, WithClosure, Raw, SometimesReading, Restarting]
 GENERAL = [Skipping, Gan, SeveralPasses, Hooked]
 
 

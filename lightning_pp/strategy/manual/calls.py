@@ -87,7 +87,7 @@ class Handler(Protocol):
     def clip_by_norm(self, keys: list[int], limit: float, order: float, error_if_nonfinite: bool) -> Any: ...
     def clip_by_value(self, keys: list[int], limit: float) -> None: ...
     def grad_norm(self, order: float) -> Tensor: ...
-    def toggle(self) -> None: ...
+    def before_switch(self, name: str) -> None: ...
 
     def update(self, optimizer: Optimizer, kwargs: Kwargs, loss: Any, *, raw: bool) -> None:
         """`loss` is what the closure has returned. A `raw` step has not come through Lightning's wrapper."""
@@ -108,7 +108,8 @@ class Interceptor:
         self._patch(Optimizer, "zero_grad", self._zero)
         self._patch(nn.Module, "zero_grad", self._zero)
         self._patch(module.trainer.precision_plugin, "clip_gradients", _clip_gradients)
-        self._patch(type(module), "toggle_optimizer", _toggle)
+        self._patch(type(module), "toggle_optimizer", _switch)
+        self._patch(Optimizer, "add_param_group", _switch)
         self._patch_inside(torch.nn.utils.clip_grad_norm_, self._clip_grad_norm)
         self._patch_inside(torch.nn.utils.clip_grad_value_, self._clip_grad_value)
 
@@ -230,8 +231,9 @@ def _clip_gradients(
         handler.clip_by_norm(list(listed(optimizer)), float(clip_val), 2.0, False)
 
 
-def _toggle(handler: Handler, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    handler.toggle()
+def _switch(handler: Handler, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For a method that changes which parameters are trained."""
+    handler.before_switch(plain.__name__)
     return plain(*args, **kwargs)
 
 

@@ -21,13 +21,15 @@ from torch.overrides import TorchFunctionMode
 from lightning_pp.microbatch.calls import Obstacle
 from lightning_pp.microbatch.operations import writes_in_place
 from lightning_pp.microbatch.watching import Watcher
+from lightning_pp.multibatch.tripwire import Tripwire
 from lightning_pp.replay.refs import QUERIES
 from lightning_pp.replay.signature import name_of
+from lightning_pp.sharding.groups import nested
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.logs import LogCall
 from lightning_pp.strategy.manual.calls import PLAIN_GRAD, BackwardCall
 from lightning_pp.strategy.manual.immediate import BACKWARD_HOOKS, UPDATE_HOOK, Immediate
-from lightning_pp.strategy.manual.settings import Settings, Values, changes, group_tables, scheduler_tables
+from lightning_pp.strategy.manual.settings import Settings, Values, changes, scheduler_tables
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.tensors.storageless import Kwargs
 from lightning_pp.utils.torch_compat import DisableTorchFunction, mark_stepped, step_hooks
@@ -35,6 +37,7 @@ from lightning_pp.utils.torch_flags import function_modes, set_function_modes
 from lightning_pp.utils.trees import leaves, tensors_in
 
 _USES_NORM = "the step computes with the gradients' norm, or keeps it, and does not only log it"
+_USES_STATE = "the step uses or replaces an optimizer's state after its backward pass"
 
 
 class _Stop(Exception):
@@ -54,11 +57,13 @@ class Start:
 
     def __init__(self, trainer: Any) -> None:
         schedulers = scheduler_tables(config.scheduler for config in trainer.lr_scheduler_configs)
-        self._trainer, self.schedulers = trainer, Settings(schedulers)
-        self.settings = Settings([*group_tables(trainer.optimizers), *schedulers])
+        self._trainer, self._schedulers = trainer, Settings(schedulers)
+        self.optimizers = [each for optimizer in trainer.optimizers for each in nested(optimizer)]
+        groups = {id(group): group for optimizer in self.optimizers for group in optimizer.param_groups}
+        self.settings = Settings([*groups.values(), *map(vars, self.optimizers), *schedulers])
         self.progress = Settings(lightning_compat.step_counts(trainer))
         self._parameters = list(trainer.lightning_module.parameters())
-        self._saved, self._saved_schedulers = self.settings.save(), self.schedulers.save()
+        self._saved, self._saved_schedulers = self.settings.save(), self._schedulers.save()
         self._flags = self._read_flags()
         self._storages: set[int] | None = None
 
@@ -68,7 +73,7 @@ class Start:
     def moved(self) -> str | None:
         if self._read_flags() != self._flags:
             return "the step switches `requires_grad`"
-        if changes(self._saved_schedulers, self.schedulers.save()):
+        if changes(self._saved_schedulers, self._schedulers.save()):
             return "the step advances a scheduler before its backward pass"
         return None
 
@@ -99,7 +104,7 @@ class Script:
     """The handler of one micro-batch's step.
 
     Attributes:
-        changes_groups: Once it is played, whether an optimizer wrote to its own groups. None if none could.
+        changes_groups: Once it is played, whether an optimizer changed its groups or attributes. None if none could.
     """
 
     def __init__(self, start: Start, immediate: Immediate, watcher: Watcher | None) -> None:
@@ -223,8 +228,8 @@ class Script:
     def grad_norm(self, order: float) -> Tensor:
         self.stop("the step calls `grad_norm`")
 
-    def toggle(self) -> None:
-        self.stop("the step calls `toggle_optimizer`")
+    def before_switch(self, name: str) -> None:
+        self.stop(f"the step calls `{name}`")
 
     def update(self, optimizer: Optimizer, kwargs: Kwargs, loss: Any, *, raw: bool) -> None:
         self._refuse_hooks(*[UPDATE_HOOK] * (not raw))
@@ -233,8 +238,8 @@ class Script:
         if tensors_in(kwargs) or (loss is not None and not _is_torchs(optimizer)):
             self.stop(f"the step of {type(optimizer).__name__} is given a tensor or a closure's loss")
         self._begin_tail()
-        self._add((self._immediate.name_of_step(optimizer), kwargs, raw), partial(self._update, optimizer, kwargs, raw))
         mark_stepped(optimizer)
+        self._add((self._immediate.name_of_step(optimizer), kwargs, raw), partial(self._update, optimizer, kwargs, raw))
         if not raw:
             self._start.pretend_step()
 
@@ -258,7 +263,9 @@ class Script:
             self._start.restore_flags()
             self.stop(reason)
         self._saved = self._start.settings.save(), self._start.progress.save()
-        self._tail, self._latest, modes = _Tail(self), self._saved[0], function_modes()
+        for fields in (fields for fields in map(vars, self._start.optimizers) if "state" in fields):
+            fields["state"] = Tripwire(partial(self.stop, _USES_STATE))  # Until the settings are restored.
+        self._tail, self._latest, modes = _Tail(self), self._start.settings.save(), function_modes()
         set_function_modes([*modes[: self._depth], self._tail, *modes[self._depth :]])  # Below the step's own.
 
     def _end_tail(self) -> None:
@@ -275,13 +282,15 @@ class Script:
     def _add(self, key: tuple[Any, ...], work: Callable[[], Any]) -> None:
         latest, self._latest = self._latest, self._start.settings.save()
         found = changes(latest, self._latest)
+        if any(key in ("state", "param_groups") for _, key in found):
+            self.stop(_USES_STATE)
         if tensors_in([new.value for new in found.values()]):
             self.object("the step gives a tensor to an optimizer's groups or to a scheduler")
         self._after.append(_Action(found, key, work))
 
     def check_tail(self, name: str, args: tuple[Any, ...], kwargs: Kwargs) -> None:
         tensors, watcher = tensors_in((args, kwargs)), self._watcher
-        writes = watcher is not None and not watcher.in_metric and writes_in_place(name, kwargs)
+        writes = watcher is not None and not watcher.in_metric and (writes_in_place(name, kwargs) or "out" in kwargs)
         with DisableTorchFunction():
             if name.startswith("requires_grad"):
                 self.object("the step switches `requires_grad`")
@@ -289,13 +298,13 @@ class Script:
                 self.object("the step uses a weight after its backward pass")
             elif name == "grad" and len(args) > 1:
                 self.stop("the step calls `autograd.grad` after its backward pass")
-            elif writes and any(tensor.numel() > 1 for tensor in tensors_in(args[:1])):
+            elif writes:
                 self.object("the step changes a tensor in place after its backward pass, which may need it")
 
 
 def _is_torchs(optimizer: Optimizer) -> bool:
     """Those neither read the closure's loss nor write to their groups."""
-    return type(optimizer).__module__.startswith("torch.optim.")
+    return type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]
 
 
 class _Tail(TorchFunctionMode):

@@ -133,7 +133,9 @@ class ManualFitting(Fitting):
         logs = batch.logs + (self._logs.take_from_backward(batch.parts) if self._rounds is None else [])
         logs += script.play(partial(self._updates.complete, factor))
         if script.changes_groups is not None and host.any_rank(script.changes_groups):
-            self._obstacle = "an optimizer writes to its own groups, which the rest of the step could depend on"
+            self._obstacle = (
+                "an optimizer changes its own groups or attributes, which the rest of the step could depend on"
+            )
         return replace(batch, output=batch.output["output"], logs=logs)
 
     def _whole(self, args: tuple[Any, ...]) -> Batch:
@@ -141,7 +143,7 @@ class ManualFitting(Fitting):
         self._gradients.follow(self._model.start_optimizer())
         if self._per_rank is not None:
             work = self._per_rank.prepare(args)
-            turns = Turns(work, host, self._per_rank.snapshot, self._gradients, Start(self._trainer).schedulers)
+            turns = Turns(work, host, self._per_rank.snapshot, self._gradients, Start(self._trainer).settings)
             outputs = steps.run(work.microbatches, context, turns)
             self._gradients.forget_other_steps()
             return self._per_rank.keep(work, outputs, context, updates=False)

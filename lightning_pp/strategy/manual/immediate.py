@@ -25,6 +25,7 @@ from lightning_pp.strategy.pre_backward import InheritedPreBackward
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.tensors.storageless import Kwargs
 from lightning_pp.utils.patching import Patch, Patches
+from lightning_pp.utils.torch_compat import mark_stepped
 
 BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
 UPDATE_HOOK = "on_before_optimizer_step"
@@ -149,7 +150,7 @@ class Immediate:
     def grad_norm(self, order: float) -> Tensor:
         return self._checked("`grad_norm`", partial(self.updates.grad_norm, order))
 
-    def toggle(self) -> None:
+    def before_switch(self, name: str) -> None:
         pass
 
     def update(self, optimizer: Optimizer, kwargs: Kwargs, loss: Any, *, raw: bool) -> None:
@@ -161,6 +162,7 @@ class Immediate:
                 self.updates.update(optimizer, kwargs, loss, None if raw else partial(self._before_update, optimizer))
 
         self._with_replicas(self.name_of_step(optimizer), work)
+        mark_stepped(optimizer)  # Also for another rank's step, which has settings of its own.
 
     # The work behind them.
 

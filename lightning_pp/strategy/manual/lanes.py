@@ -91,13 +91,13 @@ class DeferredRounds:
 
 
 class Turns(Lanes):
-    """Each rank's step has its own `.grad`, `requires_grad` and schedulers. This rank's own stay in place."""
+    """Each rank's step has its own `.grad`, `requires_grad` and settings. This rank's own stay in place."""
 
     def __init__(
-        self, steps: Steps, host: ManualHost, snapshot: Snapshot, gradients: StandingGradients, schedulers: Settings
+        self, steps: Steps, host: ManualHost, snapshot: Snapshot, gradients: StandingGradients, settings: Settings
     ) -> None:
         self.own, self._snapshot, self._all_gather = steps.own, snapshot, host.engine.runtime.transport.all_gather
-        self._round, self._gradients, self._schedulers = steps.round, gradients, schedulers
+        self._round, self._gradients, self._settings = steps.round, gradients, settings
         self._parameters = list(host.engine.model.module.parameters())
         self._states = [self._save()] * len(steps.microbatches)
 
@@ -143,9 +143,9 @@ class Turns(Lanes):
         return {(name, key): value for name, key, value in items if type(key) is str and type(value) in _PLAIN}
 
     def _save(self) -> tuple[list[bool], Any]:
-        return [parameter.requires_grad for parameter in self._parameters], self._schedulers.save()
+        return [parameter.requires_grad for parameter in self._parameters], self._settings.save()
 
     def _restore(self, state: tuple[list[bool], Any]) -> None:
         for parameter, flag in zip(self._parameters, state[0], strict=True):
             parameter.requires_grad = flag
-        self._schedulers.restore(state[1])
+        self._settings.restore(state[1])

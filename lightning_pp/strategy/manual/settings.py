@@ -1,4 +1,4 @@
-"""The plain Python state that a manual step changes as it updates: the optimizers' groups, and the schedulers."""
+"""The plain Python state that a manual step changes as it updates: that of optimizers, their groups and schedulers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
-from lightning_pp.sharding.groups import nested
 from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.python_state import is_same, put
 
@@ -58,11 +57,6 @@ def _same(old: _Value, new: _Value) -> bool:
     if old.items is None or new.items is None:
         return is_same(old.value, new.value)
     return old.value is new.value and len(old.items) == len(new.items) and all(map(operator.is_, old.items, new.items))
-
-
-def group_tables(optimizers: Iterable[Optimizer]) -> list[Table]:
-    groups = (group for optimizer in optimizers for each in nested(optimizer) for group in each.param_groups)
-    return list({id(group): group for group in groups}.values())
 
 
 def scheduler_tables(schedulers: Iterable[Any]) -> list[Table]:
