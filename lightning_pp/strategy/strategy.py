@@ -148,6 +148,8 @@ class PipelineShardingStrategy(DDPStrategy):
     @property
     def loss_scale(self) -> float:
         """The current loss scale: dynamic under float16, and otherwise 1."""
+        if self._scale and isinstance(fitting := getattr(self._current, "fitting", None), ManualFitting):
+            fitting.before_reading_scale()
         return self._scale.value if self._scale else 1.0
 
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:

@@ -49,7 +49,9 @@ def without_effect(tuned, trainer, model):
     return saved["state_dict"], saved["optimizer_states"][0]["state"]
 
 
-@pytest.mark.parametrize(("tuned", "options"), [("tuner", {"pipeline_parallel_size": 1, "sharding_stage": 3}), ("callback", {})])
+@pytest.mark.parametrize(
+    ("tuned", "options"), [("tuner", {"pipeline_parallel_size": 1, "sharding_stage": 3}), ("callback", {})]
+)
 def test_master_weights_are_put_back(tuned, options):
     def result(tuned):
         found = launch(2, run, partial(without_effect, tuned), options, precision="bf16-true", max_epochs=1)

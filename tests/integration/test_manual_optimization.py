@@ -142,18 +142,27 @@ class NoOverflow(Halves):
     overflows = False
 
 
+class NoticingSkips(Halves):
+    def training_step(self, batch, batch_idx):
+        before = self.trainer.precision_plugin.scaler.get_scale()
+        super().training_step(batch, batch_idx)
+        if self.trainer.precision_plugin.scaler.get_scale() < before:
+            self.optimizers()[0].param_groups[0]["lr"] /= 2
+
+
 def small_scale():
     return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256, growth_interval=3))]
 
 
-def mixed_like_stock(options):
-    trainers = [train(Halves, each, plugins=small_scale) for each in ({**options, "num_microbatches": 1}, None)]
+def mixed_like_stock(make, options):
+    trainers = [train(make, each, plugins=small_scale) for each in (options, None)]
     assert_same(*(outcome(trainer)[0] for trainer in trainers))
     assert trainers[0].strategy.loss_scale == trainers[1].precision_plugin.scaler.get_scale() != 256
 
 
-def test_a_grad_scaler_skips_one_optimizer_as_under_stock_lightning():
-    launch(2, mixed_like_stock, PIPELINE, limit=90)
+@pytest.mark.parametrize(("make", "microbatches"), [(Halves, 1), (NoticingSkips, "auto")])
+def test_a_grad_scaler_skips_one_optimizer_as_under_stock_lightning(make, microbatches):
+    launch(2, mixed_like_stock, make, {**PIPELINE, "num_microbatches": microbatches}, limit=90)
 
 
 def with_master_weights(make, dtype, parts):

@@ -88,6 +88,7 @@ class Handler(Protocol):
     def clip_by_value(self, keys: list[int], limit: float) -> None: ...
     def grad_norm(self, order: float) -> Tensor: ...
     def before_switch(self, name: str) -> None: ...
+    def before_reading_scale(self) -> None: ...
 
     def update(self, optimizer: Optimizer, kwargs: Kwargs, loss: Any, *, raw: bool) -> None:
         """`loss` is what the closure has returned. A `raw` step has not come through Lightning's wrapper."""
@@ -110,6 +111,8 @@ class Interceptor:
         self._patch(module.trainer.precision_plugin, "clip_gradients", _clip_gradients)
         self._patch(type(module), "toggle_optimizer", _switch)
         self._patch(Optimizer, "add_param_group", _switch)
+        if (scaler := getattr(module.trainer.precision_plugin, "scaler", None)) is not None:
+            self._patch(scaler, "get_scale", _get_scale)
         self._patch_inside(torch.nn.utils.clip_grad_norm_, self._clip_grad_norm)
         self._patch_inside(torch.nn.utils.clip_grad_value_, self._clip_grad_value)
 
@@ -235,6 +238,11 @@ def _switch(handler: Handler, plain: Callable[..., Any], *args: Any, **kwargs: A
     """For a method that changes which parameters are trained."""
     handler.before_switch(plain.__name__)
     return plain(*args, **kwargs)
+
+
+def _get_scale(handler: Handler, plain: Callable[[], float]) -> float:
+    handler.before_reading_scale()
+    return plain()
 
 
 def _listed(tensors: Any) -> list[Any]:

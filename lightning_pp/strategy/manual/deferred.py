@@ -228,6 +228,10 @@ class Script:
     def grad_norm(self, order: float) -> Tensor:
         self.stop("the step calls `grad_norm`")
 
+    def before_reading_scale(self) -> None:
+        if any(action.key[0].startswith("optimizers") for action in self._after):
+            self.stop("the step reads the loss scale after an update")
+
     def before_switch(self, name: str) -> None:
         self.stop(f"the step calls `{name}`")
 

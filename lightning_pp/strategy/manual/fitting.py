@@ -91,6 +91,10 @@ class ManualFitting(Fitting):
     def grad_norm(self, norm_type: float) -> Tensor:
         return self._handler().grad_norm(norm_type)
 
+    def before_reading_scale(self) -> None:
+        if (handler := self._immediate.calls.handler) is not None:
+            handler.before_reading_scale()
+
     def _handler(self) -> Handler:
         if (handler := self._immediate.calls.handler) is None:
             raise UnsupportedError(

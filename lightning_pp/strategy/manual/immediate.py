@@ -150,6 +150,9 @@ class Immediate:
     def grad_norm(self, order: float) -> Tensor:
         return self._checked("`grad_norm`", partial(self.updates.grad_norm, order))
 
+    def before_reading_scale(self) -> None:
+        pass
+
     def before_switch(self, name: str) -> None:
         pass
 
