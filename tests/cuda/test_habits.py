@@ -1,4 +1,6 @@
-"""The learning rate finder and a model compiled whole, against stock Lightning on the same device."""
+"""The learning rate finder, a model compiled whole and forked ranks, against stock Lightning."""
+
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from tests.utils.cuda_training import check_cuda_parity, cuda_trainer
 from tests.utils.like_ddp import assert_close
 from tests.utils.lr_search import in_mid_run, run
 from tests.utils.models import Stack, regression
+from tests.utils.spawned import Model, train, without_rank
 from tests.utils.training import loader
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_workers")]
@@ -33,3 +36,15 @@ def compiled():
 
 def test_a_model_compiled_whole():
     launch_cuda(2, compiled)
+
+
+def forked():
+    """The fake device counts as initialised from the start, but survives a fork."""
+    with mock.patch("lightning.pytorch.strategies.launchers.multiprocessing._check_bad_cuda_fork"):
+        actual = train(Model, "pp_sharding_notebook", 2, accelerator="cuda", evaluate=False)
+    torch.testing.assert_close(actual, train(Model, "auto", 1, evaluate=False), rtol=1e-5, atol=2e-6)
+
+
+@pytest.mark.fake_cuda
+def test_a_notebooks_ranks():
+    launch_cuda(1, without_rank, forked, init=False)

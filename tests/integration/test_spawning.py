@@ -11,21 +11,16 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_pp import PipelineShardingStrategy, UnsupportedError
+from tests.utils.cuda_training import build
 from tests.utils.harness import launch
-from tests.utils.spawned import Late, Legacy, Model, Unbuilt, train
-
-RANK_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "NODE_RANK", "LOCAL_RANK", "RANK")
+from tests.utils.models import Stack, regression
+from tests.utils.spawned import Late, Legacy, Model, Unbuilt, train, without_rank
+from tests.utils.training import QUIET, assert_same, loader, reference
 
 
 def in_a_parent(function, *args, **kwargs):
     """In a process that has run no backward pass, after which torch refuses to run one in a fork."""
     return launch(1, without_rank, function, *args, init=False, **kwargs)[0]
-
-
-def without_rank(function, *args, **kwargs):
-    for name in RANK_VARIABLES:
-        del os.environ[name]
-    return function(*args, **kwargs)
 
 
 def compare(kind, strategy, stock, **flags):
@@ -50,6 +45,22 @@ def test_the_parent_has_the_trained_model(kind, strategy, stock):
 @pytest.mark.slow
 def test_spawned_ranks():
     in_a_parent(compare, Model, {"start_method": "spawn"}, "auto", evaluate=False, limit=200)
+
+
+def on_one_of_two_nodes():
+    os.environ["NODE_RANK"] = os.environ.pop("RANK")
+    del os.environ["LOCAL_RANK"], os.environ["WORLD_SIZE"]
+    strategy, model = PipelineShardingStrategy(start_method="fork", pipeline_parallel_size=2), build(Stack)
+    pl.Trainer(strategy=strategy, accelerator="cpu", devices=1, num_nodes=2, max_epochs=1, **QUIET).fit(
+        model, loader(regression(2))
+    )
+    return model.state_dict()
+
+
+def test_the_parent_on_each_node_has_the_trained_model():
+    expected = reference(build(Stack), regression(2))
+    for actual in launch(2, on_one_of_two_nodes, init=False):
+        assert_same(actual, expected)
 
 
 def mistakes():

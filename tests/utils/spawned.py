@@ -1,5 +1,6 @@
 """A program for a parent of ranks. Spawned ones import this file, so it leaves out the libraries of models."""
 
+import os
 import tempfile
 
 import lightning.pytorch as pl
@@ -59,6 +60,13 @@ class Late(Model):
 class Unbuilt(Model):
     def setup(self, stage):
         self.extra = nn.Linear(1, 1)
+
+
+def without_rank(function, *args, **kwargs):
+    """For `launch(1, ..., init=False)`, whose process is then no rank but a parent of ranks."""
+    for name in ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "NODE_RANK", "LOCAL_RANK", "RANK"):
+        del os.environ[name]
+    return function(*args, **kwargs)
 
 
 def train(kind, strategy, devices, *, evaluate=True, accelerator="cpu"):
