@@ -12,27 +12,24 @@ from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.replay import codec
-from lightning_pp.replay.local_model import ARGUMENTS
 from lightning_pp.replay.recorder import StepRecorder
-from lightning_pp.replay.refs import ASIDE, ON_REQUEST, RemoteTensor
+from lightning_pp.replay.refs import ASIDE, ON_REQUEST
 from lightning_pp.replay.results import versions_of
 from lightning_pp.replay.signature import Call
 from lightning_pp.replay.state import Change, Edit, follow, identity, repeat, takes
 from lightning_pp.replay.tape import BlockEffects, Encoded
-from lightning_pp.replay.tracking import TrackedState
+from lightning_pp.replay.tracking import ARGUMENTS
 from lightning_pp.utils.patching import MISSING
-from lightning_pp.utils.python_state import ATOMS
 from lightning_pp.utils.rng import host_state, set_host_state
 from lightning_pp.utils.torch_compat import version_of
 from lightning_pp.utils.trees import Path
 
 _WEIGHTS = "the weights"
 _EDITS = list(Edit)
-_INERT = frozenset({*ATOMS, Tensor, RemoteTensor, nn.Parameter})
 _requires_grad, _is_leaf = attrgetter("requires_grad"), attrgetter("is_leaf")
 
 
@@ -41,7 +38,7 @@ class BlockWatch:
 
     def __init__(self, step: StepRecorder, block: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._step, self._block, self._draws = step, block, host_state()
-        self._states = [step.local.tracked_state(block), *_track_arguments(step, args, kwargs)]
+        self._states = [step.local.tracked_state(block), *step.arguments.track(args, kwargs)]
         self._held = [tensor for state in self._states for tensor in state.tensors()]
         self._shared = step.local.shared_weights(block)
         self._watched = [*self._held, *self._shared.values()]
@@ -115,23 +112,6 @@ class BlockWatch:
 
 def _subject(change: Change) -> tuple[int, Edit, Any]:
     return identity(change.container), change.edit, change.key
-
-
-def _has_state(value: Any) -> bool:
-    return type(value) not in _INERT and not (type(value) is tuple and _INERT.issuperset(map(type, value)))
-
-
-def _track_arguments(step: StepRecorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[TrackedState]:
-    """Layer after layer is given the same cache, so its state is kept until the stage ends."""
-    if not (found := [item for item in (*enumerate(args), *kwargs.items()) if _has_state(item[1])]):
-        return []
-    key = [(place, id(value)) for place, value in found]
-    if step.tracked_arguments is not None and step.tracked_arguments[0] == key:
-        step.tracked_arguments[1].refresh()
-    else:
-        arguments = tuple({place: value for place, value in found if type(place) is kind} for kind in (int, str))
-        step.tracked_arguments = key, TrackedState({ARGUMENTS: arguments}, step.local.scopes)
-    return [step.tracked_arguments[1]]
 
 
 def _roots(step: StepRecorder, block: int, arguments: object) -> dict[Any, Any]:

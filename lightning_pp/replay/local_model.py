@@ -16,9 +16,6 @@ from lightning_pp.replay.tape import RETURN, Key
 from lightning_pp.replay.tracking import TrackedState
 from lightning_pp.utils.trees import Path, dotted
 
-ARGUMENTS = "the arguments"
-"""Among the roots of a block's state."""
-
 
 class LocalModel:
     """What all of a rank's micro-batches share. Weights and modules are known to other ranks by their indices.

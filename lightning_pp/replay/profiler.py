@@ -17,10 +17,11 @@ from lightning_pp.partition.placement import Usage, Use
 from lightning_pp.replay import codec, iterators
 from lightning_pp.replay.activations import ActivationStore
 from lightning_pp.replay.costs import LINEAR_CALLS, cost_of
-from lightning_pp.replay.local_model import ARGUMENTS, LocalModel
+from lightning_pp.replay.local_model import LocalModel
 from lightning_pp.replay.refs import ON_REQUEST, POSITION_SHIFT, Cursor
 from lightning_pp.replay.signature import Call
 from lightning_pp.replay.state import Edit, HeldIterator, State, differences, identity, note_place, part_of, parts_of
+from lightning_pp.replay.tracking import ARGUMENTS
 from lightning_pp.utils.python_state import is_same
 from lightning_pp.utils.rng import host_state
 from lightning_pp.utils.torch_compat import forward_hooks_of

@@ -32,7 +32,7 @@ from lightning_pp.replay.results import UNAVAILABLE, VALUE, Results
 from lightning_pp.replay.signature import Call
 from lightning_pp.replay.stand_ins import ADDRESSES, FOREIGN_ADDRESS, remote_address
 from lightning_pp.replay.tape import ABANDONED, PENDING, RETURN, Entry, Key, Name, Pending, Segment, Tape
-from lightning_pp.replay.tracking import TrackedState
+from lightning_pp.replay.tracking import TrackedArguments
 from lightning_pp.replay.watcher import Watcher
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.utils.patching import MISSING
@@ -78,7 +78,6 @@ class StepRecorder:
         side_effects: Counts what makes a stretch of the step more than a function of its arguments.
         last_results: What was made after the last block, for code that rank 0 alone runs.
         awaited: The call at which the step waits for all ranks, from `wait_for_all` until `go_on`.
-        tracked_arguments: The state of the last block's arguments, and which those were.
     """
 
     def __init__(
@@ -103,7 +102,7 @@ class StepRecorder:
         self.entries: list[Entry] = []
         self.side_effects = 0
         self.last_results: dict[int, Tensor] = {}
-        self.tracked_arguments: tuple[object, TrackedState] | None = None
+        self.arguments = TrackedArguments(local.scopes)
         self.accesses = None if order is None else StepAccesses(order, local, activations.serial, self.attributes)
         self.gradients, self._other_gradients = gradients, False
         self._mode, self._first_serial, self._alone = mode, first_serial, order is None
@@ -456,7 +455,7 @@ class StepRecorder:
     def seal(self) -> StageOutput | None:
         """Make a segment of the stage that has run. Unless the step has ended, returns what the next stage gets."""
         activations, output, everything = self.activations, None, self.local.sends_all
-        self.tracked_arguments = None  # Its tensors would count as held.
+        self.arguments.forget()  # Their tensors would count as held.
         withheld: dict[int, bool] = {}
         delivered: dict[int, Tensor] = {}
         if self.phase is _ENDED:

@@ -10,13 +10,19 @@ from itertools import chain, compress, count, repeat
 from operator import is_, ne, not_
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from lightning_pp.replay.refs import RemoteTensor
 from lightning_pp.replay.scopes import Scopes
 from lightning_pp.replay.state import Change, Node, differences, identity, parts_of, walk
 from lightning_pp.tensors.storageless import StoragelessTensor
+from lightning_pp.utils.python_state import ATOMS
 from lightning_pp.utils.trees import Path
 
+ARGUMENTS = "the arguments"
+"""Among the roots of a block's state."""
+
+_INERT = frozenset({*ATOMS, Tensor, RemoteTensor, nn.Parameter})
 _DICT = repeat("__dict__")
 _flatten = chain.from_iterable
 
@@ -99,6 +105,33 @@ class TrackedState:
 
     def paths(self) -> Iterator[tuple[Path, Tensor]]:
         return (((*node.path, key), tensor) for node in self._holders for key, tensor in node.tensors)
+
+
+class TrackedArguments:
+    """Layer after layer is given the same cache, so the state of a block's arguments is kept for the next one."""
+
+    def __init__(self, scopes: Scopes) -> None:
+        self._scopes = scopes
+        self._last: tuple[object, TrackedState] | None = None
+
+    def track(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[TrackedState]:
+        """Empty if they are only tensors and plain values."""
+        if not (found := [item for item in (*enumerate(args), *kwargs.items()) if _has_state(item[1])]):
+            return []
+        key = [(place, id(value)) for place, value in found]
+        if self._last is not None and self._last[0] == key:
+            self._last[1].refresh()
+        else:
+            arguments = tuple({place: value for place, value in found if type(place) is kind} for kind in (int, str))
+            self._last = key, TrackedState({ARGUMENTS: arguments}, self._scopes)
+        return [self._last[1]]
+
+    def forget(self) -> None:
+        self._last = None
+
+
+def _has_state(value: Any) -> bool:
+    return type(value) not in _INERT and not (type(value) is tuple and _INERT.issuperset(map(type, value)))
 
 
 def _ways(inner: list[tuple[Any, Any, Any]]) -> list[tuple[int, int]]:
