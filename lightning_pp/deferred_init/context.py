@@ -53,6 +53,7 @@ class DeferredInit:
         self._log.heap.bypass(True)
         try:
             yield
+            gc.collect()  # The recipes.
         finally:
             self._log.heap.bypass(False)
 

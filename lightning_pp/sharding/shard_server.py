@@ -11,6 +11,7 @@ import enum
 import itertools
 import sys
 import threading
+import time
 import weakref
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -24,15 +25,21 @@ from lightning_pp.errors import PeerError
 from lightning_pp.sharding.slab import Slab
 from lightning_pp.utils.profiling import Phase, phase
 
-_REQUEST, _VERDICT, _DATA = 0x5301, 0x5302, 0x5303  # Tags.
+_REQUEST, _VERDICT, _DATA, _GOODBYE = range(0x5301, 0x5305)  # Tags.
+_PATIENCE = 60.0  # In seconds, of a rank that has ended with peers that only wait.
 _FOREVER = timedelta(days=3650)  # gloo closes its connections when a wait times out.
 
 
 class _Topic(enum.IntEnum):
     SHARD = enum.auto()
     MASTERS = enum.auto()
-    IS_BUSY = enum.auto()
-    GOODBYE = enum.auto()
+    ACTIVITY = enum.auto()
+
+
+class _Activity(enum.IntEnum):
+    BUSY = enum.auto()
+    WAITING = enum.auto()
+    LEAVING = enum.auto()
 
 
 class ShardServer:
@@ -53,7 +60,8 @@ class ShardServer:
         self._slabs: weakref.WeakValueDictionary[int, Slab] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._written: torch.cuda.Event | None = None
-        self._main, self._asking, self._ended = threading.get_ident(), threading.Lock(), threading.Event()
+        self._main, self._asking = threading.get_ident(), threading.Lock()
+        self._is_leaving, self._last_needed = False, 0.0
         threading.Thread(target=self._serve, name="lightning_pp-shards", daemon=True).start()
         atexit.register(self._linger)
         mesh.serves_shards = True
@@ -87,44 +95,40 @@ class ShardServer:
         return full
 
     def is_any_peer_busy(self) -> bool:
-        return any(self._ask(_Topic.IS_BUSY, 0, {peer: torch.empty(0, device="cpu") for peer in self._peers}))
+        return _Activity.BUSY in self._activities()
 
-    def _ask(self, topic: _Topic, number: int, parts: dict[int, Tensor]) -> list[bool]:
+    def _activities(self) -> set[int]:
+        return set(self._ask(_Topic.ACTIVITY, 0, {peer: torch.empty(0, device="cpu") for peer in self._peers}))
+
+    def _ask(self, topic: _Topic, number: int, parts: dict[int, Tensor]) -> list[int]:
         verdicts = torch.zeros(len(parts), 1, dtype=torch.uint8, device="cpu")
         with self._asking:
             works = []
             for verdict, (peer, part) in zip(verdicts, parts.items(), strict=True):
-                works += [self._request(peer, topic, number, len(part)), self._group.recv([verdict], peer, _VERDICT)]
+                request = torch.tensor([self._rank, topic, number, len(part)], device="cpu")
+                works += [self._group.send([request], peer, _REQUEST), self._group.recv([verdict], peer, _VERDICT)]
                 works += [self._group.recv([part], peer, _DATA)] if len(part) else []
             for work in works:
                 work.wait()
-        return list(map(bool, verdicts.flatten().tolist()))
-
-    def _request(self, peer: int, topic: _Topic, number: int = 0, size: int = 0) -> Any:
-        return self._group.send([torch.tensor([self._rank, topic, number, size], device="cpu")], peer, _REQUEST)
+        return verdicts.flatten().tolist()
 
     def _serve(self) -> None:
-        staying = set(self._peers)
         with contextlib.suppress(RuntimeError):  # The connections have closed, which those who ask find out too.
-            while staying:
+            while True:
                 request = torch.empty(4, dtype=torch.int64, device="cpu")
                 self._group.recv_anysource([request], _REQUEST).wait(_FOREVER)
-                peer, topic, number, size = request.tolist()
-                if topic == _Topic.GOODBYE:
-                    staying.remove(peer)
-                else:
-                    self._answer(peer, _Topic(topic), number, size)
-        self._ended.set()
+                self._answer(*request.tolist())
 
-    def _answer(self, peer: int, topic: _Topic, number: int, size: int) -> None:
-        data = None
-        if topic is _Topic.IS_BUSY:
-            verdict = status_of(self._main).state is RankState.BUSY
-        elif verdict := (slab := self._slabs.get(number)) is not None:
-            assert slab is not None
+    def _answer(self, peer: int, topic: int, number: int, size: int) -> None:
+        data, verdict = None, 0
+        if topic == _Topic.ACTIVITY:
+            is_busy = not self._is_leaving and status_of(self._main).state is RankState.BUSY
+            verdict = _Activity.LEAVING if self._is_leaving else _Activity.BUSY if is_busy else _Activity.WAITING
+        elif (slab := self._slabs.get(number)) is not None:
             if self._written is not None:
                 self._written.synchronize()
-            data = slab.values(masters=topic is _Topic.MASTERS).cpu().view(torch.uint8)
+            data, verdict = slab.values(masters=topic == _Topic.MASTERS).cpu().view(torch.uint8), 1
+            self._last_needed = time.monotonic()
         works = [self._group.send([torch.tensor([verdict], dtype=torch.uint8, device="cpu")], peer, _VERDICT)]
         if size:
             data = torch.empty(size, dtype=torch.uint8, device="cpu") if data is None else data
@@ -133,9 +137,20 @@ class ShardServer:
             work.wait()
 
     def _linger(self) -> None:
-        """At the end of the script, rank 0 may still be saving the model."""
+        """At the end of the script, rank 0 may still be saving the model. One that waits for this rank is left."""
+        if hasattr(sys, "last_value"):  # The script has failed.
+            return
+        self._is_leaving, self._last_needed, pause = True, time.monotonic(), 0.01
+        deadline = time.monotonic() + self._timeout.total_seconds()
         with contextlib.suppress(RuntimeError):
-            if not self._ended.is_set() and not hasattr(sys, "last_value"):
-                for work in [self._request(peer, _Topic.GOODBYE) for peer in self._peers]:
-                    work.wait()
-                self._ended.wait(self._timeout.total_seconds())
+            while (activities := self._activities()) != {_Activity.LEAVING}:
+                if _Activity.BUSY in activities:
+                    self._last_needed = time.monotonic()
+                if time.monotonic() > min(deadline, self._last_needed + _PATIENCE):
+                    return
+                time.sleep(pause := min(2 * pause, 1.0))
+            # A request that came while the interpreter shuts down would abort the process.
+            box = torch.zeros(2, len(self._peers), 1, device="cpu")
+            works = [self._group.recv([box[0, at]], peer, _GOODBYE) for at, peer in enumerate(self._peers)]
+            for work in works + [self._group.send([box[1, 0]], peer, _GOODBYE) for peer in self._peers]:
+                work.wait()

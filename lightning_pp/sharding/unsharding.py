@@ -31,6 +31,7 @@ from torch.distributed import Work
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import PipelineError
 from lightning_pp.sharding.collectives import Collectives
+from lightning_pp.sharding.config import ShardingConfig
 from lightning_pp.sharding.shard_server import ShardServer
 from lightning_pp.sharding.slab import Slab
 from lightning_pp.tensors.swap import unobserved
@@ -84,20 +85,24 @@ class Unsharder:
     """
     Args:
         units: The slabs of each unit.
-        spare_bytes: Units that were used before the current one are kept as long as they have no more together.
         is_anyone_busy: If not, all other ranks are waiting.
+
+    Attributes:
+        overlaps: Collectives run behind the computation, at the price of two more units in memory. On the host they
+            need the same cores, so there `release_grads` takes the memory instead.
     """
 
     def __init__(
         self,
         units: dict[int, list[Slab]],
         mesh: Mesh,
-        collectives: Collectives,
-        spare_bytes: float,
+        config: ShardingConfig,
         is_anyone_busy: Callable[[], bool],
     ) -> None:
         self.reductions: Reductions | None = None
-        self._units, self._mesh, self._collectives, self._spare_bytes = units, mesh, collectives, spare_bytes
+        self.overlaps = not (config.release_grads and mesh.device.type == "cpu")
+        self._units, self._mesh, self._collectives = units, mesh, Collectives(mesh, config)
+        self._spare_bytes = config.unit_bytes / 2  # For units that were used before the current one.
         self._server, self._is_anyone_busy = ShardServer.of(mesh), is_anyone_busy
         self._wholes: dict[Slab, _Whole] = {}
         self._in_use: list[int] = []  # The current one last.
@@ -207,7 +212,7 @@ class Unsharder:
                 kept.insert(0, other)
                 room -= size
         ahead = _NONE
-        if self._passes:
+        if self._passes and self.overlaps:
             self._following[self._way], self._way = unit, (self._way[1], unit)
             ahead = self._following.get(self._way, _NONE)
         self.drop([*kept, unit, ahead])
@@ -237,11 +242,12 @@ class Unsharder:
                 *self._exchange(ballot[: 3 + _MOST_BUCKETS], what, remedy), strict=True
             )
             with self._stream.entered(None):
-                self._gather(set(needs), (need, ahead))
+                early = set(needs) if self.overlaps else set()  # The computation waits for these, and not for the rest.
+                self._gather(early, (need, ahead))
                 if numbers := sorted(set().union(*buckets) - {_NONE}):
                     assert self.reductions is not None
                     self.reductions.launch(numbers)
-                self._gather(set(aheads) - set(needs), (need, ahead))
+                self._gather({*needs, *aheads} - early, (need, ahead))
         return list(places)
 
     def _gather(self, units: set[int], own: tuple[int, int]) -> None:

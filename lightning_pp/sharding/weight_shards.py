@@ -18,7 +18,6 @@ from torch import Tensor
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.sharding.buckets import Bucket, BucketParam, plan
-from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.sharding.config import ShardingConfig
 from lightning_pp.sharding.shard_server import ShardServer
 from lightning_pp.sharding.slab import Slab, precise
@@ -98,8 +97,8 @@ class WeightShards:
         def is_busy() -> bool:
             return self._server.is_any_peer_busy() if (known := self._is_anyone_busy()) is None else known
 
-        self.mesh, self._server, config = mesh, ShardServer.of(mesh), self._config
-        self.unsharder = Unsharder(self._units, mesh, Collectives(mesh, config), config.unit_bytes / 2, is_busy)
+        self.mesh, self._server = mesh, ShardServer.of(mesh)
+        self.unsharder = Unsharder(self._units, mesh, self._config, is_busy)
         for slab in self._slabs():
             self._server.offer(slab)
 

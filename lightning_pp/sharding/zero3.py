@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
-from torch import Tensor
-
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.collectives import Collectives
@@ -21,13 +19,12 @@ _OPEN_UNITS = 2  # A pass that has gradients of more, and has not read their wei
 
 
 class Zero3Reducer(Zero2Reducer):
-    in_flight = 1
-
     def __init__(
         self, buckets: list[Bucket], collectives: Collectives, mesh: Mesh, unsharder: Unsharder, *, release: bool
     ) -> None:
         super().__init__(buckets, collectives, mesh, release=release)
         self._unsharder, unsharder.reductions = unsharder, self
+        self.in_flight = 1 if unsharder.overlaps else 0
 
     def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[BucketParam]:
         self._unsharder.begin_pass()
@@ -62,12 +59,6 @@ class Zero3Reducer(Zero2Reducer):
     def launch(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             self._launch(self.buckets[number])
-
-    def _full(self, bucket: Bucket) -> Tensor:
-        # On the host, a reduction needs the cores that the backward pass does, so little is lost by waiting for it.
-        if self._release and self.device.type == "cpu" and bucket not in self._open:
-            self._stream.wait()
-        return super()._full(bucket)
 
     def _leftovers(self) -> list[bool]:
         return [bucket in self._open for bucket in self.buckets]

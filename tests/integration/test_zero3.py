@@ -1,6 +1,7 @@
 """Stage 3 trains the weights that plain PyTorch does, holds only a few blocks whole, and lets replicas differ."""
 
 import copy
+import os
 import sys
 import weakref
 from datetime import timedelta
@@ -14,14 +15,16 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
+from lightning_pp import PipelineShardingStrategy
 from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.tensors.sharded_weight import is_sharded
 from tests.utils.cuda_training import Tied, tokens
-from tests.utils.harness import launch, launch_fresh
+from tests.utils.harness import launch
 from tests.utils.like_stock import Noting, like_stock, refused, train
 from tests.utils.models import Residual, Stack, UNet, gpt2, noisy, regression, text
 from tests.utils.scripts import run
 from tests.utils.training import (
+    QUIET,
     Stream,
     assert_same,
     check_parity,
@@ -335,14 +338,18 @@ class Failing(Stack):
 def fit_after_a_failure():
     pl.seed_everything(0, verbose=False)
     plain = copy.deepcopy(model := Failing())
+    flags = {"accelerator": "cpu", "devices": 2, "max_epochs": 1, **QUIET}
+    first, second = (pl.Trainer(strategy=PipelineShardingStrategy(**ALONE), **flags) for _ in range(2))
+    batches = loader(regression(), int(os.environ["RANK"]), 2)
     with pytest.raises((ZeroDivisionError, RuntimeError)):
-        fit(model, regression(), ALONE)
+        first.fit(model, batches)
     model.fails = plain.fails = False
-    assert_same(weights(fit(model, regression(), ALONE)), reference(plain, regression(), replicas=2))
+    second.fit(model, batches)
+    assert_same(weights(second), reference(plain, regression(), replicas=2))
 
 
 def test_the_shards_outlive_a_failure():
-    launch_fresh(2, fit_after_a_failure, limit=90)
+    launch(2, fit_after_a_failure, init=False, limit=90)
 
 
 SCRIPT = """
