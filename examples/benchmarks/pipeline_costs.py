@@ -113,14 +113,16 @@ def scaling() -> None:
 
 
 def peak(contender: str, ours: bool) -> float:
+    """Above the memory after training a tiny model, which brings the libraries' code in."""
     return_freed_memory()
-    work, memory = WORK["transformer-8"], Resident()
-    if ours:
-        fit(Module(work), work.loader(6), {"num_microbatches": work.microbatches, "schedule": contender})
-    else:
-        step = torch_step(work, contender)
-        for _ in range(6):
-            step()
+    for width in (16, 512):
+        work, memory = replace(WORK["transformer-8"], width=width), Resident()
+        if ours:
+            fit(Module(work), work.loader(2), {"num_microbatches": work.microbatches, "schedule": contender})
+        else:
+            step = torch_step(work, contender)
+            for _ in range(2):
+                step()
     return memory.take_peak()
 
 
