@@ -7,8 +7,9 @@ it writes into a placeholder. After the hook it gets the earlier values, makes i
 from __future__ import annotations
 
 import contextlib
+import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -26,6 +27,35 @@ Write = Callable[[Tensor], Tensor]
 """From a buffer's value before the hook to that after it."""
 
 
+class _Report(NamedTuple):
+    """One rank's, about a stretch of a hook. The buffers go by their names."""
+
+    written: dict[str, bool]  # The placeholders, and whether the write can be repeated.
+    changed: list[str]  # Of those that the rank holds.
+    unfollowed: list[str]  # Placeholders that were real meanwhile, as in `full_weights`.
+    drew: bool  # Whether a placeholder was given random values.
+    draws: int  # A checksum of the generators afterwards.
+
+
+class _Stretch:
+    """A part of a hook in which the model is not called."""
+
+    def __init__(self, hook: str, buffers: dict[str, Tensor], device: torch.device) -> None:
+        self.hook, self._device = hook, device
+        self._held = {name: buffer for name, buffer in buffers.items() if not is_placeholder(buffer)}
+        self.before = {name: buffer.detach().clone() for name, buffer in self._held.items()}
+        self._versions = {name: _version(buffer) for name, buffer in self._held.items()}
+        self.writes = history.Writes({name: buffer for name, buffer in buffers.items() if name not in self._held})
+
+    def end(self) -> _Report:
+        """While the hook's calls are still being recorded."""
+        writes = self.writes
+        writes.end()
+        changed = [n for n, buffer in self._held.items() if _has_changed(buffer, self.before[n], self._versions[n])]
+        written = {name: write is not None for name, write in writes.found.items()}
+        return _Report(written, changed, writes.lost, writes.drew, zlib.crc32(b"".join(rng.torch_states(self._device))))
+
+
 class HookWrites:
     """`is_synced` tells whether all ranks' buffers are about to get rank 0's values."""
 
@@ -33,28 +63,46 @@ class HookWrites:
         self, buffers: BlockBuffers, transport: Transport, device: torch.device, is_synced: Callable[[], bool]
     ) -> None:
         self._buffers, self._transport, self._device, self._is_synced = buffers, transport, device, is_synced
+        self._stretch: _Stretch | None = None
 
     @contextlib.contextmanager
     def around(self, hook: str, reading: contextlib.AbstractContextManager[None]) -> Iterator[None]:
         """A hook that all ranks of the pipeline run, inside the context that is `reading` weights for it."""
-        if not (buffers := self._buffers.by_name()):
-            with reading:
+        with reading:
+            self._begin(hook)
+            try:
                 yield
-            return
-        held = {name: buffer for name, buffer in buffers.items() if not is_placeholder(buffer)}
-        before = {name: (buffer.detach().clone(), _version(buffer)) for name, buffer in held.items()}
-        draws = rng.torch_states(self._device)
-        with reading, history.writes_to({n: b for n, b in buffers.items() if n not in held}) as writes:
-            yield
-        known = {name: write is not None for name, write in writes.items()}
-        known.update({name: True for name, buffer in held.items() if _has_changed(buffer, *before[name])})
-        drawn = None if (states := rng.torch_states(self._device)) == draws else states
-        reports, states_after = zip(*self._transport.all_gather((known, drawn)), strict=True)
-        unknown = {name for report in reports for name, is_known in report.items() if not is_known}
-        if unknown and any(each != states_after[0] for each in states_after):
-            _refuse(hook, min(unknown), "from other weights or random numbers, and the ranks draw different ones")
-        if names := sorted({name for report in reports for name in report} - unknown):
-            self._settle(hook, {name: before[name][0] for name in names if name in held}, names, writes)
+            finally:
+                stretch, self._stretch = self._stretch, None
+                report = stretch and stretch.end()
+        if stretch and report:
+            self._share(stretch, report)
+
+    @contextlib.contextmanager
+    def interrupted(self) -> Iterator[None]:
+        """Around a call of the model, which must find the writes so far, and makes its own."""
+        stretch, self._stretch = self._stretch, None
+        if stretch is not None:
+            self._share(stretch, stretch.end())
+        yield
+        if stretch is not None:
+            self._begin(stretch.hook)
+
+    def _begin(self, hook: str) -> None:
+        self._stretch = _Stretch(hook, buffers, self._device) if (buffers := self._buffers.by_name()) else None
+
+    def _share(self, stretch: _Stretch, own: _Report) -> None:
+        hook, reports = stretch.hook, list(map(_Report._make, self._transport.all_gather(tuple(own))))
+        unknown = {name for report in reports for name, is_known in report.written.items() if not is_known}
+        if unknown and any(report.drew for report in reports) and any(report.draws != own.draws for report in reports):
+            _refuse(hook, min(unknown), "with random numbers, and the ranks draw different ones")
+        unknown.update(name for report in reports for name in report.unfollowed)
+        names = {name for report in reports for name in report.written}.union(reports[0].changed)
+        for name in sorted({name for report in reports for name in report.changed} - names - unknown):
+            _refuse(hook, name, "on that rank and not on rank 0, whose values are the ones that last")
+        if shared := sorted(names - unknown):
+            held = {name: stretch.before[name] for name in shared if name in stretch.before}
+            self._settle(hook, held, shared, stretch.writes.found)
 
     def _settle(self, hook: str, held: dict[str, Tensor], names: list[str], writes: dict[str, Any]) -> None:
         buffers = self._buffers
@@ -88,9 +136,12 @@ class HookWrites:
     @contextlib.contextmanager
     def refusing(self, hook: str) -> Iterator[None]:
         """A hook in which the ranks do not meet."""
-        with history.writes_to({n: b for n, b in self._buffers.by_name().items() if is_placeholder(b)}) as writes:
+        writes = history.Writes({n: buffer for n, buffer in self._buffers.by_name().items() if is_placeholder(buffer)})
+        try:
             yield
-        for name in writes:
+        finally:
+            writes.end()
+        for name in writes.found:
             _refuse(hook, name, "although the ranks may not all come to that hook")
 
 

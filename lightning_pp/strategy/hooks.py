@@ -16,6 +16,7 @@ from lightning_pp.distributed.collectives import all_gather_values, any_rank
 from lightning_pp.engine.engine import Engine
 from lightning_pp.engine.weight_reader import WeightReader
 from lightning_pp.multibatch.hook_writes import HookWrites
+from lightning_pp.partition.replaced_buffers import ReplacedBuffers
 from lightning_pp.pipeline.broadcast import broadcast
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.tensors.held import HeldTensors
@@ -55,6 +56,7 @@ class Hooks:
         self._distributed, self._runtime = engine.model.distributed, engine.runtime
         self._open = contextlib.ExitStack()
         self._writes: HookWrites | None = None
+        self._buffers = ReplacedBuffers(engine.model.model_blocks)
         self._patches = lightning_compat.surround_hooks(trainer, self._around, partial(fetched, action="`self.log`"))
 
     def tell(self, writes: HookWrites) -> None:
@@ -103,6 +105,7 @@ class Hooks:
             self._follow(broadcast(self._transport, None, self._generators(), self._mesh.device)[1])
         reading = self._reader.during(hook)
         self._open.enter_context(reading if self._writes is None else self._writes.around(hook, reading))
+        self._open.enter_context(self._buffers.adopting())
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:

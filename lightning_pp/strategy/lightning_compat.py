@@ -168,6 +168,11 @@ def surround_hooks(trainer: Any, around: Callable[[str, str], Any], logged: Call
     return patches
 
 
+def is_restoring(trainer: Any, checkpoint: object) -> bool:
+    """Whether the Trainer itself is loading this checkpoint."""
+    return trainer._checkpoint_connector._loaded_checkpoint is checkpoint
+
+
 def compute_epoch_values(trainer: Any) -> bool:
     """Reduce what has been logged for the epoch, as `callback_metrics` does. Returns whether that had begun."""
     had_begun = any(logged._computed is not None for logged in trainer._results.values())

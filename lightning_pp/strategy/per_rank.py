@@ -49,7 +49,7 @@ class PerRank:
         self._trainer, self._host, self._engine, self._mesh = trainer, host, host.engine, host.engine.mesh
         self._snapshot: Snapshot | None = None
         self._muted = False
-        runtime.call_outside_steps_with(self._call)
+        runtime.call_outside_steps_with(self._call_from_a_hook)
 
     @property
     def snapshot(self) -> Snapshot:
@@ -98,6 +98,10 @@ class PerRank:
         self._engine.runtime.keep_batch()
         self.rounds.keep(steps.round, context, updates=updates)
         return replace(steps.batch, output=outputs[steps.own])
+
+    def _call_from_a_hook(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self.rounds.hook_writes.interrupted():
+            return self._call(forward, args, kwargs)
 
     def _call(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A module's call from a hook. Each rank has arguments of its own, and DDP would not broadcast the buffers."""

@@ -484,11 +484,15 @@ class PipelineShardingStrategy(DDPStrategy):
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         partitioned, trainer = self._state.partitioned, self._state.trainer
-        if trainer.state.fn == "fit":
+        # A hook may load weights alone. The fit then goes on, with its gradients and its optimizers' state.
+        is_training = self._state.lr_search.is_following and partitioned.optimizer is not None
+        starts_over = not is_training or lightning_compat.is_restoring(trainer, checkpoint)
+        if trainer.state.fn == "fit" and starts_over:
             partitioned.prepare_loading(widen=trainer.precision.endswith("16-true"))
         self._checkpoints.load_model(dict(checkpoint), partitioned.module, partitioned.mesh, strict)
         partitioned.note_loaded(checkpoint["state_dict"])
-        self._state.after_loading(self.precision_plugin.convert_module)
+        if starts_over:
+            self._state.after_loading(self.precision_plugin.convert_module)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

@@ -86,6 +86,7 @@ class Recording:
     """`computed` has the placeholders that were given a node, and `written` those that were changed, by `id`."""
 
     reader: Reader
+    drew: bool = False
     computed: weakref.WeakValueDictionary[int, Tensor] = field(default_factory=weakref.WeakValueDictionary)
     written: weakref.WeakValueDictionary[int, Tensor] = field(default_factory=weakref.WeakValueDictionary)
 
@@ -121,29 +122,32 @@ def keep_writes(weight: Tensor, keep: bool) -> None:
     memory.node, memory.lasting = None, keep
 
 
-@contextlib.contextmanager
-def writes_to(placeholders: Mapping[str, Tensor]) -> Iterator[dict[str, Callable[[Tensor], Tensor] | None]]:
-    """Afterwards the result has, for each that was written, the function from its old value to its new one.
+class Writes:
+    """What is written into some placeholders, from now until `end`.
 
-    That is None if the new value needs more than the old one.
+    Attributes:
+        found: For each that was written, the function from its old value to its new one. None if that takes more.
+        lost: Those that could not be followed.
+        drew: Whether the `recording` has seen a placeholder with random values.
     """
-    found: dict[str, Callable[[Tensor], Tensor] | None] = {}
-    sources = {
-        name: Node(tensor, None, (), {}) for name, tensor in placeholders.items() if not memory_of(tensor).lasting
-    }
-    for source in sources.values():
-        source.memory.node = source
-    try:
-        yield found
-        for name, source in sources.items():
-            if source.memory.version != source.version and _memories.get(placeholders[name]) is source.memory:
-                goal = source.memory.node
+
+    def __init__(self, placeholders: Mapping[str, Tensor]) -> None:
+        self.found: dict[str, Callable[[Tensor], Tensor] | None] = {}
+        self.lost, self.drew = [name for name, tensor in placeholders.items() if memory_of(tensor).lasting], False
+        self._sources = {n: (t, Node(t, None, (), {})) for n, t in placeholders.items() if n not in self.lost}
+        for _, source in self._sources.values():
+            source.memory.node = source
+
+    def end(self) -> None:
+        self.drew = bool(_recordings) and _recordings[-1].drew
+        for name, (tensor, source) in self._sources.items():
+            goal, source.memory.node = source.memory.node, None
+            if _memories.get(tensor) is not source.memory:
+                self.lost.append(name)
+            elif source.memory.version != source.version:
                 nodes = [] if goal is None else needed(goal, lambda _: False)
                 complete = nodes and all(node.func is not None or node is source for node in nodes)
-                found[name] = partial(_last_of, nodes, source) if complete else None
-    finally:
-        for source in sources.values():
-            source.memory.node = None
+                self.found[name] = partial(_last_of, nodes, source) if complete else None
 
 
 def _last_of(nodes: list[Node], source: Node, value: Tensor) -> Tensor:
@@ -180,6 +184,8 @@ def note(func: OpOverload, args: Args, kwargs: Kwargs, result: Any, written: Seq
     inputs = [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, StoragelessTensor)]
     lasting = any(memory_of(tensor).lasting for tensor in inputs)
     repeatable = torch.Tag.nondeterministic_seeded not in func.tags
+    if _recordings and not repeatable:
+        _recordings[-1].drew = True
     for target in written:
         alone = repeatable and len(written) == 1 and torch.Tag.inplace_view not in func.tags
         _note_write(target, partial(_write_node, func, args, kwargs) if alone else None, lasting)

@@ -1,5 +1,6 @@
 """With a batch for each rank, what only a block's own rank holds still comes out as under DDP, or is refused."""
 
+import contextlib
 from functools import partial
 
 import pytest
@@ -32,6 +33,7 @@ WRITES = {
     "copy": lambda layer, value, rank: layer.shift.copy_(value),
     "part of its data": lambda layer, value, rank: layer.shift.data[:3].copy_(value[:3]),
     "new data": lambda layer, value, rank: assign(layer, value),
+    "new buffer": lambda layer, value, rank: setattr(layer, "shift", value.clone()),
     "draw": lambda layer, value, rank: layer.shift.normal_(),
     "rank 0 alone": lambda layer, value, rank: rank or layer.shift.copy_(value),
     "rank 1 alone": lambda layer, value, rank: rank and layer.shift.copy_(value),
@@ -62,13 +64,45 @@ class Writing(Noting):
     [
         (["copy", "part of its data", "new data", "draw", "rank 0 alone", "add"], 1),
         (["scale", "scale", "copy", "part of its data", "scale", "rank 0 alone"], 3),
-        (["rank 1 alone", "list of equal tensors"], 1),
+        (["new buffer", "list of equal tensors"], 1),
         (["list"], 1),
     ],
     ids=str,
 )
 def test_a_hook_writes_into_blocks(writes, window):
     launch(2, like_ddp, partial(Writing, *writes), own_seeds=True, max_epochs=1, accumulate_grad_batches=window)
+
+
+class Recalibrating(Writing):
+    """Buffers change in its hooks by other means too."""
+
+    def on_train_start(self):
+        self.write(torch.rand(8))
+
+    def write(self, value):
+        for layer in self.layers:
+            layer.shift.add_(value)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        strategy, state = self.trainer.strategy, {"layers.3.shift": torch.ones(8), "layers.0.shift": torch.ones(8)}
+        if batch_idx == 0:
+            self(batch[0])
+        elif batch_idx == 1:
+            self.write(torch.ones(8))
+            self(batch[0])
+            self.write(batch[0][1])
+        elif batch_idx == 2:
+            with getattr(strategy, "full_weights", contextlib.nullcontext)():
+                self.load_state_dict(state, strict=False)
+        elif batch_idx == 3:
+            strategy.load_model_state_dict({"state_dict": state}, strict=False)
+        elif batch_idx == 4:
+            self.layers[3].shift.copy_(self.layers[3].bias.detach() * 2)
+            torch.rand(1)
+
+
+def test_a_hook_calls_the_model_or_loads_buffers():
+    launch(2, like_ddp, Recalibrating, own_seeds=True, max_epochs=1)
 
 
 class Averaging(Noting):
@@ -103,6 +137,7 @@ def fit_ours(make, window):
     ("make", "window", "cause"),
     [
         (partial(Writing, "add"), 3, "shift` differently on each"),
+        (partial(Writing, "rank 1 alone"), 1, "not on rank 0"),
         (partial(Writing, "draw alike"), 1, "the ranks draw different ones"),
         (partial(Writing, "list of tensors"), 1, "that differs between the ranks"),
         (partial(Writing, "dict"), 1, "do not have this one's `self.layers."),

@@ -5,8 +5,10 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from tests.utils.harness import launch
+from tests.utils.like_stock import SHARDED, Noting, like_stock
 from tests.utils.models import Stack, regression
 from tests.utils.training import check_parity, fit, loader, make_trainer, parity
 
@@ -58,6 +60,32 @@ def begin_late():
 def test_an_iterator_that_a_second_stage_begins_to_advance_is_refused():
     for failure in launch(2, begin_late, may_fail=True):
         assert "changes `Advancing.shifts`" in failure.message
+
+
+class Resetting(Stack):
+    """Batch normalisation counts no version when it updates its statistics."""
+
+    def __init__(self):
+        super().__init__(layer=lambda width: nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width)))
+        self.notes = []
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        for _, norm in self.layers if batch_idx == 1 else ():
+            norm.running_mean, norm.running_var = torch.zeros(8), norm.running_var * 2
+
+
+def test_a_hook_replaces_a_blocks_buffers():
+    launch(2, like_stock, Resetting, {**PIPELINE, "num_microbatches": 1})
+
+
+class RollingBack(Noting):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx == 1:
+            self.trainer.strategy.load_model_state_dict({"state_dict": {"head.bias": torch.ones(2)}}, strict=False)
+
+
+def test_weights_that_a_hook_loads_through_the_strategy_leave_the_optimizer_its_state():
+    launch(2, like_stock, RollingBack, {**PIPELINE, "num_microbatches": 1}, SHARDED)
 
 
 class Profiling(Stack):

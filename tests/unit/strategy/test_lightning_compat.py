@@ -366,3 +366,12 @@ def test_counting_manual_steps(package, model):
     trainer = package.Trainer(accelerator="cpu", max_epochs=1, limit_val_batches=0, barebones=True)
     trainer.fit(model, DataLoader(torch.ones(1, 1)))
     assert [*model.seen, trainer.global_step] == [0, 0, 2, 1]
+
+
+def test_the_trainers_own_loading_is_told_from_a_hooks(model, tmp_path):
+    (first := make_trainer(model)).strategy.connect(model)
+    first.save_checkpoint(tmp_path / "first.ckpt")
+    trainer, seen = make_trainer(model), []
+    model.on_load_checkpoint = lambda loaded: seen.extend(compat.is_restoring(trainer, c) for c in (loaded, {**loaded}))
+    trainer.validate(model, DataLoader(torch.ones(2, 1)), ckpt_path=tmp_path / "first.ckpt", verbose=False)
+    assert seen == [True, False]
