@@ -6,6 +6,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from lightning_pp.partition.blocks import ModelBlocks
@@ -37,4 +38,5 @@ class ReplacedBuffers:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return (type(tensor) is Tensor or is_placeholder(tensor)) and not (tensor.requires_grad or tensor.is_inference())
+    dense = (type(tensor) is Tensor and tensor.layout is torch.strided) or is_placeholder(tensor)
+    return dense and not (tensor.requires_grad or tensor.is_inference())

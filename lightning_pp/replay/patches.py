@@ -128,7 +128,7 @@ def patch_torch(
     for kind in (torch.ScriptFunction, torch.ScriptMethod):
         patches.set(Patch.TORCHSCRIPT_CALLS, kind, "__call__", scripted(kind.__call__))
     # A backend that is written in Python has a subclass of its own.
-    for cls in {dist.ProcessGroup, type(dist.group.WORLD)} - {type(None)}:
-        for name in [name for name in vars(cls) if name.startswith(COLLECTIVES)]:
-            patches.set(Patch.STEP_COLLECTIVES, cls, name, guarded(name, getattr(cls, name)))
+    for groups in {dist.ProcessGroup, type(dist.group.WORLD)} - {type(None)}:
+        for name in [name for name in vars(groups) if name.startswith(COLLECTIVES)]:
+            patches.set(Patch.STEP_COLLECTIVES, groups, name, guarded(name, getattr(groups, name)))
     return patches
