@@ -18,18 +18,20 @@ class ReplacedBuffers:
     """Otherwise every rank would have the new tensor, and see only those of the block's writes that count a version."""
 
     def __init__(self, model_blocks: ModelBlocks) -> None:
-        known = {id(weight.tensor) for weight in model_blocks.weights}
+        weights = {id(weight.tensor): weight for weight in model_blocks.weights}
         tables = map(own_buffers, model_blocks.model.modules())
-        slots = [(table, name, old) for table in tables for name, old in table.items() if old is not None]
-        uses = Counter(id(old) for _, _, old in slots)
-        self._slots = [(table, name, old) for table, name, old in slots if id(old) in known and uses[id(old)] == 1]
+        slots = [(table, name, id(buffer)) for table in tables for name, buffer in table.items()]
+        uses = Counter(key for *_, key in slots)
+        self._slots = [(table, name, weights[key]) for table, name, key in slots if key in weights and uses[key] == 1]
 
     @contextlib.contextmanager
     def adopting(self) -> Iterator[None]:
         """Around a hook. A tensor that it gives to several modules stays one, and is shared like any other."""
-        slots = [(table, name, old) for table, name, old in self._slots if table.get(name) is old]
+        slots = [(table, name, weight) for table, name, weight in self._slots if table.get(name) is weight.tensor]
         yield
-        replaced = [(table, name, old, new) for table, name, old in slots if (new := table.get(name)) is not old]
+        replaced = [
+            (table, name, w.tensor, new) for table, name, w in slots if (new := table.get(name)) is not w.tensor
+        ]
         uses = Counter(id(new) for *_, new in replaced)
         for table, name, old, new in replaced:
             if new is not None and uses[id(new)] == 1 and _is_plain(new):
