@@ -96,7 +96,7 @@ def run(form, strategy, options=None):
     CALLS.seen, model = set(), FORMS[form]() if form else Regression()
     flags = {"strategy": strategy} if options is None else {}
     trainer = make_trainer(options, use_distributed_sampler=strategy.endswith("ddp"), **flags)
-    trainer.fit(model, table(64 if strategy.endswith("ddp") else 32, 16))
+    trainer.fit(model, table(80 if strategy.endswith("ddp") else 40, 20))
     in_training, CALLS.seen = CALLS.seen, set()
     predictions = trainer.predict(model, table(24))
     state = weights(trainer) if form else model.state_dict()
