@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import lightning.pytorch as pl
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_pp import PipelineShardingStrategy
@@ -121,7 +122,7 @@ RECIPES = {
 def run(title, strategy):
     """The data's order is the loader's on one replica, and the distributed sampler's on several."""
     pl.seed_everything(0, verbose=False)
-    one_replica = strategy in ("auto", "pp_sharding")
+    one_replica = strategy == "pp_sharding" or dist.get_world_size() == 1
     trainers = partial(make_trainer, strategy=strategy, use_distributed_sampler=not one_replica)
     return RECIPES[title](names_of(title), trainers)
 
@@ -132,7 +133,7 @@ def test_every_section_is_run():
 
 @pytest.mark.parametrize("title", RECIPES)
 def test_a_pipeline_is_like_one_device(title):
-    (expected,) = launch(1, run, title, "auto")
+    (expected,) = launch(1, run, title, "ddp")  # It sets the seed again before `configure_model`.
     assert_close(launch(2, run, title, "pp_sharding"), [expected] * 2)
 
 
