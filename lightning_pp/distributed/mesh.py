@@ -76,8 +76,6 @@ class Mesh:
         replicas, replicas_host: The ranks that hold the same stage.
         shard_group, shard_host: The replicas that divide one copy of the optimizer state between them.
         replicate_group: The replicas that hold the same shard, one from each shard group, as in HSDP.
-        serves_shards: Replicas may ask each other for weights, as under ZeRO-3.
-        while_waiting: What a rank must do until the other replicas have come to a collective of the user's.
     """
 
     def __init__(
@@ -92,8 +90,8 @@ class Mesh:
         self.device, self.timeout = device, timeout
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.groups: list[ProcessGroup] = []
-        self.serves_shards = False
-        self.while_waiting: Callable[[], None] | None = None
+        self._serves_shards = False
+        self._while_waiting: Callable[[], None] | None = None
         self._shared: dict[object, ProcessGroup] = {}
 
         grid = rank_grid(self.world_size, pipeline_size, rank_order)
@@ -143,15 +141,23 @@ class Mesh:
             dist.all_reduce(torch.zeros(1, device=self.device), group=group)
         return group
 
+    def note_served_shards(self) -> None:
+        """From now on, replicas may ask each other for weights too, as under ZeRO-3."""
+        self._serves_shards = True
+
+    def call_while_waiting(self, wait: Callable[[], None] | None) -> None:
+        """`wait` lasts until the other replicas have come to a collective of the user's."""
+        self._while_waiting = wait
+
     def meet_on_host(self, group: ProcessGroup | None) -> None:
         """Call this before a collective on `group` that a user's hook can start. None is the world.
 
         A rank that waits in NCCL occupies its device, and could not serve a weight to a rank that it is waiting for.
         """
         group = group or dist.group.WORLD
-        if self.while_waiting is not None and group in (dist.group.WORLD, self.replicas, self.shard_group):
-            self.while_waiting()
-        if (self.pipeline_size > 1 or self.serves_shards) and is_direct(self.device):
+        if self._while_waiting is not None and group in (dist.group.WORLD, self.replicas, self.shard_group):
+            self._while_waiting()
+        if (self.pipeline_size > 1 or self._serves_shards) and is_direct(self.device):
             twin = self._twins.get(group)
             if twin is not None and twin.size() > 1:
                 dist.barrier(twin)

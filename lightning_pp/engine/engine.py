@@ -94,7 +94,6 @@ class Engine:
         plan: None until a training step has been profiled.
         generation: Counts the times that what was known of the steps has been forgotten.
         overflow: Once the gradients are reduced, whether any was not finite.
-        replicas_evaluate_alike: They have as many batches, so they can gather sharded weights together.
     """
 
     def __init__(self, model: PartitionedModel, runtime: RankRuntime) -> None:
@@ -106,7 +105,7 @@ class Engine:
         self._solo, self._sharing = Solo(model.model_blocks), BatchSharing(model, runtime.transport)
         self._eval_plans: dict[Hashable, tuple[Placement, Plan]] = {}
         self.watched_blocks: frozenset[int] = frozenset()
-        self.replicas_evaluate_alike = False
+        self._evaluates_in_step = False
         self._steps = 0
         self._buffered = [module for module in model.module.modules() if own_buffers(module)]
         runtime.transport.receive_ahead(self._options.sync_recv is not True)
@@ -258,6 +257,10 @@ class Engine:
             self.model.tied_weights.discard()
         self.phase, self.overflow = GradientPhase.EMPTY, False
 
+    def begin_evaluation(self, *, uneven: bool) -> None:
+        """Replicas gather sharded weights together, unless their numbers of batches may be `uneven`. Collective."""
+        self._evaluates_in_step = not any(self._lockstep.most(uneven))
+
     def eval_batches(
         self, microbatches: Sequence[Microbatch], kinds: Sequence[Hashable], context: Context
     ) -> list[Any]:
@@ -266,7 +269,7 @@ class Engine:
             if self._session is None or self.runtime.has_full_weights:
                 runs = [self.new_run(microbatch, StepProfile(), context) for microbatch in microbatches]
                 program = [Action(ActionKind.FORWARD, 0, m) for m in range(len(runs))]
-                with self.model.forward_pass() if self.replicas_evaluate_alike else contextlib.nullcontext():
+                with self.model.forward_pass() if self._evaluates_in_step else contextlib.nullcontext():
                     self.runtime.executor.run(program, BatchState(runs))
                 return [run.output for run in runs]
             outputs: list[Any] = []

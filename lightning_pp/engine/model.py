@@ -132,15 +132,13 @@ class PartitionedModel:
         """Any after the first: as under DDP, all ranks get what rank 0 has done to the weights since. Collective."""
         rank_zero_writes.finish(self.module, mesh := self.dims.mesh(distributed))
         if self.shards is not None and self.lone_edits is not None:
-            if mesh is not self.shards.mesh:
-                self.shards.connect(mesh)
-            self.shards.is_between_runs = False
+            self.shards.begin_run(mesh)
             self.lone_edits.take()
 
     def end_run(self) -> None:
         rank_zero_writes.watch(self.module, self.mesh)
         if self.shards is not None:
-            self.shards.is_between_runs = True
+            self.shards.end_run()
 
     def deliver_edits(self) -> None:
         """The same before a checkpoint is saved. Collective."""

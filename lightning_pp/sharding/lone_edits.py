@@ -39,16 +39,16 @@ class LoneEdits:
         try:
             with unobserved():
                 for slot, whole in self._shards.gather_all():
-                    slot.whole = whole.to(device, copy=True)
-                    fill(_weight(slot), slot.whole)
-                    self._lent[slot] = fingerprint(slot.whole)
+                    slot.hold(value := whole.to(device, copy=True))
+                    fill(_weight(slot), value)
+                    self._lent[slot] = fingerprint(value)
             yield
             self._note_changes()
         finally:
             while self._lent:
                 slot, _ = self._lent.popitem()
                 if slot.tensor is not None:
-                    slot.whole = None
+                    slot.hold(None)
                     shard(slot.tensor, slot, slot.device)
         self.take()
 
@@ -88,7 +88,7 @@ class LoneEdits:
                     "`sharding_stage=3` they have one copy of it between them. Change it on every rank."
                 )
             if changed[index]:
-                slot.edited, slot.writes = _weight(slot).detach().cpu(), slot.writes + 1
+                slot.note_write(_weight(slot).detach().cpu())
 
 
 def _weight(slot: Slot) -> Tensor:

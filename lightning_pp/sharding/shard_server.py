@@ -58,18 +58,19 @@ class ShardServer:
         self._device, self._timeout, self._rank = mesh.device, mesh.timeout, mesh.shard_rank
         self._peers = [(self._rank + shift) % mesh.shard_count for shift in range(1, mesh.shard_count)]
         self._slabs: weakref.WeakValueDictionary[int, Slab] = weakref.WeakValueDictionary()
+        self._number_of: weakref.WeakKeyDictionary[Slab, int] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
         self._written: torch.cuda.Event | None = None
         self._main, self._asking = threading.get_ident(), threading.Lock()
         self._is_leaving, self._last_needed = False, 0.0
         threading.Thread(target=self._serve, name="lightning_pp-shards", daemon=True).start()
         atexit.register(self._linger)
-        mesh.serves_shards = True
+        mesh.note_served_shards()
 
     def offer(self, slab: Slab) -> None:
         """All ranks offer their parts of the same slabs, in the same order."""
-        slab.number = next(self._numbers)
-        self._slabs[slab.number] = slab
+        self._number_of[slab] = number = next(self._numbers)
+        self._slabs[number] = slab
 
     def note_writes(self) -> None:
         """What the current stream has been given must end before a shard is sent."""
@@ -85,7 +86,7 @@ class ShardServer:
         problem = f"`{bucket.params[0].name}` is sharded, and a rank that has a part of it"
         remedy = "Read it inside `with trainer.strategy.full_weights():`, which all ranks enter."
         try:
-            found = self._ask(_Topic.MASTERS if masters else _Topic.SHARD, slab.number, parts)
+            found = self._ask(_Topic.MASTERS if masters else _Topic.SHARD, self._number_of[slab], parts)
         except RuntimeError as error:
             raise PeerError(f"{problem} does not answer. {remedy} ({error})") from None
         if not all(found):

@@ -38,7 +38,7 @@ class ShardedMasters(MasterWeights):
             if self.has_copies(bucket):
                 values = slab.values(masters=slab.masters is not None)
                 copies = self._copies[bucket] = self._like_masters(bucket).copy_(values)
-                slab.masters = copies if bucket.dtype in HALF else None
+                slab.keep_masters(copies if bucket.dtype in HALF else None)
             for param in bucket.local:
                 self.masters.setdefault(param, torch.empty(0)).data = self._home(param)
 
@@ -66,7 +66,7 @@ class ShardedMasters(MasterWeights):
     def close(self) -> None:
         super().close()
         while self._slabs:
-            self._slabs.popitem()[1].is_trained = False
+            self._slabs.popitem()[1].leave_optimizer()
 
     def _shard(self, bucket: Bucket) -> Tensor:
         return super()._shard(bucket) if bucket.unit is None else self._slabs[bucket].shard

@@ -17,7 +17,6 @@ class Slab:
     Attributes:
         masters: For half weights, the same elements before rounding. One counts only while it rounds to the weight's.
         is_packed: It has all of its unit's weights of one kind, and none has left it.
-        number: By which other ranks ask for it.
     """
 
     bucket: Bucket
@@ -25,12 +24,23 @@ class Slab:
     masters: Tensor | None = None
     is_packed: bool = False
     is_trained: bool = False  # Its bucket is the optimizer's.
-    number: int = -1
 
     @property
     def unit(self) -> int:
         assert self.bucket.unit is not None
         return self.bucket.unit
+
+    def note_packed(self, *, is_trained: bool) -> None:
+        self.is_packed, self.is_trained = True, is_trained
+
+    def note_vacancy(self) -> None:
+        self.is_packed = False
+
+    def leave_optimizer(self) -> None:
+        self.is_trained = False
+
+    def keep_masters(self, masters: Tensor | None) -> None:
+        self.masters = masters
 
     def values(self, *, masters: bool) -> Tensor:
         """The shard, or with `masters` its most precise values in fp32."""

@@ -113,6 +113,9 @@ class Unsharder:
         self._is_changing = False
         self._lock = threading.RLock()
 
+    def carry(self, reductions: Reductions | None) -> None:
+        self.reductions = reductions
+
     @property
     def is_in_pass(self) -> bool:
         return self._passes > 0
@@ -146,18 +149,19 @@ class Unsharder:
             self._in_use, self._way, self._stream = [], (_NONE, _NONE), HomeStream(self._mesh.device)
         self._passes += 1
         # A rank that waited in the user's collective would be missing from the votes of those that are behind.
-        self._mesh.while_waiting = partial(self.meet, "a collective", _SAME_ROUTE)
+        self._mesh.call_while_waiting(partial(self.meet, "a collective", _SAME_ROUTE))
 
     def end_pass(self) -> None:
         self.drop(self._in_use[-1:])  # The backward pass begins where the forward pass has ended.
         self.meet("the end of a pass", _SAME_ROUTE, kept=())
         self._passes -= 1
         if not self._passes:
-            self._mesh.while_waiting = None
+            self._mesh.call_while_waiting(None)
 
     def abort_pass(self) -> None:
         """Without waiting for other ranks."""
-        self._passes, self._in_use, self._mesh.while_waiting = 0, [], None
+        self._passes, self._in_use = 0, []
+        self._mesh.call_while_waiting(None)
         self._wholes.clear()
 
     @contextlib.contextmanager

@@ -50,9 +50,18 @@ class Slot(Source):
         self._shards, self.device = shards, like.device
         self.edited: Tensor | None = None
 
-    def retire(self) -> None:
-        """The weight has left it, and `whole` has the values."""
-        self.tensor = self.edited = None
+    def hold(self, whole: Tensor | None) -> None:
+        self.whole = whole
+
+    def note_write(self, edited: Tensor | None = None) -> None:
+        self.edited, self.writes = edited, self.writes + 1
+
+    def follow(self, old: Slot) -> None:
+        self.slab, self.param, self.writes = old.slab, old.param, old.writes
+
+    def retire(self, whole: Tensor) -> None:
+        """The weight has left it, with these values."""
+        self.whole, self.tensor, self.edited = whole, None, None
         del self.slab, self.param
 
     def gather(self) -> Tensor:
@@ -77,23 +86,27 @@ class Slot(Source):
 
 
 class WeightShards:
-    """For one model, on one rank. `is_anyone_busy` gives None between runs, when there is nobody to ask.
-
-    Attributes:
-        is_between_runs: A write changes a copy on this rank alone, and is not collective: see `lone_edits`.
-    """
+    """For one model, on one rank. `is_anyone_busy` gives None between runs, when there is nobody to ask."""
 
     def __init__(self, mesh: Mesh, config: ShardingConfig, is_anyone_busy: Callable[[], bool | None]) -> None:
-        self.is_between_runs = self._keeps_masters = self._is_updating = False
+        self._is_between_runs = self._keeps_masters = self._is_updating = False
         self._config, self._is_anyone_busy = config, is_anyone_busy
         self._slots: dict[int, Slot] = {}  # By the weight's `id`.
         self._units: dict[int, list[Slab]] = {}
         self._aliases: list[tuple[Slot, Source]] = []
-        self.connect(mesh)
+        self._connect(mesh)
 
-    def connect(self, mesh: Mesh) -> None:
-        """Again after a failure has closed the connections, with a mesh of the same shape."""
+    def begin_run(self, mesh: Mesh) -> None:
+        """After a failure has closed the connections, the mesh is a new one of the same shape."""
+        self._is_between_runs = False
+        if mesh is not self.mesh:
+            self._connect(mesh)
 
+    def end_run(self) -> None:
+        """Until the next, a write changes a copy on this rank alone, and is not collective: see `lone_edits`."""
+        self._is_between_runs = True
+
+    def _connect(self, mesh: Mesh) -> None:
         def is_busy() -> bool:
             return self._server.is_any_peer_busy() if (known := self._is_anyone_busy()) is None else known
 
@@ -132,12 +145,12 @@ class WeightShards:
     def release(self, tensor: Tensor) -> Tensor | None:
         """Make a weight whole and plain again. Returns its masters, if it has any."""
         slot = self._slots[id(tensor)]
-        slot.whole, masters = slot.read().clone(), self.masters_of(tensor)
+        whole, masters = slot.read().clone(), self.masters_of(tensor)
         with self._changing(f"the gathering of `{slot.name}`"):
             del self._slots[id(tensor)]
             self._note_vacancy(slot.slab)
-        slot.retire()
-        fill(tensor, slot.whole)
+        slot.retire(whole)
+        fill(tensor, whole)
         return masters
 
     @unobserved()
@@ -159,10 +172,10 @@ class WeightShards:
 
     @unobserved()
     def store(self, slot: Slot, whole: Tensor) -> None:
-        slot.writes += 1
-        if self.is_between_runs:
-            slot.edited = torch.empty_like(slot.like, device="cpu").copy_(whole)
+        if self._is_between_runs:
+            slot.note_write(torch.empty_like(slot.like, device="cpu").copy_(whole))
         else:
+            slot.note_write()
             self._put(slot, whole)
 
     @unobserved()
@@ -188,11 +201,11 @@ class WeightShards:
 
     def _rebind(self, slot: Slot, like: Tensor) -> Slot:
         """Give the weight a new source, in the same place. Its views keep the old one, and its present values."""
-        tensor, slot.whole = slot.tensor, slot.read().clone()
+        tensor, old = slot.tensor, slot.read().clone()
         assert tensor is not None
         new = self._slots[id(tensor)] = Slot(slot.name, tensor, like, self)
-        new.slab, new.param, new.writes = slot.slab, slot.param, slot.writes
-        slot.retire()
+        new.follow(slot)
+        slot.retire(old)
         shard(tensor, new, new.device)
         return new
 
@@ -223,7 +236,7 @@ class WeightShards:
             _keep_part(slot.param, slab.masters, masters)
 
     def _note_vacancy(self, slab: Slab) -> None:
-        slab.is_packed = False
+        slab.note_vacancy()
         self.unsharder.drop()
         if not self._slots_in(slab):
             self._units[slab.unit].remove(slab)
@@ -274,7 +287,7 @@ class WeightShards:
             for bucket in buckets:
                 slots = [self._slots[id(param.tensor)] for param in bucket.params]
                 slab = self._new_slab(bucket, self.mesh.device, with_masters=any(s.slab in masters for s in slots))
-                slab.is_packed, slab.is_trained = True, bucket in trained
+                slab.note_packed(is_trained=bucket in trained)
                 for param, slot in zip(bucket.params, slots, strict=True):
                     _keep_part(param, slab.shard, slot.param.within(weights[slot.slab]))
                     if slab.masters is not None:
@@ -335,7 +348,7 @@ class WeightShards:
     def forget_masters(self) -> None:
         """Not collective."""
         for slab in self._slabs():
-            slab.masters = None
+            slab.keep_masters(None)
 
     def gather_all(self) -> Iterator[tuple[Slot, Tensor]]:
         """Each weight's values, one slab after another."""

@@ -23,7 +23,8 @@ class Zero3Reducer(Zero2Reducer):
         self, buckets: list[Bucket], collectives: Collectives, mesh: Mesh, unsharder: Unsharder, *, release: bool
     ) -> None:
         super().__init__(buckets, collectives, mesh, release=release)
-        self._unsharder, unsharder.reductions = unsharder, self
+        self._unsharder = unsharder
+        unsharder.carry(self)
         self.in_flight = 1 if unsharder.overlaps else 0
 
     def begin_pass(self, chunks: Sequence[int], last: bool, expected: set[int] | None) -> list[BucketParam]:
@@ -46,7 +47,7 @@ class Zero3Reducer(Zero2Reducer):
 
     def close(self) -> None:
         super().close()
-        self._unsharder.reductions = None
+        self._unsharder.carry(None)
 
     def is_open(self, bucket: Bucket) -> bool:
         return True

@@ -255,7 +255,7 @@ class Session:
             self.engine.broadcast_buffers()
         if not trainer.training and self.partitioned.shards is not None:
             uneven = validation.has_uneven_batches(trainer, self.mesh.replicas_host)
-            self.engine.replicas_evaluate_alike = not any_rank([uneven], self.mesh.replicas_host)[0]
+            self.engine.begin_evaluation(uneven=uneven)
         self.partitioned.tied_weights.refresh(frozen=True)  # A hook may have changed only some copies.
         if per_rank is not None and self.hooks is not None:
             per_rank.start_loop()

@@ -36,6 +36,7 @@ from lightning_pp.utils.torch_compat import (
     OpOverload,
     schema_of,
     swap_tensor_impl,
+    to_copy,
 )
 from lightning_pp.utils.trees import leaves, map_leaves, tensors_in
 
@@ -44,7 +45,6 @@ _REFUSED = EXPOSES_MEMORY - _COPIES - {"untyped_storage"} | {"apply_"}
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
 _RESIZES = {"set_", "resize_", "resize_as_"}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_TO_COPY = torch.ops.aten._to_copy.default
 
 
 class Source(ABC):
@@ -171,7 +171,7 @@ class ShardedWeight(StoragelessTensor):
                     return _view(func, first, args, kwargs)
                 if func.is_view:  # In inference mode, those that may copy come here whole.
                     return func.decompose(*args, **kwargs)
-                if func is _TO_COPY and _calls.under_autocast and _converts_whole(first, kwargs):
+                if func is to_copy and _calls.under_autocast and _converts_whole(first, kwargs):
                     return cls.of(first._pp_source, first.device, kwargs["dtype"])
                 if (name := func.overloadpacket.__name__).endswith("_like") or name.startswith("new_"):
                     return func(_blank(first, kwargs.get("device") or first.device), *args[1:], **kwargs)

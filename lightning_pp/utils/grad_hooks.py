@@ -11,7 +11,7 @@ from lightning_pp.utils.torch_compat import grad_hooks_of
 class OwnHook(partial[None]):
     """A post-accumulate hook that can be passed by, since the gradient is then handed over another way."""
 
-    count = 0
+    count: int = 0
 
     def register(self, parameter: Tensor) -> RemovableHandle:
         OwnHook.count += 1

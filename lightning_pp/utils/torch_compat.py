@@ -59,6 +59,7 @@ try:
     is_alias: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
     tensor_use_count: Callable[[Tensor], int] = _C.TensorBase._use_count
     unsafe_view = torch.ops.aten._unsafe_view.default  # To autograd, the result is no view.
+    to_copy = torch.ops.aten._to_copy.default  # What a conversion, autocast's too, is to the dispatcher.
     foreach_zero = torch._foreach_zero_
     foreach_norm = torch._foreach_norm
     _swap_tensor_impl = _C._swap_tensor_impl

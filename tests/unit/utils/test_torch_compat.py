@@ -364,6 +364,19 @@ def test_another_thread_can_join_the_profiler():
     assert on_a_thread(compat.export_profiler_state(), compat.is_profiling)[1] is False
 
 
+def test_autocast_converts_with_to_copy():
+    seen = []
+
+    class Listening(compat.EagerDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with torch.autocast("cpu"), Listening():
+        torch.ones(1, 1) @ torch.ones(1, 1)
+    assert seen.count(compat.to_copy) == 2
+
+
 def test_an_unsafe_view_of_a_leaf_shares_its_memory_and_may_be_changed():
     leaf = torch.ones(2, 3).t().requires_grad_()
     view = compat.unsafe_view(leaf, leaf.shape)
