@@ -210,7 +210,8 @@ class Unsharder:
         if unit in self._in_use:
             self._in_use.append(self._in_use.pop(self._in_use.index(unit)))
             return
-        kept, room = [], self._spare_bytes
+        kept: list[int] = []
+        room = self._spare_bytes
         for other in reversed(self._in_use):
             if (size := sum(slab.bucket.size * slab.shard.itemsize for slab in self._units.get(other, ()))) <= room:
                 kept.insert(0, other)
