@@ -35,6 +35,7 @@ from lightning_pp.replay.session import ReplaySession
 from lightning_pp.replay.watcher import Watcher
 from lightning_pp.replay.wrappers import Outside, Wrapper, wrap_modules, wrapper_of
 from lightning_pp.utils import rng
+from lightning_pp.utils.dropped_arguments import keep_dropped_arguments
 from lightning_pp.utils.patching import Patches
 from lightning_pp.utils.torch_compat import call_attribute
 from lightning_pp.utils.trees import tensors_in
@@ -136,10 +137,10 @@ class RankRuntime:
 
     def patch(self) -> None:
         """Until `rest`."""
-        if self.session is not None and self._patches is None:
-            self._patches = patch_torch(
-                self.session, self._mesh.pipeline_ranks, self._meet_first if self.transport.direct else None
-            )
+        if self._patches is None:
+            meet = self._meet_first if self.transport.direct else None
+            patches = Patches() if self.session is None else patch_torch(self.session, self._mesh.pipeline_ranks, meet)
+            self._patches = keep_dropped_arguments(patches)
 
     def _meet_first(self, group: ProcessGroup) -> None:
         if self._context.watchdog is not None and self._context.usable and is_raw_call():
@@ -148,8 +149,8 @@ class RankRuntime:
     @contextlib.contextmanager
     def batch(self, context: Callable[[], contextlib.AbstractContextManager[object]]) -> Iterator[None]:
         """Around the programs of one batch, each of whose steps runs inside the precision plugin's `context`."""
+        self.patch()
         if self.session is not None:
-            self.patch()
             self.session.begin_batch(Environment(self._mesh.device, context))
         self._stepping = True
         try:

@@ -238,6 +238,8 @@ class LinearGrads:
                 "`torch.autograd.grad`, or `backward` with `inputs`, goes through a compiled block whose weight "
                 'gradients a zero-bubble schedule computes apart. Use `schedule="1f1b"`, or do not compile that block.'
             )
+        if not product.weight.requires_grad:  # Frozen since the forward pass, so autograd would drop the gradient.
+            return True
         # A direct gradient may be reduced as soon as it is written, so that of a second call must not come apart.
         once = not self._calls or self._calls[id(product.weight)] < 2
         if self._take is not None and once and not is_hooked(product.weight) and self._take(product):

@@ -20,6 +20,7 @@ class Patch(enum.Enum):
     SUBCLASS_CASTS = enum.auto()
     AUTOGRAD_FUNCTIONS = enum.auto()
     TORCHSCRIPT_CALLS = enum.auto()
+    DROPPED_ARGUMENTS = enum.auto()
     STEP_COLLECTIVES = enum.auto()
     LOG_CALLS = enum.auto()
     TRAINER_VIEW = enum.auto()

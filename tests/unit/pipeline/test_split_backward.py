@@ -212,6 +212,15 @@ def test_a_copy_of_a_split_layer_computes_with_its_own_weights(duplicate):
     assert b"lightning_pp" not in pickle.dumps(twin)
 
 
+def test_a_weight_that_is_frozen_after_the_forward_pass_gets_no_gradient():
+    plain = copy.deepcopy(block := Calling(nn.Linear(4, 5)))
+    grads, loss = split(block), sum(each(torch.randn(2, 4)).sum() for each in (block, plain))
+    for each in (block, plain):
+        each.layer.weight.requires_grad_(False)
+    assert backward(grads, loss) == []
+    assert block.layer.weight.grad is plain.layer.weight.grad is None
+
+
 def test_an_input_that_changes_before_the_weight_pass_is_an_error():
     grads, x = split(block := Calling(nn.Linear(4, 5))), torch.randn(2, 4)
     (product,) = backward(grads, block(x).sum())
