@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.errors import PipelineError, UnsupportedError
@@ -74,13 +75,19 @@ def _hook_activation(step: StepRecorder, call: Call, records: bool, arguments: l
             step.profiler.must_trace()
     if records:
         step.entries.append(Entry(call.key, VALUE))
-    if records and not activations.is_received(ref, tensor):
+    made_here, key = records and not activations.is_received(ref, tensor), (activations.serial, ref.number)
+    edge = (tensor.grad_fn and get_gradient_edge(tensor)) if made_here else activations.origin(ref)
+    if made_here and not (retains and edge):
         handle = tensor.register_hook(hook)
-    elif (edge := activations.origin(ref)) is not None:
-        handle = edge.node.register_prehook(partial(_hook_output, hook, edge.output_nr))
     else:
-        handle = idle_handle()
+        handle = idle_handle() if edge is None else _before_node(edge, hook)
+    if edge is not None:  # As in torch, `.grad` is what all of the tensor's hooks leave, even later ones.
+        step.gradients.keep_last(key, partial(_before_node, edge), (hook, handle) if retains else None)
     return None if retains else handle
+
+
+def _before_node(edge: GradientEdge, hook: Function) -> RemovableHandle:
+    return edge.node.register_prehook(partial(_hook_output, hook, edge.output_nr))
 
 
 def _hook_output(hook: Function, index: int, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:

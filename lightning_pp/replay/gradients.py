@@ -9,8 +9,11 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.distributed.serialization import pack_tensor, unpack_tensor
+
+_Hook = tuple[Callable[..., Any], RemovableHandle]
 
 
 class OtherGradients:
@@ -19,6 +22,7 @@ class OtherGradients:
     def __init__(self) -> None:
         self._tensors: dict[Hashable, weakref.ref[Tensor]] = {}
         self._leaves: dict[int, tuple[weakref.ref[Tensor], list[Hashable]]] = {}
+        self._retaining: dict[Hashable, _Hook] = {}
         self._calls: Counter[Hashable] = Counter()
         self._sums: dict[Hashable, tuple[list[Hashable], Tensor]] = {}
 
@@ -34,6 +38,14 @@ class OtherGradients:
         """Returns the hook for the rank that made the tensor."""
         ref = self._tensors[key] = weakref.ref(tensor)
         return lambda gradient: None if ref() is None else self._add([key], gradient.detach().clone())
+
+    def keep_last(self, key: Hashable, register: Callable[[Any], RemovableHandle], retaining: _Hook | None) -> None:
+        """A tensor has a new hook. Unless that is the `retaining` one, the one that is goes behind it."""
+        if (earlier := self._retaining.pop(key, None)) is not None:
+            earlier[1].remove()
+            retaining = retaining or (earlier[0], register(earlier[0]))
+        if retaining is not None:
+            self._retaining[key] = retaining
 
     def _add(self, keys: list[Hashable], gradient: Tensor) -> None:
         self._sums[keys[0]] = keys, gradient + self._sums[keys[0]][1] if keys[0] in self._sums else gradient

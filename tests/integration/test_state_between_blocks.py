@@ -88,6 +88,27 @@ def test_weights_that_a_hook_loads_through_the_strategy_leave_the_optimizer_its_
     launch(2, like_stock, RollingBack, {**PIPELINE, "num_microbatches": 1}, SHARDED)
 
 
+class Retaining(Noting):
+    """One hook is registered in the tensor's own stage, and one in the last."""
+
+    def training_step(self, batch, batch_idx):
+        self.kept = x = self.first(batch[0])
+        x.retain_grad()
+        x.register_hook(lambda gradient: gradient * 3)
+        for layer in self.layers:
+            x = layer(x)
+        loss = F.mse_loss(self.head(x), batch[1])
+        self.kept.register_hook(lambda gradient: gradient * -0.5)
+        return loss
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.note(self.kept.grad)
+
+
+def test_a_retained_gradient_is_what_later_hooks_make_of_it():
+    launch(2, like_stock, Retaining, {**PIPELINE, "num_microbatches": 1})
+
+
 class Profiling(Stack):
     def training_step(self, batch, batch_idx):
         if self._trainer is None:
