@@ -142,6 +142,15 @@ class Unsharder:
                 self._wholes.pop(slab).wait()
             self._in_use = [unit for unit in self._in_use if unit in kept]
 
+    def make_room(self, unit: int, size: int) -> None:
+        """Before the gradient of a weight of `size` bytes is kept. If that is most of its unit, the unit has served."""
+        with self._lock:
+            if 2 * size > self._bytes_of(unit) > self._spare_bytes:
+                self.drop({*self._in_use, *(slab.unit for slab in self._wholes)} - {unit})
+
+    def _bytes_of(self, unit: int) -> int:
+        return sum(slab.bucket.size * slab.shard.itemsize for slab in self._units.get(unit, ()))
+
     def begin_pass(self) -> None:
         if self._passes:
             self.meet("the start of a pass", _SAME_ROUTE)
@@ -213,7 +222,7 @@ class Unsharder:
         kept: list[int] = []
         room = self._spare_bytes
         for other in reversed(self._in_use):
-            if (size := sum(slab.bucket.size * slab.shard.itemsize for slab in self._units.get(other, ()))) <= room:
+            if (size := self._bytes_of(other)) <= room:
                 kept.insert(0, other)
                 room -= size
         ahead = _NONE

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
+from torch import Tensor
+
 from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.collectives import Collectives
@@ -31,6 +33,11 @@ class Zero3Reducer(Zero2Reducer):
         self._unsharder.begin_pass()
         self._state = ReducerState.IN_PASS
         return []
+
+    def target(self, param: BucketParam) -> tuple[Tensor, bool]:
+        if param.unit is not None and self._state is ReducerState.IN_PASS:
+            self._unsharder.make_room(param.unit, param.numel * param.bucket.dtype.itemsize)
+        return super().target(param)
 
     def arrived(self, param: BucketParam) -> None:
         if self._state is ReducerState.IN_PASS and len({b.unit for b in self._open if not b.late}) > _OPEN_UNITS:
