@@ -136,9 +136,7 @@ def repeat_effects(step: StepRecorder, block: int, arguments: object, call: Call
     container = None
     for where, data in edits:  # An edit may move what a later one's path leads through.
         try:
-            path, code, key, overwrites = (
-                codec.decode(where, _no_tensor, local.device) if type(where) is bytes else where
-            )
+            path, code, key, overwrites = _decode_place(where, local.device)
         except codec.UnknownTypeError:  # The key of a cache.
             continue
         if path is not last_path:
@@ -160,6 +158,10 @@ def repeat_effects(step: StepRecorder, block: int, arguments: object, call: Call
             value = codec.Unavailable(local.name_state(path, key).strip("`"))
             value = value if edit is Edit.ITEM else [value]
         repeat(container, edit, key, value)
+
+
+def _decode_place(where: Encoded, device: torch.device) -> tuple[Any, ...]:
+    return where if isinstance(where, tuple) else codec.decode(where, _no_tensor, device)
 
 
 def _no_tensor(_: object) -> NoReturn:
