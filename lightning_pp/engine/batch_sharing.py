@@ -8,7 +8,7 @@ from lightning_pp.distributed.p2p import Transport
 from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.errors import PipelineError
 from lightning_pp.pipeline.broadcast import broadcast
-from lightning_pp.replay.profiler import has_inner_hooks
+from lightning_pp.replay.block_parts import has_inner_hooks
 from lightning_pp.utils import rng
 from lightning_pp.utils.grad_hooks import hook_count
 from lightning_pp.utils.profiling import Phase, phase

@@ -28,6 +28,7 @@ from lightning_pp.pipeline.recompute import Recomputed
 from lightning_pp.pipeline.split_backward import LinearGrads
 from lightning_pp.pipeline.timeline import Timeline
 from lightning_pp.replay.coroutine import Environment
+from lightning_pp.replay.fast_paths import keep_fast_results
 from lightning_pp.replay.local_model import LocalModel
 from lightning_pp.replay.patches import patch_torch
 from lightning_pp.replay.profiler import StepProfile
@@ -73,6 +74,7 @@ class RankRuntime:
         self._deferring: StepProfile | None = None
         self._outside_calls = 0
         self._outside: Outside | None = None
+        self._fast_paths = keep_fast_results(model_blocks.model)
         if mesh.pipeline_size > 1:
             serves_rank_zero = lanes > 1 or (mesh.replica == 0 and mesh.pipeline_rank != 0)
             local = LocalModel(model_blocks, placement, mesh.pipeline_rank, mesh.device, serves_rank_zero)
@@ -113,10 +115,12 @@ class RankRuntime:
         elif self.linear_grads is not None:
             self.linear_grads.remove()
             self.linear_grads = None
+        while self._fast_paths and not (self.session or self._recomputed or self._plain):  # Which may be around them.
+            self._fast_paths.pop().remove()
 
     def remove(self) -> None:
         self.rest()
-        for wrapper in (*self._replayed, *self._recomputed, *self._plain):
+        for wrapper in (*self._replayed, *self._recomputed, *self._plain, *self._fast_paths):
             wrapper.remove()
         if self.linear_grads is not None:
             self.linear_grads.remove()
@@ -138,6 +142,7 @@ class RankRuntime:
     def patch(self) -> None:
         """Until `rest`."""
         if self._patches is None:
+            self._fast_paths = self._fast_paths or keep_fast_results(self._model_blocks.model)
             meet = self._meet_first if self.transport.direct else None
             patches = Patches() if self.session is None else patch_torch(self.session, self._mesh.pipeline_ranks, meet)
             self._patches = keep_dropped_arguments(patches)

@@ -160,7 +160,8 @@ def _call_block(step: StepRecorder, block: int, forward: Function, args: Args, k
         call = step.describe(block, args, kwargs)
     entry = step.require(call, block)
     # Without gradients, an object argument is probably a decoding cache, whose Python state all ranks must follow.
-    if block not in step.profile.opaque or (call.objects and not torch.is_grad_enabled()):
+    traced = block not in step.profile.opaque or (call.objects and not torch.is_grad_enabled())
+    if traced or (step.local.has_additions(block) if entry is PENDING else entry.kind is TRACED):
         if entry is PENDING:
             step.entries.append(Entry(call.key, TRACED))
         return _trace_block(step, block, call, forward, args, kwargs)

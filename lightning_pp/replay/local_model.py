@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_pp.distributed.mesh import has_one_queue
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
+from lightning_pp.replay.block_parts import BlockParts
 from lightning_pp.replay.refs import RefTable
 from lightning_pp.replay.scopes import Scopes
 from lightning_pp.replay.tape import RETURN, Key
@@ -43,6 +44,7 @@ class LocalModel:
         self._roots: dict[int | None, dict[Any, Any]] = {}
         self._shared: dict[int, dict[int, Tensor]] = {}
         self._tracked: dict[int, TrackedState] = {}
+        self._parts: dict[int, BlockParts] = {}
         self._names: dict[int, str] = {}
 
     def place(self, placement: Placement) -> None:
@@ -60,6 +62,13 @@ class LocalModel:
             known = {self.module_indices[id(module)]: module for module in modules if id(module) in self.module_indices}
             self._roots[block] = self.scopes.roots(known)
         return self._roots[block]
+
+    def has_additions(self, block: int) -> bool:
+        """Whether code has been put into a block that its `tracked_state` does not cover."""
+        if block not in self._parts:
+            known = set(map(id, self.roots_of(block).values()))
+            self._parts[block] = BlockParts(self.model_blocks.blocks[block].module, known)
+        return self._parts[block].has_additions()
 
     def tracked_state(self, block: int) -> TrackedState:
         """What a block can reach now."""

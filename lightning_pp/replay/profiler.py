@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from lightning_pp.partition.placement import Usage, Use
 from lightning_pp.replay import codec, iterators
 from lightning_pp.replay.activations import ActivationStore
+from lightning_pp.replay.block_parts import has_inner_hooks
 from lightning_pp.replay.costs import LINEAR_CALLS, cost_of
 from lightning_pp.replay.local_model import LocalModel
 from lightning_pp.replay.refs import ON_REQUEST, POSITION_SHIFT, Cursor
@@ -24,15 +25,10 @@ from lightning_pp.replay.state import Edit, HeldIterator, State, differences, id
 from lightning_pp.replay.tracking import ARGUMENTS
 from lightning_pp.utils.python_state import is_same
 from lightning_pp.utils.rng import host_state
-from lightning_pp.utils.torch_compat import forward_hooks_of
 from lightning_pp.utils.trees import reachable
 
 _FOREVER = 1 << 62
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
-
-
-INERT_HOOKS: set[Callable[..., Any]] = set()
-"""The functions behind forward hooks that are known to keep nothing, such as a profiler's."""
 
 
 class Conflict(NamedTuple):
@@ -360,11 +356,6 @@ def combine(ranks: list[Findings], pipeline_size: int) -> StepProfile:
         linear_share=math.fsum(linear) / max(sum(costs.values()), 1.0),
         linear_weights=frozenset(weight for found in ranks for weight in found.linear_weights),
     )
-
-
-def has_inner_hooks(block: nn.Module) -> bool:
-    hooks = (hook for module in block.modules() if module is not block for hook in forward_hooks_of(module))
-    return any(getattr(getattr(hook, "func", hook), "__func__", None) not in INERT_HOOKS for hook in hooks)
 
 
 def _containers(model: nn.Module) -> list[tuple[str, Any]]:

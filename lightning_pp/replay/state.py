@@ -196,7 +196,7 @@ class Node:
         if self.is_long:
             return [()]
         if isinstance(container, dict):
-            return [dict.values(container), *[dict.keys(container)] * (self.kind is _MAPPING)]
+            return [dict.values(container), *[dict.keys(container)] * (self.place is not None)]
         return [container.values() if type(container) is Fields else container]
 
     @property

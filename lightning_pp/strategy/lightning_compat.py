@@ -23,7 +23,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
-from lightning_pp.replay.profiler import INERT_HOOKS
+from lightning_pp.replay.block_parts import INERT_HOOKS
 from lightning_pp.utils.patching import Patch, Patches
 
 __all__ = ["all_reduce"]

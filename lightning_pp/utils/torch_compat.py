@@ -86,6 +86,7 @@ function_of: Callable[[object], type] = attrgetter("_forward_cls")
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
 own_modules: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
+is_left_aligned: Callable[[Tensor, Tensor], bool] = torch._nested_tensor_from_mask_left_aligned
 
 # Names that are patched, or looked for in `vars`.
 PARAMETERS, BUFFERS = "_parameters", "_buffers"

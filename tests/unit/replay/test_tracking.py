@@ -80,8 +80,9 @@ def test_an_object_that_gets_another_dict_is_still_followed():
     assert [(change.path, change.value) for change in tracked.changes()] == [(("root", "inner", "seen"), [1])]
 
 
-def test_a_key_that_replaces_another_with_the_same_value_is_a_change():
-    seen = {"old": None}
-    tracked = TrackedState({"root": seen}, Scopes())
+@pytest.mark.parametrize("in_an_object", [False, True])
+def test_a_key_that_replaces_another_with_the_same_value_is_a_change(in_an_object):
+    seen = vars(holder := SimpleNamespace(old=None))
+    tracked = TrackedState({"root": holder if in_an_object else seen}, Scopes())
     seen["new"] = seen.pop("old")
     assert {change.key for change in tracked.changes()} == {"old", "new"}

@@ -14,7 +14,7 @@ import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_pp.replay.profiler import has_inner_hooks
+from lightning_pp.replay.block_parts import has_inner_hooks
 from lightning_pp.strategy import lightning_compat as compat
 from lightning_pp.utils.patching import Patches
 

@@ -421,3 +421,9 @@ def test_backward_passes_are_noticed():
         torch.autograd.grad(leaf.sum(), leaf)
         leaf.sum().backward()
     assert seen == [True, "before", True] and not compat.is_in_backward()
+
+
+def test_is_left_aligned():
+    rows = torch.zeros(1, 2, 4)
+    assert compat.is_left_aligned(rows, torch.tensor([[True, False]]))
+    assert not compat.is_left_aligned(rows, torch.tensor([[False, True]]))
