@@ -10,13 +10,17 @@ from torch import nn
 
 from lightning_pp.partition.blocks import forward_of
 from lightning_pp.utils.grad_hooks import hook_count
-from lightning_pp.utils.torch_compat import forward_hooks_of, own_modules
+from lightning_pp.utils.torch_compat import forward_hooks_of, global_forward_hooks, own_modules
 
+_FRAMEWORKS = ("torch.", "lightning_pp.")
 INERT_HOOKS: set[Callable[..., Any]] = set()
 """The functions behind forward hooks that are known to keep nothing, such as a profiler's."""
 
 
 def has_inner_hooks(block: nn.Module) -> bool:
+    """Those for all modules count too, but for torch's and ours, which only note where the call is."""
+    if any(not str(getattr(hook, "__module__", "")).startswith(_FRAMEWORKS) for hook in global_forward_hooks()):
+        return any(True for _ in block.children())
     hooks = (hook for module in block.modules() if module is not block for hook in forward_hooks_of(module))
     return any(getattr(getattr(hook, "func", hook), "__func__", None) not in INERT_HOOKS for hook in hooks)
 

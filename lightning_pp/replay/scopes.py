@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import types
+import weakref
 from typing import Any
 
 from lightning_pp.utils.python_state import Fields, is_users_function, names_in
 from lightning_pp.utils.source import is_users_file
 
+CALLABLES = (types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial, weakref.ref)
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
@@ -37,11 +40,17 @@ class Scopes:
             self._found[cls] = self._search(cls)
         return self._found[cls]
 
-    def of_function(self, function: types.FunctionType) -> dict[str, Fields]:
+    def of_function(self, function: Any) -> dict[str, Any]:
+        """What one of the `CALLABLES` leads to."""
+        if not isinstance(function, types.FunctionType):
+            return _bound_to(function)
         if (code := function.__code__) not in self._found:
             self._found[code] = self._search(function)
-        cells = _cells(function) if is_users_function(function) else []
-        return {**self._found[code], **{name: Fields(cell, ["cell_contents"]) for name, cell in cells}}
+        if not is_users_function(function):
+            return {**self._found[code]}
+        cells = {name: Fields(cell, ["cell_contents"]) for name, cell in _cells(function)}
+        defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
+        return {**self._found[code], **cells, **defaults}
 
     def _search(self, root: Any) -> dict[str, Fields]:
         found: dict[str, tuple[Any, set[str]]] = {}
@@ -82,6 +91,18 @@ class Scopes:
             for name, cell in _cells(code) if code is not root else ():
                 note(f"{code.__qualname__}.{name}", cell, "cell_contents")
         return {label: Fields(owner, sorted(names)) for label, (owner, names) in found.items()}
+
+
+def _bound_to(call: Any) -> dict[str, Any]:
+    if isinstance(call, weakref.ref):
+        return {"referent": weakref.ref.__call__(call)}
+    is_partial = isinstance(call, functools.partial)
+    function = call.func if is_partial else getattr(call, "__func__", None)
+    if str(getattr(function, "__module__", "")).startswith("lightning_pp."):
+        return {}
+    if is_partial:
+        return {"func": function, "args": call.args, "keywords": call.keywords}
+    return {"__self__": call.__self__, "__func__": function}
 
 
 def _cells(function: Any) -> list[tuple[str, types.CellType]]:

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_pp.replay.scopes import Scopes
+from lightning_pp.replay.scopes import CALLABLES, Scopes
 from lightning_pp.tensors.storageless import StoragelessTensor
 from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.python_state import (
@@ -66,7 +66,7 @@ _KINDS: tuple[tuple[Any, _Kind], ...] = (
     ((dict, Fields), _MAPPING),
     ((list, deque, set), _COLLECTION),
     (tuple, _TUPLE),
-    (types.FunctionType, _FUNCTION),
+    (CALLABLES, _FUNCTION),
     ((*_HOST_GENERATORS, np.ndarray, torch.Generator), _NATIVE),
 )
 

@@ -234,6 +234,10 @@ def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def global_forward_hooks() -> list[Callable[..., Any]]:
+    return [*nn.modules.module._global_forward_pre_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
+
+
 def call_attribute(module: nn.Module) -> str:
     """The attribute through which a call of the module goes: `forward`, unless `module.compile()` was called."""
     return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"

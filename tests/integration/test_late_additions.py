@@ -52,6 +52,15 @@ class Hooking(Penalised):
             self.handles.pop().remove()
 
 
+class HookingAll(Hooking):
+    def on_train_batch_start(self, batch, batch_idx):
+        def note(module, _, output):
+            self.notes.extend([output] if isinstance(module, nn.Identity) else [])
+
+        if batch_idx % 2:
+            self.handles.append(nn.modules.module.register_module_forward_hook(note))
+
+
 class Swapping(Penalised):
     def on_train_batch_start(self, batch, batch_idx):
         for layer in self.layers if batch_idx == 2 else ():
@@ -71,6 +80,6 @@ def train(make, options):
 
 
 @pytest.mark.parametrize("options", [{}, {"num_microbatches": 1}], ids=["cut", "whole"])
-@pytest.mark.parametrize("make", [Hooking, Swapping])
+@pytest.mark.parametrize("make", [Hooking, HookingAll, Swapping])
 def test_a_penalty_on_inner_tensors_trains_as_in_plain_pytorch(make, options):
     launch(2, train, make, options)

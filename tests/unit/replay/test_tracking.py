@@ -1,7 +1,9 @@
 """State that is followed from call to call shows the same changes as state that is walked anew each time."""
 
 import random
+import weakref
 from collections import deque
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +18,14 @@ from lightning_pp.replay.tracking import TrackedState
 
 class Slotted:
     __slots__ = ("a", "b", "c")
+
+
+class Notes:
+    def __init__(self):
+        self.items = []
+
+    def add(self, item):
+        self.items.append(item)
 
 
 def new_value(draw):
@@ -69,6 +79,26 @@ def test_tracked_state_equals_a_new_walk(seed):
         assert described(changes) == described(walked.changes())
         found += len(changes)
     assert found > 5
+
+
+@pytest.mark.parametrize(
+    "bind",
+    [
+        lambda notes: notes.items.append,
+        lambda notes: notes.add,
+        lambda notes: partial(Notes.add, notes),
+        lambda notes: partial(lambda item, to: to.add(item), to=notes),
+        lambda notes: lambda item, to=notes: to.add(item),
+        lambda notes: partial(lambda ref, item: ref().add(item), weakref.ref(notes)),
+    ],
+)
+def test_state_behind_a_callable_is_followed(bind):
+    notes, scopes = Notes(), Scopes()
+    roots = {"root": SimpleNamespace(call=bind(notes))}
+    tracked = TrackedState(roots, scopes)
+    roots["root"].call(1)
+    (change,) = tracked.changes()
+    assert follow(roots, change.path, scopes) is notes.items
 
 
 def test_an_object_that_gets_another_dict_is_still_followed():

@@ -427,3 +427,9 @@ def test_is_left_aligned():
     rows = torch.zeros(1, 2, 4)
     assert compat.is_left_aligned(rows, torch.tensor([[True, False]]))
     assert not compat.is_left_aligned(rows, torch.tensor([[False, True]]))
+
+
+def test_global_forward_hooks():
+    hooks = nn.modules.module
+    with hooks.register_module_forward_pre_hook(print), hooks.register_module_forward_hook(repr):
+        assert compat.global_forward_hooks() == [print, repr]
