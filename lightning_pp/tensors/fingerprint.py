@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lightning_pp.tensors.swap import unobserved
 
-_CHUNK = 1 << 20
+_CHUNK = 1 << 18  # Words. Each takes 24 bytes of temporary memory.
 
 
 def fingerprint(tensor: Tensor) -> int:
