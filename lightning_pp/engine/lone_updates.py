@@ -20,6 +20,7 @@ from lightning_pp.tensors.fingerprint import fingerprint
 from lightning_pp.tensors.held import HeldTensors, Path, dotted
 from lightning_pp.tensors.history import Recording
 from lightning_pp.tensors.placeholder import Placeholder, is_placeholder
+from lightning_pp.tensors.sharded_weight import ShardedWeight, Source
 from lightning_pp.utils.torch_compat import version_of
 from lightning_pp.utils.trees import tensors_in
 
@@ -116,6 +117,7 @@ class _Writes(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._addresses: set[int] = set()
+        self._sources: list[Source] = []  # Of sharded weights, which have no address.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -125,9 +127,12 @@ class _Writes(TorchFunctionMode):
         targets = tensors_in([args[:1] or list(kwargs.values()) if writes else (), kwargs.get("out")])
         result = func(*args, **kwargs)
         self._addresses.update(target.data_ptr() for target in targets if _is_plain(target))
+        self._sources += [target._pp_source for target in targets if isinstance(target, ShardedWeight)]
         return result
 
     def has(self, tensor: Tensor) -> bool:
+        if isinstance(tensor, ShardedWeight):
+            return tensor._pp_source in self._sources
         end = tensor.data_ptr() + tensor.numel() * tensor.element_size()
         return any(tensor.data_ptr() <= address < end for address in self._addresses)
 

@@ -32,7 +32,9 @@ def group_creations(world, rank, pipeline_size, shard_count):
         mock.patch.object(context, "all_gather_values", lambda value, group: [value]),
         mock.patch("lightning_pp.distributed.channels._meet_locally", lambda group: {}),
     ):
-        found = context.DistributedContext(torch.device("cpu"), TIMEOUT).mesh(pipeline_size, shard_count)
+        found = context.DistributedContext(torch.device("cpu"), TIMEOUT).mesh(
+            pipeline_size, shard_count, "pipeline_first"
+        )
     assert isinstance(found, mesh.Mesh) and found.pipeline_ranks[found.pipeline_rank] == rank
     assert all(rank in ranks for ranks in made)
     dist.destroy_process_group()

@@ -18,6 +18,7 @@ def test_defaults():
         **dict.fromkeys(["release_grads", "offload_optimizer", "batch_per_rank"], False),
         "activation_checkpointing": False,
         "sharding_stage": 1,
+        "rank_order": "pipeline_first",
         "state_dict_type": "full",
     }
     with pytest.raises(dataclasses.FrozenInstanceError):
