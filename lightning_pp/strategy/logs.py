@@ -55,6 +55,9 @@ class _StepLog(threading.local):
         self.states: dict[int, dict[str, Any]] = {}
 
 
+_step_log = _StepLog()  # Only one, since each new `threading.local` costs a search of the heap.
+
+
 class LogCollector:
     """Keeps the `self.log` calls of each micro-batch, in place of making them.
 
@@ -67,21 +70,20 @@ class LogCollector:
         self.modules = [module for module in model.modules() if lightning_compat.is_lightning_module(module)]
         self._metrics = [module for module in model.modules() if isinstance(module, Metric)]
         self._positional = list(inspect.signature(type(model).log).parameters)[3:]  # type: ignore[attr-defined]
-        self._local = _StepLog()
         self._at_once = False
         self._transport = engine.runtime.transport
         self.from_backward: list[tuple[float, LogCall]] = []
 
     def into(self, calls: list[LogCall], step: Callable[..., Any], *args: Any) -> Any:
-        self._local.begin(calls)
+        _step_log.begin(calls)
         try:
             return step(*args)
         finally:
-            self._local.begin(None)
+            _step_log.begin(None)
 
     def pending(self) -> list[LogCall] | None:
         """The calls so far of the step that this thread is running. None if it is running none."""
-        return self._local.calls
+        return _step_log.calls
 
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:
@@ -93,7 +95,7 @@ class LogCollector:
             self._at_once = False
 
     def issue_pending(self) -> None:
-        calls = self._local.calls
+        calls = _step_log.calls
         while calls:
             call = calls.pop(0)
             type(call.module).log(call.module, call.name, call.value, **call.options)
@@ -126,7 +128,7 @@ class LogCollector:
 
     def _log(self, module: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
         options = {**dict(zip(self._positional, args, strict=False)), **options}
-        if self._local.calls is None:
+        if _step_log.calls is None:
             value = value.detach().clone() if isinstance(value, Tensor) else value
             self.from_backward.append((time.time(), LogCall(module, name, value, options)))
             return
@@ -136,12 +138,12 @@ class LogCollector:
             value = value.clone() if (watcher := self._watcher()) is None else watcher.copy(value)
         call = LogCall(module, name, value, options)
         call.read_batch_value()
-        call.batch_state = self._local.states.get(id(value))
-        self._local.calls.append(call)
+        call.batch_state = _step_log.states.get(id(value))
+        _step_log.calls.append(call)
 
     def _compute(self, metric: Metric, compute: Callable[[], Any]) -> Any:
         if state := lightning_compat.batch_state(metric):
-            self._local.states[id(metric)] = state
+            _step_log.states[id(metric)] = state
         return compute()
 
 
