@@ -48,6 +48,7 @@ def normalised_stack():
     return models.Stack(layer=normalised)
 
 
+@pytest.mark.slow
 def test_batch_norm_is_reported_and_the_remedy_works():
     model, data = normalised_stack(), models.regression(rows=8)
     result = check(model, data, **LIMITS)
@@ -69,6 +70,7 @@ def cancelling():
 
 
 @pytest.mark.parametrize(("fault", "agrees"), [(None, True), ("head.0.bias", False)])
+@pytest.mark.slow
 def test_a_gradient_that_is_only_rounding_is_excused_but_not_a_fault_in_it(monkeypatch, fault, agrees):
     train = Engine.train_batch
 
@@ -93,6 +95,7 @@ def uneven_masks():
 
 
 @pytest.mark.parametrize("options", [{}, {"num_microbatches": 2}, {"microbatch_weight": valid_targets}])
+@pytest.mark.slow
 def test_uneven_masks_are_cut_exactly(options):
     result = check(models.llama(), uneven_masks(), **DEFAULTS, **options)
     assert result.agrees and result.cutting_effect < 1e-5
@@ -125,6 +128,7 @@ def test_a_small_fault_in_one_parameter_of_the_strategy_is_found(monkeypatch):
     assert not result.agrees and result.worst_parameter == "head.bias" and "DIFFER" in str(result)
 
 
+@pytest.mark.slow
 def test_a_yaml_with_replicas_half_precision_and_accumulation(tmp_path):
     result = check(write(tmp_path, YAML), **LIMITS)
     assert result.agrees and result.cutting_effect < 1e-5

@@ -26,6 +26,7 @@ from tests.utils.training import QUIET, assert_same, loader, reference, weights
 EXAMPLE = ROOT / "examples" / "gpt"
 
 
+@pytest.mark.slow
 def test_torchrun(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     _, results = train_script(tmp_path, *torchrun, f"--master-port={free_port()}", PYTHONPATH=ROOT)

@@ -81,6 +81,7 @@ def test_sharding_stages(make, stage):
     ],
     ids=name,
 )
+@pytest.mark.slow
 def test_four_ranks(make, options):
     launch(4, like_stock, make, options, limit=90)
 

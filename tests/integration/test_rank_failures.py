@@ -267,6 +267,7 @@ def stall():
     ],
     ids=["pipeline", "reduction", "vote"],
 )
+@pytest.mark.slow
 def test_a_stalled_rank_ends_in_a_timeout_that_says_who_waited_for_whom(shape, place, parts, wait):
     outcomes = run(shape, Trap(place, 1, parts + 2, stall), {"timeout": 5, "num_microbatches": parts})
     for outcome in outcomes:

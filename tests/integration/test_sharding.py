@@ -41,6 +41,7 @@ def test_tied_weights_and_changing_shapes(schedule, name):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.slow
 def test_tied_weights_and_changing_shapes_in_mixed_precision(schedule):
     launch(4, matches_plain, tied_llama, text(6), options(2, 2, schedule=schedule), "bf16-mixed")
 

@@ -354,6 +354,7 @@ print((resident() - before) >> 20)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads /proc")
+@pytest.mark.slow
 def test_freed_weights_go_back_to_the_system():
     # A fresh process, because a used heap has room to hide the growth.
     assert int(subprocess.check_output([sys.executable, "-c", RESIDENT])) < 25
