@@ -195,8 +195,8 @@ class Engine:
         program = build_program(
             plan.schedule, plan.route, rank, len(factors), most, split, prefetch, ordered, self.model.shards is not None
         )
-        # A lane has generators of its own.
-        alone, private = len(factors) == 1, self.model.dims.lanes == 1 and plan.route.separates(*plan.profile.draws)
+        alone = len(factors) == 1  # It then draws in turn. And a lane has generators of its own.
+        private = not alone and self.model.dims.lanes == 1 and plan.route.separates(*plan.profile.draws)
         batch = BatchState(
             [self.new_run(m, plan.profile, context, alone, private) for m in microbatches], factors, sink, first
         )

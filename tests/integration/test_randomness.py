@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.utils.harness import launch
+from tests.utils.like_stock import Noting, like_stock
 from tests.utils.models import Stack, regression
 from tests.utils.steps import Step
 from tests.utils.training import assert_same, fit, reference, weights
@@ -95,3 +96,14 @@ def test_host_generators_agree_between_ranks_and_differ_between_microbatches():
     first, second = launch(2, draws_in_every_stage)
     assert first == second
     assert len({draw for kept in first for draw in kept}) == 64
+
+
+class DrawingEverywhere(Noting):
+    def forward(self, x):
+        for layer in (self.first, *self.layers, self.head):
+            x = layer(x) * (0.5 + random.random()) + np.random.rand()
+        return x
+
+
+def test_whole_batches_that_draw_in_every_stage_get_stock_lightnings_numbers():
+    launch(2, like_stock, DrawingEverywhere, {}, {"num_microbatches": 1})
