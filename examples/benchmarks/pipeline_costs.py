@@ -112,10 +112,10 @@ def scaling() -> None:
     print_table(["80 micro-batches, ms", "800", "Ratio"], rows)
 
 
-def peak(contender: str, ours: bool) -> float:
+def peak(contender: str, ours: bool, full_width: int) -> float:
     """Above the memory after training a tiny model, which brings the libraries' code in."""
     return_freed_memory()
-    for width in (16, 512):
+    for width in (16, full_width):
         work, memory = replace(WORK["transformer-8"], width=width), Resident()
         if ours:
             fit(Module(work), work.loader(2), {"num_microbatches": work.microbatches, "schedule": contender})
@@ -129,10 +129,12 @@ def peak(contender: str, ours: bool) -> float:
 def memory() -> None:
     contenders = [("auto", True), ("1f1b", True), ("1f1b", False), ("interleaved", False), ("zbv", False)]
     rows = (
-        [f"{'ours' if ours else 'torch'}, {name}", *(f"{size / 2**20:.0f}" for size in run_ranks(peak, 2, name, ours))]
+        [width, f"{'ours' if ours else 'torch'}, {name}"]
+        + [f"{size / 2**20:.0f}" for size in run_ranks(peak, 2, name, ours, width)]
+        for width in (256, 512)
         for name, ours in contenders
     )
-    print_table(["Contender", "Rank 0, MiB", "Rank 1, MiB"], rows)
+    print_table(["Width", "Contender", "Rank 0, MiB", "Rank 1, MiB"], rows)
 
 
 def window_time(overlapping: bool) -> float:
