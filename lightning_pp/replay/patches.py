@@ -6,6 +6,7 @@ Each does nothing unless a step is running.
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -100,6 +101,8 @@ def patch_torch(
 
         return call
 
+    in_collective: set[int] = set()  # Threads. A backend may make one collective out of others.
+
     def guarded(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def collective(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
             in_step = session.on_this_thread() is not None
@@ -109,9 +112,15 @@ def patch_torch(
                     "pipeline, as the default group does. Use `self.all_gather` or `self.trainer.strategy.reduce`, "
                     "which work across replicas. With `batch_per_rank`, move it to a hook."
                 )
-            if before_collective and not in_step and not name.startswith(("send", "recv")):
+            if before_collective is None or in_step or (thread := threading.get_ident()) in in_collective:
+                return method(group, *args, **kwargs)
+            if not name.startswith(("send", "recv")):
                 before_collective(group)
-            return method(group, *args, **kwargs)
+            in_collective.add(thread)
+            try:
+                return method(group, *args, **kwargs)
+            finally:
+                in_collective.remove(thread)
 
         return collective
 
