@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -33,21 +33,22 @@ class Squares(NamedTuple):
 class Sketch:
     """Gradients, each folded into a few sums. That keeps norms and distances to within a few percent."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters = parameters
+    def __init__(self, parameters: Callable[[], Sequence[Tensor]]) -> None:
+        self._parameters = parameters  # Asked after the forward pass, since the step may unfreeze some.
         self._sums: dict[int, Tensor] = {}
 
     @contextlib.contextmanager
     def taking(self) -> Iterator[None]:
         """Around a backward pass. Each gradient is added here and freed as soon as it is complete."""
+        parameters = self._parameters()
         with contextlib.ExitStack() as stack:
-            for index, parameter in enumerate(self._parameters):
-                stack.enter_context(parameter.register_post_accumulate_grad_hook(OwnHook(self._take, index)))
+            for parameter in parameters:
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(OwnHook(self._take, id(parameter))))
             yield
-        for index, parameter in enumerate(self._parameters):
-            self._take(index, parameter)
+        for parameter in parameters:
+            self._take(id(parameter), parameter)
 
-    def _take(self, index: int, parameter: Tensor) -> None:
+    def _take(self, key: int, parameter: Tensor) -> None:
         if (gradient := parameter.grad) is not None:
             parameter.grad = None
             flat = gradient.detach().to_dense().reshape(-1)
@@ -55,7 +56,7 @@ class Sketch:
             rest, wide = len(flat) % _WIDTH, widened(flat.dtype)
             folded = flat[rest:].view(len(flat) // _WIDTH, _WIDTH).sum(0, dtype=wide)
             folded[:rest] += flat[:rest]
-            self._sums[index] = folded + self._sums.get(index, 0)
+            self._sums[key] = folded + self._sums.get(key, 0)
 
     def distance_from(self, expected: Sketch) -> Squares:
         """Only the sums that are finite in `expected` count."""

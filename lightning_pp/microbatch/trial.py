@@ -233,7 +233,7 @@ class Trial:
         self, rows: list[int], rules: Rules, reference: _Reference, notes: Notes, half: bool
     ) -> tuple[comparison.Sketch, bool]:
         """Adds what it finds to the reasons, `rules` and `notes`. Returns the gradients and `Rules.straight`."""
-        host, whole, gradients = self.host, reference.observed, comparison.Sketch(self.host.parameters())
+        host, whole, gradients = self.host, reference.observed, comparison.Sketch(self.host.parameters)
         with self._undone() as laboratory:
             batch = self.cutter.take(self.batch, rows)
             cut = CutBatch(batch, self.cutter, 2, rules, self.weight, laboratory=laboratory)
@@ -294,7 +294,7 @@ class Trial:
             leaves = partial(self.cutter.leaves, batch, self.batch, self.batch)
             with_rows = [leaf for leaf, whole in leaves() if whole is not None]
             survey = Survey(len(rows), with_rows, laboratory, leader, followed=self.traced)
-            gradients = comparison.Sketch(self.host.parameters())
+            gradients = comparison.Sketch(self.host.parameters)
             with self._metrics.intercepted():
                 step = partial(survey.run, partial(self.step, logged, batch))
                 output = self._pass(survey, step, 0.0 if leader else 1.0, gradients, small=len(rows) == 1)
