@@ -21,6 +21,7 @@ from lightning_pp.utils.torch_compat import (
     dispatch_modes,
     export_profiler_state,
     is_profiling,
+    own_fake_device_guard,
     pop_dispatch_mode,
     push_dispatch_mode,
     saved_tensors_hooks,
@@ -113,6 +114,7 @@ class Worker:
         self._turn, self._done = threading.Lock(), threading.Lock()
         self._turn.acquire()
         self._done.acquire()
+        own_fake_device_guard()
         self._thread = threading.Thread(target=self._serve, name=STEP_THREAD, daemon=True)
         self._thread.start()
 

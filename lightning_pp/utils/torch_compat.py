@@ -249,6 +249,12 @@ def is_tracing_plainly() -> bool:
     return InstructionTranslator.current_tx().output.current_tracer.parent is None and not in_functorch_transform()
 
 
+def own_fake_device_guard() -> None:
+    """A CUDA build without a GPU compiles with a stand-in, which in torch 2.11 dies with the first thread to ask."""
+    if torch.backends.cuda.is_built() and not torch.cuda.device_count() and hasattr(_C, "_ensureCUDADeviceGuardSet"):
+        _C._ensureCUDADeviceGuardSet()
+
+
 def is_compiled_function(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
@@ -433,3 +434,14 @@ def test_global_forward_hooks():
     hooks = nn.modules.module
     with hooks.register_module_forward_pre_hook(print), hooks.register_module_forward_hook(repr):
         assert compat.global_forward_hooks() == [print, repr]
+
+
+def test_fake_tensors_still_work_after_a_thread_that_used_them_has_ended():
+    def use():
+        with FakeTensorMode():
+            return torch.ones(2).add(1).shape
+
+    compat.own_fake_device_guard()
+    (thread := threading.Thread(target=use)).start()
+    thread.join()
+    assert use() == (2,)
