@@ -261,7 +261,12 @@ def stall():
 @pytest.mark.parametrize(
     ("shape", "place", "parts", "wait"),
     [
-        ("2x1", "forward", 4, "rank 0 timed out waiting for rank 1 to send the activations of micro-batch 1 for"),
+        (
+            "2x1",
+            "forward",
+            4,
+            "rank 0 timed out waiting for rank 1 to send the activations of micro-batch 1 for stage 2",
+        ),
         ("1x2", "backward", 1, "rank 0 timed out waiting for other ranks in the gradient reduction"),
         ("1x2", "backward", 4, "rank 0 timed out waiting for other ranks in the vote on whether a batch's result"),
     ],
