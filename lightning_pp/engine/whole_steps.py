@@ -12,8 +12,9 @@ The stages keep their graphs until the step ends, so a later backward pass can c
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -21,11 +22,13 @@ from torch import Tensor
 
 from lightning_pp.engine.engine import Context, Engine, Microbatch
 from lightning_pp.engine.grad_sink import GradientSink
+from lightning_pp.engine.spread_graph import GradCall, SpreadGraph
 from lightning_pp.errors import PipelineError
 from lightning_pp.pipeline.executor import BatchState, Run
 from lightning_pp.pipeline.lowering import Action, ActionKind, lower_way_back
 from lightning_pp.pipeline.split_backward import Product
 from lightning_pp.replay.activations import ActivationGrads
+from lightning_pp.replay.calls import call_operation
 from lightning_pp.replay.messages import GradientMessage
 from lightning_pp.replay.profiler import StepProfile
 from lightning_pp.replay.recorder import StepRecorder
@@ -143,8 +146,27 @@ class WholeSteps:
         """The result of `work`, which all ranks do together. It may call `backward`, for each step's `loss`."""
         if (step := self.current) is None:
             return self._between_passes(work)
-        trip = next(trip for trip in self._trips if trip.run.recorder is step)
-        return step.enter(trip.wait, name, work, loss)
+        return step.enter(self._trip(step).wait, name, work, loss)
+
+    def grad(self, call: GradCall) -> tuple[Tensor | None, ...]:
+        """`autograd.grad` under a pipeline. The outputs and seeds must be tensors that the step has made."""
+        step, name = self.current, "autograd.grad"
+        assert step is not None
+        trip = self._trip(step)
+        trip.grad_call, made = call, [tensor for tensor in call.inputs if step.activations.own(tensor) is not None]
+        options = repr(step.describe(name, (call.inputs, call.retain_graph, call.create_graph), None).key)
+        step.enter(trip.wait, name, self._differentiate, (call.outputs, call.seeds, made, options))
+        trip.grad_call = None
+        return step.enter(call_operation, name, partial(trip.graph.results, call.inputs), (), {})
+
+    def _differentiate(self) -> None:
+        with self._lanes.running():
+            for trip in self._trips:
+                assert trip.grad_call is not None
+                trip.graph.grad(trip.first_arrival(), trip.grad_call, partial(trip.visited, backward=True))
+
+    def _trip(self, step: StepRecorder) -> _Trip:
+        return next(trip for trip in self._trips if trip.run.recorder is step)
 
     def _between_passes(self, work: Callable[[], Any]) -> Any:
         if (stack := self._pass) is None:
@@ -186,7 +208,8 @@ class WholeSteps:
                 for trip in self._trips:
                     way, rank = _WayBack(trip, how), model.mesh.pipeline_rank
                     program = lower_way_back(rank, way.ranks, *model.lockstep.most(way.ranks.count(rank)))
-                    runtime.executor.run(program, BatchState([cast(Run, way)], [how.factor], sink, trip.batch.first))
+                    batch = BatchState([cast(Run, way)], [how.factor], sink, trip.batch.first)
+                    runtime.executor.run(way.with_meetings(program), batch)
             sink.end_batch()
             model.tied_weights.end_batch()
             model.return_tied_gradients()
@@ -205,6 +228,8 @@ class _Trip:
     def __init__(self, run: MicrobatchRun, index: int, engine: Engine) -> None:
         self.run, self.batch = run, BatchState([run], first=index)
         self.work: Callable[[], Any] = _nothing
+        self.graph = SpreadGraph(run.recorder.activations, engine.runtime.transport)
+        self.grad_call: GradCall | None = None
         self._rank, self._size = engine.mesh.pipeline_rank, engine.mesh.pipeline_size
         self._stage, self._has_input = self._rank, self._rank == 0
         self._meetings = 0
@@ -233,9 +258,9 @@ class _Trip:
         assert call is not None
         return [segment.pending for segment in self.run.tape.segments].index(call.key)
 
-    def wait(self, step: StepRecorder, name: str, work: Callable[[], Any], loss: Tensor | None) -> Any:
+    def wait(self, step: StepRecorder, name: str, work: Callable[[], Any], arguments: object) -> Any:
         self.work, self._meetings = work, self._meetings + 1
-        step.wait_for_all(name, (self._meetings, loss))
+        step.wait_for_all(name, (self._meetings, arguments))
         result, self._result = self._result, None
         return result
 
@@ -263,6 +288,19 @@ class _WayBack:
         self._trip, self._how = trip, how
         self._gradients: ActivationGrads = {}
 
+    def with_meetings(self, program: Iterable[Action]) -> Iterator[Action]:
+        """Between the stages, all ranks go through the graphs that `autograd.grad` has made there."""
+        graph, visit = self._trip.graph, partial(self._trip.visited, backward=True)
+        meetings = graph.meetings()
+        for action in program:
+            # The gradients for the stage that a meeting has ended are on their way already.
+            passed = {ActionKind.RECV_B: action.stage + 1, ActionKind.BACKWARD: action.stage}.get(action.kind)
+            while meetings and passed is not None and meetings[-1] >= passed:
+                graph.backward_through(meetings.pop(), visit)
+            yield action
+        while meetings:
+            graph.backward_through(meetings.pop(), visit)
+
     def backward(self, stage: int, factor: float) -> None:
         recorder, (_, retain_graph, weights) = self.run.recorder, self._how
         if stage == len(self.ranks) - 1:
@@ -273,7 +311,7 @@ class _WayBack:
         # With `weights`, a stage passes on gradients that autograd would not have needed, so it may free nothing.
         retain_graph = retain_graph or weights is not None
         with self._trip.visited(backward=True), recorder.gradients.collecting():
-            self._gradients = recorder.activations.backward_so_far(stage, self._gradients, retain_graph, weights)
+            self._gradients = self._trip.graph.backward(stage, self._gradients, retain_graph, weights)
 
     def gradients_for(self, stage: int, with_tape: bool) -> GradientMessage:
         gradients, self._gradients = self._gradients, {}

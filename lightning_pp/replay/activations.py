@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -251,17 +251,9 @@ class ActivationStore:
             run_backward(*zip(*pairs, strict=True))
         return _with_those_of(self._leaves.pop(stage, {}), gradients)
 
-    def backward_so_far(
-        self, stage: int, gradients: ActivationGrads, retain_graph: bool, weights: Sequence[Tensor] | None
-    ) -> ActivationGrads:
-        """The same in a step that goes on, and may come through the stage again. With `weights`, only for those."""
-        edges, leaves = self._edges.get(stage, {}), self._leaves.get(stage, {})
-        pairs = [(edges[key[1]], gradients.pop(key)) for key in list(gradients) if key[0] == stage]
-        inputs = () if weights is None else (*weights, *leaves.values())
-        if pairs and (inputs or weights is None):
-            roots, seeds = zip(*pairs, strict=True)
-            run_backward(roots, seeds, retain_graph=retain_graph, inputs=inputs)
-        return _with_those_of(leaves, gradients)
+    def graph_of(self, stage: int) -> tuple[dict[int, GradientEdge], ActivationGrads]:
+        """The edges of what a stage has left, and the leaves of what it has received."""
+        return self._edges.get(stage, {}), self._leaves.get(stage, {})
 
     def forget_graphs(self) -> None:
         for table in (self._edges, self._leaves, self._origins, self._received):

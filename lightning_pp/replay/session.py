@@ -49,11 +49,13 @@ class ReplaySession:
 
     Attributes:
         current: The recorder of the step that is running.
+        grad: Takes the place of `autograd.grad` in a step, unless it returns None.
     """
 
     def __init__(self, local: LocalModel, fetch: Fetch) -> None:
         self.local = local
         self.current: StepRecorder | None = None
+        self.grad: Callable[..., Any] | None = None
         self._fetch, self._mode, self._pool = fetch, _Mode(self), Pool()
         self._serial = self._first_serial = 0
         self._recorders: dict[int, StepRecorder] = {}
@@ -189,16 +191,16 @@ class _Mode(TorchFunctionMode):
         if types and is_same_everywhere(types):
             if name_of(func).endswith("_") and any(map(step.activations.own, _targets(func, args))):
                 raise UnsupportedError(
-                    f"The step writes a gradient into a tensor that one pipeline rank has (`{name_of(func)}`). Take a "
-                    "`.clone()` of the gradient first, or do that in a hook."
+                    f"The step writes a gradient or optimizer state into a tensor that one pipeline rank has "
+                    f"(`{name_of(func)}`). Take a `.clone()` of it first, or do that in a hook."
                 )
             args, kwargs = map_leaves((args, kwargs), Tensor, self._as_number)
             try:
                 return func(*args, **kwargs)
             except TypeError as error:
                 raise UnsupportedError(
-                    f"Under a pipeline, a step cannot call `{name_of(func)}` on gradients like this ({error}). Use "
-                    "`pipeline_parallel_size=1`, or the Trainer's `precision` in place of a `GradScaler` of its own."
+                    f"Under a pipeline, a step cannot call `{name_of(func)}` on gradients or optimizer state like this "
+                    f"({error}). Give it a `.clone()` of them, or use `pipeline_parallel_size=1`."
                 ) from error
         if func in QUERIES:
             if step.profiler and args:
@@ -212,9 +214,13 @@ class _Mode(TorchFunctionMode):
                 step.note_freezing(args[0])
             return func(*args, **kwargs)
         if func in _DIFFERENTIATION:
+            grad = self._session.grad if func is torch.autograd.grad else None
+            if grad and (found := step.enter(StepRecorder.trace, grad, args, kwargs)) is not None:
+                return found
             raise UnsupportedError(
                 f"The step calls `{name}`, but its graph is spread over the ranks of a pipeline. "
-                "Use `pipeline_parallel_size=1`, which keeps the sharded optimizer."
+                "Use `pipeline_parallel_size=1`, which keeps the sharded optimizer, or in `training_step` manual "
+                "optimization."
             )
         if name is FUNCTIONAL_COLLECTIVE:
             raise UnsupportedError(

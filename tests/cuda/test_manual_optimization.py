@@ -3,7 +3,7 @@
 import pytest
 
 from tests.fake_cuda.harness import launch_cuda
-from tests.utils import manual
+from tests.utils import differentiating, manual
 from tests.utils.training import assert_same
 
 pytestmark = [pytest.mark.fake_cuda, pytest.mark.usefixtures("shared_workers")]
@@ -20,6 +20,7 @@ def like_stock(make, options):
         (2, manual.TwoOptimizers, {"pipeline_parallel_size": 2}),
         (2, manual.Gan, {"pipeline_parallel_size": 2, "batch_per_rank": True}),
         (2, manual.Gan, {"pipeline_parallel_size": 1, "sharding_stage": 3}),
+        (2, differentiating.GradientPenalty, {"pipeline_parallel_size": 2}),
         (2, manual.Accumulating, {"pipeline_parallel_size": 1, "offload_optimizer": True}),
         (4, manual.SeveralPasses, {"pipeline_parallel_size": 2, "sharding_stage": 2}),
     ],

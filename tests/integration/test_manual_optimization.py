@@ -268,12 +268,6 @@ def skips_on_one_replica(self, optimizer, loss):
         optimizer.step()
 
 
-def scales_by_itself(self, optimizer, loss):
-    scaler = torch.amp.GradScaler("cpu")
-    self.manual_backward(scaler.scale(loss))
-    scaler.unscale_(optimizer)
-
-
 def reads_state(self, optimizer, loss):
     never_zeroes(self, optimizer, loss)
     self.log("momentum", optimizer.state[self.head.weight]["momentum_buffer"].norm())
@@ -287,8 +281,7 @@ def reads_state(self, optimizer, loss):
         (steps_in_backward, SHARDED, "during a backward pass"),
         (skips_on_one_replica, SHARDED, "must make the same backward passes and updates"),
         (skips_on_one_replica, {**SHARDED, "num_microbatches": 2}, "must make the same backward passes and updates"),
-        (scales_by_itself, PIPELINE, "`GradScaler` of its own"),
-        (updates_by_hand, PIPELINE, "writes a gradient into a tensor that one pipeline rank has"),
+        (updates_by_hand, PIPELINE, "writes a gradient or optimizer state into a tensor that one pipeline rank has"),
         (reads_state, {**PIPELINE, "num_microbatches": 1}, "needs all ranks of the pipeline at once"),
     ],
     ids=name,

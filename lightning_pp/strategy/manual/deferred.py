@@ -214,6 +214,9 @@ class Script:
         self._loss = self._immediate.with_pre_backward(call).as_one_loss()
         self._begin_tail()
 
+    def grad(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self.stop("the step calls `autograd.grad`")
+
     def clip_by_norm(self, keys: list[int], limit: float, order: float, error_if_nonfinite: bool) -> PendingNorm:
         self._begin_tail()
         arguments = keys, limit, order, error_if_nonfinite

@@ -20,6 +20,7 @@ from lightning_pp.sharding.standing_grads import StandingGradients
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.loss_scaling import LossScaling
 from lightning_pp.strategy.manual.calls import PLAIN_GRAD, BackwardCall, Interceptor, plain_backward
+from lightning_pp.strategy.manual.differentiation import grad_across_ranks
 from lightning_pp.strategy.manual.updates import Updates
 from lightning_pp.strategy.pre_backward import InheritedPreBackward
 from lightning_pp.tensors.placeholder import is_placeholder
@@ -59,8 +60,13 @@ class Immediate:
         self._dtype = torch.get_default_dtype()
         self._in_step = False
         self._model.call_before_meeting(self._announce)
+        self._session = engine.runtime.session
+        if self._session is not None:
+            self._session.grad = self._handle_grad
 
     def close(self) -> None:
+        if self._session is not None:
+            self._session.grad = None
         self._model.call_before_meeting(None)
         self.calls.close()
         self._patches.undo()
@@ -103,8 +109,8 @@ class Immediate:
             return self._shown(partial(PLAIN_GRAD.__get__, tensor))
         if (step := self.steps.current) is not None and step.activations.own(tensor) is not None:
             raise UnsupportedError(
-                "The step reads `.grad` of a tensor that it has made, which only one pipeline rank would have. Ask for "
-                f"that of a tensor in the batch, or use {_NO_PIPELINE}."
+                "The step reads `.grad` of a tensor that it has made, which only one pipeline rank would have. Ask "
+                f"`torch.autograd.grad` for it, or use {_NO_PIPELINE}."
             )
         return PLAIN_GRAD.__get__(tensor)
 
@@ -131,7 +137,8 @@ class Immediate:
         if self.steps.current is not None:
             if weights is not None and call.inputs is not None and len(weights) < len(call.inputs):
                 raise UnsupportedError(
-                    f"`backward(inputs=...)` takes only parameters under a pipeline. Drop it, or use {_NO_PIPELINE}."
+                    "`backward(inputs=...)` takes only parameters under a pipeline. Ask `torch.autograd.grad` for the "
+                    f"gradients of other tensors, or use {_NO_PIPELINE}."
                 )
             if not (root := call.as_one_loss()).requires_grad:
                 raise RuntimeError("The loss of a backward pass does not require a gradient. Make it from the weights.")
@@ -139,6 +146,9 @@ class Immediate:
         elif self._model.mesh.pipeline_size > 1:
             raise UnsupportedError(f"A backward pass outside `training_step` needs {_NO_PIPELINE}.")
         self._with_replicas("backward", partial(self._backward, call, factor, value, weights), root)
+
+    def grad(self, *args: Any, **kwargs: Any) -> Any:
+        return grad_across_ranks(self.steps, self._model.mesh.device, *args, **kwargs)
 
     def clip_by_norm(self, keys: list[int], limit: float, order: float, error_if_nonfinite: bool) -> Tensor:
         work = partial(self.updates.clip_by_norm, keys, limit, order, error_if_nonfinite)
@@ -172,6 +182,9 @@ class Immediate:
     def _announce(self, what: str) -> None:
         if (handler := self.calls.handler) is not None:
             handler.before_meeting(what)
+
+    def _handle_grad(self, *args: Any, **kwargs: Any) -> Any:
+        return None if (handler := self.calls.handler) is None else handler.grad(*args, **kwargs)
 
     def _backward(self, call: BackwardCall, factor: float, loss: Tensor, weights: list[Tensor] | None) -> None:
         module = self._model.module
