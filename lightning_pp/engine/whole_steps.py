@@ -73,7 +73,7 @@ class WholeSteps:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._runtime, self._session = engine, engine.runtime, engine.runtime.session
         self._trips: list[_Trip] = []
-        self._lanes = Lanes()
+        self._lanes, self._is_visiting = Lanes(), False
         self._pass: contextlib.ExitStack | None = None  # That in which a step without a pipeline gathers weights.
         self._profile, self._profiled = StepProfile(), -1
 
@@ -183,15 +183,22 @@ class WholeSteps:
 
     # Called by a meeting's work.
 
-    def as_own_step(self, *, for_hooks: bool) -> contextlib.AbstractContextManager[object]:
+    @contextlib.contextmanager
+    def as_own_step(self, *, for_hooks: bool) -> Iterator[None]:
         """The module and the optimizers are as this rank's step has left them."""
-        if not self._trips:
-            return contextlib.nullcontext()
+        if not self._trips or self._is_visiting:
+            yield
+            return
 
         def visit(index: int) -> contextlib.AbstractContextManager[object]:
             return self._trips[index].visited(backward=False)
 
-        return self._lanes.hooks(visit) if for_hooks else visit(self._lanes.own)
+        self._is_visiting = True
+        try:
+            with self._lanes.hooks(visit) if for_hooks else visit(self._lanes.own):
+                yield
+        finally:
+            self._is_visiting = False
 
     def backward(self, how: Backward, autograd: Callable[[], None]) -> None:
         """Accumulate the gradients of the steps' losses. Without a pipeline, `autograd` makes the pass."""

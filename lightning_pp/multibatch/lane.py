@@ -87,6 +87,7 @@ class Lane(Guard):
     Attributes:
         changes: How the lane's state differs from this rank's own.
         draws: The state of its generators.
+        before_weight_change: Is given the weight and its name. Without it, such a change is refused.
     """
 
     def __init__(
@@ -94,6 +95,7 @@ class Lane(Guard):
     ) -> None:
         self.rank, self.draws, self.mirrored = rank, draws, {id(tensor) for tensor in mirrored}
         self.changes: list[Change] = []
+        self.before_weight_change: Callable[[Tensor, str], None] | None = None
         self._setting, self._redo, self._first_draws = setting, overlay, draws.torch
         self._placement = setting.local.placement
         self._progress = (
@@ -181,7 +183,9 @@ class Lane(Guard):
         local, snapshot, _, older, *_ = self._setting
         name = snapshot.tensors.get(id(tensor), (None, None))[1]
         if isinstance(tensor, nn.Parameter):
-            refuse_weight_change(name or "a parameter")
+            if self.before_weight_change is None:
+                refuse_weight_change(name or "a parameter")
+            return self.before_weight_change(tensor, name or "a parameter")
         if id(tensor) in local.weight_indices or id(tensor) in self.mirrored:
             return
         if name is not None or older.is_written_again(tensor, self):

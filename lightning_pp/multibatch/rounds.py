@@ -182,6 +182,18 @@ class Round:
         self._watchers = [job.watcher for job in jobs if job.watcher and job.rank == self._own.rank]
         return jobs
 
+    def allow_weight_changes(self, before: Callable[[Tensor, str], None]) -> None:
+        """Those outside the blocks, which are all seen. The caller must undo them before `running` ends."""
+        session = self._session
+
+        def note(weight: Tensor, name: str) -> None:
+            if session.current is None or session.current.cursor.block is not None:
+                refuse_weight_change(name)
+            before(weight, name)
+
+        for lane in self._lanes:
+            lane.before_weight_change = note
+
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Around the steps. Afterwards, nothing of them shows until `Rounds.keep`."""

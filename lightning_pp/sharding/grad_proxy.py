@@ -11,7 +11,7 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.sharding.divided import QUERIES, Divided, DividedTensor, Edit, call_on_wholes, scalar_edit
 from lightning_pp.sharding.gradients import ORDERS
 from lightning_pp.tensors.storageless import Args, Func, Kwargs, Types, call_plainly
-from lightning_pp.utils.torch_compat import DATA_TYPE_CHECK
+from lightning_pp.utils.torch_compat import DATA_TYPE_CHECK, UNSCALE
 
 REMEDY = (
     "Read norms with `trainer.strategy.grad_norm()` in on_before_optimizer_step, "
@@ -173,6 +173,8 @@ class GradProxy(DividedTensor):
             return True
         if name == "__get__":
             name = func.__self__.__name__
+        if name == UNSCALE:
+            return _unscale(*args)
         if name in _FOREACH:
             return _foreach(_FOREACH[name], args, kwargs)
         answer = None
@@ -250,6 +252,14 @@ class GradProxy(DividedTensor):
             return None
         norm = self.source.known_norms()[ORDERS.index(order)]
         return norm.to(options.get("dtype") or norm.dtype, copy=True)
+
+
+def _unscale(gradients: list[Tensor], found_inf: Tensor, factor: Tensor) -> None:
+    """For a `GradScaler`, without gathering them all."""
+    if not all(gradient.isfinite().all() for gradient in gradients):
+        found_inf.fill_(1)
+    for gradient in gradients:
+        gradient.mul_(factor)
 
 
 def _foreach(func: Func, args: Args, kwargs: Kwargs) -> list[Tensor]:

@@ -23,7 +23,7 @@ from lightning_pp.sharding.retrials import Retrials
 from lightning_pp.sharding.sharded_grads import ShardedGradients, StepState, untracked
 from lightning_pp.sharding.sharded_masters import ShardedMasters
 from lightning_pp.sharding.state import ShardedState
-from lightning_pp.sharding.state_entry import StateEntry
+from lightning_pp.sharding.state_entry import StateEntry, Together
 from lightning_pp.sharding.update import Updater
 from lightning_pp.sharding.weight_shards import WeightShards
 from lightning_pp.tensors.storageless import Kwargs
@@ -102,6 +102,11 @@ class ShardedOptimizer(ShardedGradients):
             if mesh.pipeline_size * mesh.shard_count > 1:
                 guarded = filter(has_state_dict_hooks, nested(optimizer))
                 self._state_dict_guards += [each.register_state_dict_pre_hook(_refuse_state_dict) for each in guarded]
+
+    def use_state_through(self, together: Together | None) -> None:
+        """What the user's code does with the present optimizers' state is handed to `together`."""
+        for member in self._members.values():
+            member.state.together = together
 
     def step(self, /, **kwargs: Any) -> None:
         """Update the weights with the only optimizer, and reset the gradients."""

@@ -10,7 +10,7 @@ At any other time they are reduced, and can be read, clipped, zeroed and used fo
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import compress
 from typing import Any, cast
 
@@ -26,9 +26,7 @@ from lightning_pp.sharding.grad_proxy import GradProxy
 from lightning_pp.sharding.grad_views import GradView, Norms, ProxyGradView, RealGradView, SpentGradView
 from lightning_pp.sharding.gradients import Gradients
 from lightning_pp.sharding.sharded_grads import ShardedGradients, untracked
-
-Together = Callable[[str, Callable[[], Any]], Any]
-"""Does collective work, which it is given with its description, once all ranks have come to it."""
+from lightning_pp.sharding.state_entry import Together
 
 UNLISTED = "is not kept, as no optimizer has that parameter. Freeze it with `requires_grad_(False)`"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,8 +28,9 @@ from lightning_pp.sharding.param_shard import (
     offloaded,
     sliced,
 )
-from lightning_pp.sharding.state_entry import SavedEntry, StateEntry, StatePart, StateTensor
+from lightning_pp.sharding.state_entry import SavedEntry, StateEntry, StatePart, StateTensor, Together
 from lightning_pp.tensors.placeholder import drop, is_placeholder
+from lightning_pp.utils.torch_compat import DisableTorchFunction
 from lightning_pp.utils.trees import map_leaves, tensors_in
 
 _READ = "a use of the optimizer's sharded state"
@@ -45,6 +47,7 @@ class ShardedState:
     ) -> None:
         self._optimizer, self._registry, self._weights, self._mesh = optimizer, registry, weights, mesh
         self._meet = meet
+        self.together: Together | None = None  # For uses in a manual step.
         self._groups = [group for group in (mesh.shard_host, mesh.pipeline_host) if group.size() > 1]
         self._numbers: dict[int, int] = {}  # By `id`, as all ranks know the parameters.
         self._entries: dict[tuple[int, int], StateEntry] = {}
@@ -196,9 +199,10 @@ class ShardedState:
     # What hooks see.
 
     def _fill(self, entry: StateEntry) -> ParamState:
-        for key, value in entry.own.items():
-            if isinstance(value, Tensor) and 0 in value.stride():  # A frozen parameter's constant.
-                entry.own[key] = value.clone(memory_format=torch.contiguous_format)
+        with DisableTorchFunction():  # In a step, calls that differ between the ranks must not go on the tape.
+            for key, value in entry.own.items():
+                if isinstance(value, Tensor) and 0 in value.stride():  # A frozen parameter's constant.
+                    entry.own[key] = value.clone(memory_format=torch.contiguous_format)
         if not self._groups:
             return entry.own
         if self._entries.get(entry.key) is not entry:
@@ -207,23 +211,33 @@ class ShardedState:
                 "To keep state, take a `copy.deepcopy` of it."
             )
         if self._outlines is None:
-            self._wait_for_all()
-            self._outlines = {key: _outline(each) for key, each in self._entries.items() if each.own}
-            for group in self._groups:
-                ranks = all_gather_values(self._outlines, group)
-                self._outlines = {key: outline for rank in ranks for key, outline in rank.items()}
-        return {key: self._value(entry, key, *known) for key, known in self._outlines.get(entry.key, {}).items()}
+            self._together(_READ, self._learn_outlines)
+        outline = (self._outlines or {}).get(entry.key, {})
+        with DisableTorchFunction():
+            return {key: self._value(entry, key, *known) for key, known in outline.items()}
+
+    def _learn_outlines(self) -> None:
+        self._wait_for_all()
+        outlines = {key: _outline(each) for key, each in self._entries.items() if each.own}
+        for group in self._groups:
+            outlines = {key: outline for rank in all_gather_values(outlines, group) for key, outline in rank.items()}
+        self._outlines = outlines
 
     def _value(self, entry: StateEntry, key: str, kind: str, value: Any, dtype: Any = None) -> Any:
         if kind == "divided":
             like = torch.empty(value, dtype=dtype, device="meta")
-            source = StatePart(like, entry.own.get(key), entry.tensor, entry.param, self._registry, self._join)
+            part = entry.own.get(key)
+            source = StatePart(like, part, entry.tensor, entry.param, self._registry, self._gather, self._together)
             return StateTensor(source, self._mesh.device)
         if key in entry.own:
             return entry.own[key]
         if kind == "elsewhere":
             drop(value := torch.empty(()), f"optimizer.state[...][{key!r}]")
         return torch.tensor(value, dtype=dtype, device="cpu") if kind == "scalar" else value
+
+    def _gather(self, source: StatePart) -> Tensor:
+        number = self._numbers[id(source.tensor)]
+        return self._together(f"a read of the optimizer's state for parameter {number}", partial(self._join, source))
 
     def _join(self, source: StatePart) -> Tensor:
         self._wait_for_all()
@@ -233,6 +247,9 @@ class ShardedState:
         if source.part is not None and not (source.param is None and self._mesh.shard_rank):
             source.within(whole).copy_(source.part)
         return assemble(whole, self._groups).to(self._mesh.device)
+
+    def _together(self, what: str, work: Callable[[], Any]) -> Any:
+        return work() if self.together is None else self.together(what, work)
 
     def _wait_for_all(self) -> None:
         if self._meet is not None:

@@ -12,10 +12,13 @@ from torch import Tensor
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.sharding.buckets import BucketParam
-from lightning_pp.sharding.divided import QUERIES, Divided, DividedTensor, call_on_wholes, scalar_edit
+from lightning_pp.sharding.divided import QUERIES, Divided, DividedTensor, Edit, call_on_wholes, scalar_edit
 from lightning_pp.sharding.param_shard import ParamState
 from lightning_pp.tensors.storageless import Args, Func, Kwargs, Types, call_plainly
 from lightning_pp.utils.trees import map_leaves
+
+Together = Callable[[str, Callable[[], Any]], Any]
+"""Does work, which it is given with its description, once all ranks' steps have come to it."""
 
 
 class StateEntry(dict[str, Any]):
@@ -24,16 +27,18 @@ class StateEntry(dict[str, Any]):
     Attributes:
         own: What this rank keeps of it, as the optimizer sees it during an update.
         param: What `own` was cut for. None if it is the whole state of a frozen parameter, or empty.
+        as_filled: Its items when it was first used.
     """
 
     def __init__(self, tensor: Tensor, key: tuple[int, int], fill: Callable[[StateEntry], ParamState]) -> None:
         self.tensor, self.key, self.fill = tensor, key, fill
         self.own: ParamState = {}
+        self.as_filled: ParamState = {}
         self.param: BucketParam | None = None
         self._filled = False
 
     def replace(self, own: ParamState, param: BucketParam | None) -> None:
-        self.own, self.param, self._filled = own, param, False
+        self.own, self.param, self.as_filled, self._filled = own, param, {}, False
         dict.clear(self)
 
     def shown(self) -> ParamState | None:
@@ -41,9 +46,10 @@ class StateEntry(dict[str, Any]):
         return dict(dict.items(self)) if self._filled else None
 
     def open(self) -> None:
-        if not self._filled:
-            dict.update(self, self.fill(self))
-            self._filled = True
+        values = {} if self._filled else self.fill(self)
+        if not self._filled:  # Another rank's step may have filled it, while this one waited for all ranks.
+            dict.update(self, values)
+            self.as_filled, self._filled = dict(values), True
 
     def clear(self) -> None:
         self._filled = True
@@ -99,6 +105,7 @@ class StatePart(Divided):
     param: BucketParam | None
     layout: object  # What has cut it. Parts of one layout fit each other on all ranks.
     join: Callable[[StatePart], Tensor]
+    together: Together
 
     def within(self, whole: Tensor) -> Tensor:
         return whole if self.param is None else self.param.part_of(whole)
@@ -107,14 +114,21 @@ class StatePart(Divided):
         return self.join(self)
 
     def store(self, whole: Tensor) -> None:
-        if self.part is not None:
-            self.part.copy_(self.within(whole))
+        self.edit(lambda part: part.copy_(self.within(whole)))
+
+    def edit(self, edit: Edit) -> None:
+        def work() -> None:
+            if self.part is not None:
+                edit(self.part)
+
+        self.together("a change to the optimizer's state", work)
 
 
 class StateTensor(DividedTensor):
     """One of the tensors in a `StateEntry`."""
 
     source: StatePart
+    _pp_same_everywhere = True
 
     @staticmethod
     def __new__(cls, source: StatePart, device: torch.device) -> StateTensor:
@@ -143,8 +157,7 @@ class StateTensor(DividedTensor):
         if (name, attribute) == ("__set__", "data"):
             return None if args[1] is self else call_on_wholes(_overwrite, args, {})
         if self.source.kept is None and (edit := scalar_edit(name, args[1:], kwargs)):
-            if self.source.part is not None:
-                edit(self.source.part)
+            self.source.edit(edit)
             return self
         return call_on_wholes(func, args, kwargs)
 

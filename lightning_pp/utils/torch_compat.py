@@ -63,6 +63,7 @@ try:
     foreach_zero = torch._foreach_zero_
     foreach_norm = torch._foreach_norm
     _swap_tensor_impl = _C._swap_tensor_impl
+    _set_versions = _C._autograd._unsafe_set_version_counter
     _has_storage, _storage_address, _storage_use_count = _C._has_storage, _C._storage_address, _C._storage_Use_Count
 
     # Autograd, the compiler and the profiler.
@@ -94,6 +95,7 @@ FILE_WRITER = "_open_zipfile_writer_file"  # In `torch.serialization`: the conte
 MAKE_SUBCLASS = "_make_subclass"
 IS_PARAMETER = "_is_param"  # What `isinstance(tensor, nn.Parameter)` asks of other classes.
 DATA_TYPE_CHECK = "_has_compatible_shallow_copy_type"  # The one operator that `tensor.data = value` calls.
+UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"  # What a `GradScaler` calls on the gradients.
 GRAD_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 grad_hooks_of: Callable[[Tensor], tuple[dict[int, Any] | None, dict[int, Any] | None]] = attrgetter(*GRAD_HOOKS)
 
@@ -224,6 +226,10 @@ def before_accumulating(callback: Callable[[], None]) -> tuple[Any, str, Callabl
         return _engine_run_backward(*args, **kwargs)
 
     return torch.autograd, "_engine_run_backward", run
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    _set_versions((tensor,), (version,))
 
 
 def is_in_backward() -> bool:

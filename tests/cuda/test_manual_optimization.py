@@ -18,7 +18,8 @@ def like_stock(make, options):
     ("ranks", "make", "options"),
     [
         (2, manual.TwoOptimizers, {"pipeline_parallel_size": 2}),
-        (2, manual.Gan, {"pipeline_parallel_size": 2, "batch_per_rank": True}),
+        (2, manual.Clamping, {"pipeline_parallel_size": 2, "batch_per_rank": True}),
+        (2, manual.UsingState, {"pipeline_parallel_size": 2}),
         (2, manual.Gan, {"pipeline_parallel_size": 1, "sharding_stage": 3}),
         (2, differentiating.GradientPenalty, {"pipeline_parallel_size": 2}),
         (2, manual.Accumulating, {"pipeline_parallel_size": 1, "offload_optimizer": True}),

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import re
 import tempfile
 
@@ -62,6 +63,21 @@ def test_what_could_tell_that_updates_are_put_off(make):
     launch(2, like_stock, make, PIPELINE, limit=90)
 
 
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        *itertools.product([manual.UsingState, manual.OwnScaler, manual.Clamping], [PIPELINE, PER_RANK]),
+        *itertools.product(
+            [manual.FusedScaler, manual.Shrinking, manual.Averaging, manual.ChangingWeights], [PER_RANK]
+        ),
+        (manual.OwnScaler, STAGES[2]),
+    ],
+    ids=name,
+)
+def test_state_scalers_and_weights(make, options):
+    launch(2, like_stock, make, options, limit=90)
+
+
 @pytest.mark.parametrize("stage", [0, 1, 3])
 @pytest.mark.parametrize("make", [manual.TwoOptimizers, manual.Gan, manual.SeveralPasses])
 def test_sharding_stages(make, stage):
@@ -77,6 +93,9 @@ def test_sharding_stages(make, stage):
         (manual.Gan, {**PER_RANK, "sharding_stage": 3}),
         (manual.SeveralPasses, {**PIPELINE, "sharding_stage": 2, "activation_checkpointing": True}),
         (manual.Gan, {"pipeline_parallel_size": 4}),
+        (manual.Clamping, {**PER_RANK, "sharding_stage": 3}),
+        (manual.UsingState, PER_RANK),
+        (manual.OwnScaler, {**PIPELINE, "sharding_stage": 2}),
         (manual.NeverZeroing, {**STAGES[2], "sharding_group_size": 2, "num_microbatches": 2}),
     ],
     ids=name,
@@ -235,12 +254,16 @@ def test_a_resumed_run_is_the_uninterrupted_one(make, first, second):
 # Refusals.
 
 
-def refused(step, options, message):
+def train_with(step, options):
     def training_step(self, batch, batch_idx):
         step(self, self.optimizers(), self.loss(batch))
 
+    train(type("Refused", (Manual,), {"training_step": training_step}), options)
+
+
+def refused(step, options, message):
     with pytest.raises(PipelineError, match=message):
-        train(type("Refused", (Manual,), {"training_step": training_step}), options)
+        train_with(step, options)
 
 
 def keeps_the_graph(self, optimizer, loss):
@@ -268,9 +291,25 @@ def skips_on_one_replica(self, optimizer, loss):
         optimizer.step()
 
 
-def reads_state(self, optimizer, loss):
+def replaces_state(self, optimizer, loss):
     never_zeroes(self, optimizer, loss)
-    self.log("momentum", optimizer.state[self.head.weight]["momentum_buffer"].norm())
+    optimizer.state[self.head.bias]["momentum_buffer"] = loss.detach().repeat(2)
+    optimizer.step()
+
+
+def counts_in_state(self, optimizer, loss):
+    never_zeroes(self, optimizer, loss)
+    optimizer.state[self.head.bias]["count"] = optimizer.state[self.head.bias].get("count", 0) + 1
+
+
+def halves_state_through_a_view(self, optimizer, loss):
+    never_zeroes(self, optimizer, loss)
+    optimizer.state[self.head.weight]["momentum_buffer"][0].mul_(0.5)
+
+
+def adds_the_loss_to_a_weight(self, optimizer, loss):
+    never_zeroes(self, optimizer, loss)
+    self.head.bias.data.add_(loss.item())
 
 
 @pytest.mark.parametrize(
@@ -282,9 +321,16 @@ def reads_state(self, optimizer, loss):
         (skips_on_one_replica, SHARDED, "must make the same backward passes and updates"),
         (skips_on_one_replica, {**SHARDED, "num_microbatches": 2}, "must make the same backward passes and updates"),
         (updates_by_hand, PIPELINE, "writes a gradient or optimizer state into a tensor that one pipeline rank has"),
-        (reads_state, {**PIPELINE, "num_microbatches": 1}, "needs all ranks of the pipeline at once"),
+        (replaces_state, PIPELINE, "puts a tensor that it has computed into `optimizer.state`"),
+        (counts_in_state, PER_RANK, "replaces a value in `optimizer.state`"),
+        (halves_state_through_a_view, PER_RANK, "once for each"),
     ],
     ids=name,
 )
 def test_refusals(step, options, message):
     launch(2, refused, step, options, message, limit=90)
+
+
+def test_ranks_that_change_a_weight_differently_are_refused():
+    failures = launch(2, train_with, adds_the_loss_to_a_weight, PER_RANK, may_fail=True, limit=90)
+    assert all("change `self.head.bias` (Linear) differently" in failure.message for failure in failures)

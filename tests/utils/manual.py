@@ -273,6 +273,81 @@ class Averaging(Manual):
         self.average.weight.lerp_(self.head.weight.detach(), 0.5)
 
 
+class Clamping(Gan):
+    """A WGAN, which clamps between its updates. The generator's pass saves weights that have just been changed."""
+
+    def training_step(self, batch, batch_idx):
+        for_generator, for_critic = self.optimizers()
+        with self.toggled_optimizer(for_critic):
+            self.manual_backward(self.critic(self(batch[0]).detach()).mean() - self.critic(batch[1]).mean())
+            for_critic.step()
+        self.critic[0].weight.data.clamp_(-0.3, 0.3)
+        self.critic[2].weight.data = 0.9 * self.critic[2].weight.data
+        with torch.no_grad():
+            self.critic[4].weight.mul_(0.9)
+            torch._foreach_mul_([self.first.weight, self.head.weight], 0.95)
+        self.manual_backward(-self.critic(self(batch[0])).mean())
+        for_generator.step()
+        self.zero_grad()
+
+
+class Shrinking(Manual):
+    """It has the common form, but in two batches first changes a weight."""
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 0:
+            self.first.weight.data.mul_(0.9)
+        if batch_idx == 3:
+            self.head.weight.detach().mul_(0.9)
+        super().training_step(batch, batch_idx)
+
+
+class UsingState(Manual):
+    whole = "optimizer's state"
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.01, eps=1e-3)
+
+    def training_step(self, batch, batch_idx):
+        state = self.optimizers().state
+        if batch_idx:
+            state[self.head.weight]["exp_avg"].mul_(0.5)
+        super().training_step(batch, batch_idx)
+        first, last = state[self.first.weight], state[self.head.weight]
+        self.log_dict({"step": last["step"], "first": first["exp_avg"].norm(), "last": last["exp_avg_sq"][0].sum()})
+        first["exp_avg"].copy_(first["exp_avg"].flip(0) / int(first["step"]))
+
+
+class OwnScaler(Manual):
+    """In the second batch the head's gradient is not finite."""
+
+    whole, fused = "`GradScaler` of its own", False
+
+    def __init__(self):
+        super().__init__()
+        self.scaler = torch.amp.GradScaler("cpu", init_scale=256, growth_interval=2)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9, fused=self.fused)
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers(use_pl_optimizer=not self.fused)
+        optimizer.zero_grad()
+        self.manual_backward(self.scaler.scale(self.loss(batch) + self.head.bias.sum() * 1e38 * (batch_idx == 1)))
+        if batch_idx > 1:
+            self.scaler.unscale_(optimizer)
+            self.log("norm", clip_grad_norm_(self.parameters(), 0.5))
+        self.scaler.step(optimizer)
+        self.scaler.update()
+        self.log("scale", self.scaler.get_scale())
+
+
+class FusedScaler(OwnScaler):
+    """The optimizer unscales, and skips the update."""
+
+    fused = True
+
+
 class ByRows(Manual):
     whole = "depend on the rows"
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_pp.errors import UnsupportedError
@@ -90,6 +91,10 @@ class Handler(Protocol):
     def grad_norm(self, order: float) -> Tensor: ...
     def before_switch(self, name: str) -> None: ...
     def before_reading_scale(self) -> None: ...
+    def before_using_state(self, optimizer: Optimizer) -> None: ...
+    def together(self, what: str, work: Callable[[], Any]) -> Any: ...
+    def before_scaling(self, prepare: Callable[[], object]) -> None: ...
+    def use_scaler(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: Kwargs) -> Any: ...
 
     def update(self, optimizer: Optimizer, kwargs: Kwargs, loss: Any, *, raw: bool) -> None:
         """`loss` is what the closure has returned. A `raw` step has not come through Lightning's wrapper."""
@@ -114,6 +119,8 @@ class Interceptor:
         self._patch(Optimizer, "add_param_group", _switch)
         if (scaler := getattr(module.trainer.precision_plugin, "scaler", None)) is not None:
             self._patch(scaler, "get_scale", _get_scale)
+        for name in ("scale", "unscale_", "step", "update"):
+            self._patch(GradScaler, name, functools.partial(_use_scaler, scaler, module))
         self._patch_inside(torch.nn.utils.clip_grad_norm_, self._clip_grad_norm)
         self._patch_inside(torch.nn.utils.clip_grad_value_, self._clip_grad_value)
 
@@ -133,6 +140,10 @@ class Interceptor:
             yield
         finally:
             self._handlers[thread] = before
+
+    def watching_state(self) -> Patches:
+        """A step could take `optimizer.state` before its backward pass, and read it after an update that is put off."""
+        return Patches().set(Patch.MANUAL_OPTIMIZATION, Optimizer, "state", _StateField(self))
 
     def watch(self, optimizers: Iterable[Optimizer]) -> None:
         for optimizer in (each for each in optimizers if each not in self._optimizers):
@@ -226,6 +237,21 @@ class Interceptor:
         PLAIN_GRAD.__delete__(tensor) if (handler := self.handler) is None else handler.write_gradient(tensor, None)
 
 
+class _StateField:
+    def __init__(self, calls: Interceptor) -> None:
+        self._calls = calls
+
+    def __get__(self, optimizer: Optimizer | None, owner: type | None = None) -> Any:
+        if optimizer is None or "state" not in vars(optimizer):
+            raise AttributeError("state")  # A wrapper's `__getattr__` comes next.
+        if (handler := self._calls.handler) is not None:
+            handler.before_using_state(optimizer)
+        return vars(optimizer)["state"]
+
+    def __set__(self, optimizer: Optimizer, value: Any) -> None:
+        vars(optimizer)["state"] = value
+
+
 def _clip_gradients(
     handler: Handler, _: Any, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm"
 ) -> None:
@@ -244,6 +270,17 @@ def _switch(handler: Handler, plain: Callable[..., Any], *args: Any, **kwargs: A
 def _get_scale(handler: Handler, plain: Callable[[], float]) -> float:
     handler.before_reading_scale()
     return plain()
+
+
+def _use_scaler(
+    lightnings: object, module: Any, handler: Handler, plain: Any, scaler: GradScaler, /, *args: Any, **kwargs: Any
+) -> Any:
+    if scaler is lightnings or not scaler.is_enabled():
+        return plain(scaler, *args, **kwargs)
+    if plain.__name__ != "scale":
+        return handler.use_scaler(plain, (scaler, *args), kwargs)
+    handler.before_scaling(lambda: plain(scaler, torch.zeros((), device=module.device)))  # It makes its state then.
+    return plain(scaler, *args, **kwargs)
 
 
 def _listed(tensors: Any) -> list[Any]:

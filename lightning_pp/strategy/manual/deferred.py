@@ -37,7 +37,8 @@ from lightning_pp.utils.torch_flags import function_modes, set_function_modes
 from lightning_pp.utils.trees import leaves, tensors_in
 
 _USES_NORM = "the step computes with the gradients' norm, or keeps it, and does not only log it"
-_USES_STATE = "the step uses or replaces an optimizer's state after its backward pass"
+_OWN_SCALER = "the step uses a `GradScaler` of its own, not the Trainer's `precision`"
+_USES_STATE = "the step uses or replaces an optimizer's state"
 
 
 class _Stop(Exception):
@@ -180,7 +181,7 @@ class Script:
 
     # The handler's methods.
 
-    def before_meeting(self, what: str) -> None:
+    def before_meeting(self, what: str) -> NoReturn:
         self.stop(f"the step makes {what}")
 
     def read_gradient(self, tensor: Tensor) -> Any:
@@ -234,6 +235,19 @@ class Script:
     def before_reading_scale(self) -> None:
         if any(action.key[0].startswith("optimizers") for action in self._after):
             self.stop("the step reads the loss scale after an update")
+
+    def together(self, what: str, work: Callable[[], Any]) -> NoReturn:
+        self.before_meeting(what)
+
+    def before_using_state(self, optimizer: Optimizer) -> None:
+        if any(optimizer is each for each in self._start.optimizers):
+            self.stop(_USES_STATE)
+
+    def before_scaling(self, prepare: Callable[[], Any]) -> NoReturn:
+        self.stop(_OWN_SCALER)
+
+    def use_scaler(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: Kwargs) -> NoReturn:
+        self.stop(_OWN_SCALER)
 
     def before_switch(self, name: str) -> None:
         self.stop(f"the step calls `{name}`")

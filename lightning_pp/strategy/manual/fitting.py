@@ -105,6 +105,7 @@ class ManualFitting(Fitting):
 
     def _take_up(self) -> None:
         self._updates.take_up()
+        self._immediate.follow_state()
         self._immediate.calls.watch(self._trainer.optimizers)
 
     def _deferred(self, args: tuple[Any, ...]) -> Batch | None:
@@ -120,10 +121,11 @@ class ManualFitting(Fitting):
         host.defer(start := Start(self._trainer))
         try:
             batch: Batch | None = Batch(args[0], args[1:])
-            if self._rounds is not None:
-                batch = self._rounds.train(args, settings)
-            elif batch is not None and not self.cutting.train([batch], count, settings):
-                batch = None
+            with self._immediate.calls.watching_state():
+                if self._rounds is not None:
+                    batch = self._rounds.train(args, settings)
+                elif batch is not None and not self.cutting.train([batch], count, settings):
+                    batch = None
             script = None if batch is None else host.script(None if self._rounds is None else batch.logs)
         finally:
             host.defer(None)
@@ -145,9 +147,10 @@ class ManualFitting(Fitting):
     def _whole(self, args: tuple[Any, ...]) -> Batch:
         host, steps, context = self._host, self._immediate.steps, self._trainer.precision_plugin.train_step_context
         self._gradients.follow(self._model.start_optimizer())
+        self._immediate.follow_state()
         if self._per_rank is not None:
             work = self._per_rank.prepare(args)
-            turns = Turns(work, host, self._per_rank.snapshot, self._gradients, Start(self._trainer).settings)
+            turns = Turns(work, host, self._per_rank.snapshot, self._gradients, Start(self._trainer))
             outputs = steps.run(work.microbatches, context, turns)
             self._gradients.forget_other_steps()
             return self._per_rank.keep(work, outputs, context, updates=False)

@@ -52,6 +52,11 @@ class ManualHost(StepHost):
     def _step(self, *arguments: Any) -> Any:
         return self.users_step(*arguments)
 
+    def object(self, reason: str) -> None:
+        """From a step that is writing its script."""
+        if isinstance(script := self._immediate.calls.handler, Script):
+            script.object(reason)
+
     def objection(self) -> str | None:
         scripts, is_cut = [script for _, script in self._scripts], self._model.dims.lanes == 1
         if objection := next(filter(None, (script.objection for script in scripts)), None):

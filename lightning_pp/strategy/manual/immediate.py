@@ -21,12 +21,14 @@ from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.loss_scaling import LossScaling
 from lightning_pp.strategy.manual.calls import PLAIN_GRAD, BackwardCall, Interceptor, plain_backward
 from lightning_pp.strategy.manual.differentiation import grad_across_ranks
+from lightning_pp.strategy.manual.optimizer_state import check_values
 from lightning_pp.strategy.manual.updates import Updates
 from lightning_pp.strategy.pre_backward import InheritedPreBackward
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.tensors.storageless import Kwargs
 from lightning_pp.utils.patching import Patch, Patches
 from lightning_pp.utils.torch_compat import mark_stepped
+from lightning_pp.utils.trees import leaves, map_leaves
 
 BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
 UPDATE_HOOK = "on_before_optimizer_step"
@@ -67,6 +69,8 @@ class Immediate:
     def close(self) -> None:
         if self._session is not None:
             self._session.grad = None
+        if self._model.optimizer is not None:
+            self._model.optimizer.use_state_through(None)
         self._model.call_before_meeting(None)
         self.calls.close()
         self._patches.undo()
@@ -81,6 +85,11 @@ class Immediate:
                 yield
         finally:
             self._in_step = False
+
+    def follow_state(self) -> None:
+        """Once the sharded optimizer has taken up the user's."""
+        if self._model.optimizer is not None:
+            self._model.optimizer.use_state_through(self._handle_together)
 
     def counted(self, *, raw: bool) -> contextlib.AbstractContextManager[None]:
         return lightning_compat.counting_step(self._trainer) if self._in_step and not raw else contextlib.nullcontext()
@@ -163,16 +172,47 @@ class Immediate:
     def before_reading_scale(self) -> None:
         pass
 
+    def before_using_state(self, optimizer: Optimizer) -> None:
+        pass
+
+    def together(self, what: str, work: Callable[[], Any]) -> Any:
+        return work() if self.steps.current is None else self._together(what, work)
+
+    def before_scaling(self, prepare: Callable[[], object]) -> None:
+        self.steps.unrecorded(prepare)
+
+    def use_scaler(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        """`args` begin with the scaler. It runs at a meeting, so all ranks have its tensors, and all lanes get them."""
+        if self.steps.current is None:
+            return method(*args, **kwargs)
+        args, kwargs = map_leaves((args, kwargs), Tensor, self._everywhere)
+
+        def work() -> tuple[Any, dict[str, Tensor]]:
+            with self.steps.as_own_step(for_hooks=UPDATE_HOOK in self.hooks), self.calls.handled_by(self):
+                result = method(*args, **kwargs)
+                tensors = {name: value for name, value in vars(args[0]).items() if isinstance(value, Tensor)}
+            self.gradients.hide()
+            return result, tensors
+
+        result, tensors = self._together(f"GradScaler.{method.__name__}", work)
+        vars(args[0]).update(tensors)
+        for optimizer in leaves((args, kwargs), Optimizer) if method.__name__ == "step" else ():
+            mark_stepped(getattr(optimizer, "optimizer", optimizer))
+        return result
+
     def before_switch(self, name: str) -> None:
         pass
 
     def update(self, optimizer: Optimizer, kwargs: Kwargs, loss: Any, *, raw: bool) -> None:
+        if (step := self.steps.current) is not None:
+            check_values(optimizer, step)
         # A closure's loss is on one rank of a pipeline, and an optimizer may read it.
         loss = self._everywhere(loss) if isinstance(loss, Tensor) and loss.numel() == 1 else loss
 
         def work() -> None:
             with self.counted(raw=raw), self.steps.as_own_step(for_hooks=UPDATE_HOOK in self.hooks):
                 self.updates.update(optimizer, kwargs, loss, None if raw else partial(self._before_update, optimizer))
+            self.follow_state()
 
         self._with_replicas(self.name_of_step(optimizer), work)
         mark_stepped(optimizer)  # Also for another rank's step, which has settings of its own.
@@ -185,6 +225,9 @@ class Immediate:
 
     def _handle_grad(self, *args: Any, **kwargs: Any) -> Any:
         return None if (handler := self.calls.handler) is None else handler.grad(*args, **kwargs)
+
+    def _handle_together(self, what: str, work: Callable[[], Any]) -> Any:
+        return work() if (handler := self.calls.handler) is None else handler.together(what, work)
 
     def _backward(self, call: BackwardCall, factor: float, loss: Tensor, weights: list[Tensor] | None) -> None:
         module = self._model.module

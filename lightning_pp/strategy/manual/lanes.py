@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
+
 from lightning_pp.engine.engine import BatchSettings
 from lightning_pp.engine.whole_steps import Lanes, Visit
 from lightning_pp.microbatch.side_effects import Snapshot
@@ -15,8 +17,10 @@ from lightning_pp.pipeline.broadcast import copy_of
 from lightning_pp.sharding.standing_grads import StandingGradients
 from lightning_pp.strategy.attempt import Batch
 from lightning_pp.strategy.cutting import Patience
+from lightning_pp.strategy.manual.deferred import Start
 from lightning_pp.strategy.manual.host import ManualHost
-from lightning_pp.strategy.manual.settings import Settings
+from lightning_pp.strategy.manual.optimizer_state import without_repeated_changes
+from lightning_pp.strategy.manual.weight_edits import WeightEdits
 from lightning_pp.strategy.per_rank import PerRank, Steps
 from lightning_pp.utils.profiling import logger
 from lightning_pp.utils.python_state import is_same, put
@@ -44,7 +48,7 @@ class DeferredRounds:
         if engine.model.optimizer is None and self._rehearsal_objects(arguments, settings):
             return None
         point, steps = engine.save_point(), self._prepare(arguments)
-        with steps.round.running():
+        with self._running(steps):
             outputs = engine.train_batch(steps.microbatches, settings)
         if self._objects():
             self._take_back()
@@ -58,11 +62,24 @@ class DeferredRounds:
         self._host.forget_scripts()
         return self._per_rank.prepare(arguments)
 
+    @contextlib.contextmanager
+    def _running(self, steps: Steps) -> Iterator[None]:
+        edits = WeightEdits()
+
+        def note(weight: Tensor, name: str) -> None:
+            self._host.object(f"the step changes {name} in place")
+            edits.note(weight, name)
+
+        steps.round.allow_weight_changes(note)
+        with steps.round.running():
+            yield
+            edits.undo()
+
     def _rehearsal_objects(self, arguments: tuple[Any, ...], settings: BatchSettings) -> bool:
         engine, point = self._engine, self._engine.save_point()
         self._host.prepare()
         steps = self._prepare(copy_of(arguments, self._host.device))
-        with self._per_rank.muted(), steps.round.running():
+        with self._per_rank.muted(), self._running(steps):
             for microbatch in steps.microbatches:
                 engine.rehearse(microbatch, settings.context)
         engine.rewind(point)
@@ -94,18 +111,28 @@ class Turns(Lanes):
     """Each rank's step has its own `.grad`, `requires_grad` and settings. This rank's own stay in place."""
 
     def __init__(
-        self, steps: Steps, host: ManualHost, snapshot: Snapshot, gradients: StandingGradients, settings: Settings
+        self, steps: Steps, host: ManualHost, snapshot: Snapshot, gradients: StandingGradients, start: Start
     ) -> None:
         self.own, self._snapshot, self._all_gather = steps.own, snapshot, host.engine.runtime.transport.all_gather
-        self._round, self._gradients, self._settings = steps.round, gradients, settings
+        self._round, self._gradients, self._settings = steps.round, gradients, start.settings
+        self._optimizers, self._edits = start.optimizers, WeightEdits()
+        steps.round.allow_weight_changes(self._edits.note)
         self._parameters = list(host.engine.model.module.parameters())
         self._states = [self._save()] * len(steps.microbatches)
 
-    def running(self) -> contextlib.AbstractContextManager[object]:
-        return self._round.running()
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self._round.running():
+            yield
+        self._edits.keep()
 
     @contextlib.contextmanager
     def turn(self, index: int) -> Iterator[None]:
+        with self._edits.turn(), without_repeated_changes(self._optimizers), self._as_step(index):
+            yield
+
+    @contextlib.contextmanager
+    def _as_step(self, index: int) -> Iterator[None]:
         if index == self.own:
             self._gradients.show()  # So that zeroing them waits for the next meeting, after the others' turns.
             yield

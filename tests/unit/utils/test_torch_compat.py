@@ -445,3 +445,16 @@ def test_fake_tensors_still_work_after_a_thread_that_used_them_has_ended():
     (thread := threading.Thread(target=use)).start()
     thread.join()
     assert use() == (2,)
+
+
+def test_a_version_can_be_set():
+    compat.set_version(tensor := torch.ones(1).add_(1), 0)
+    assert compat.version_of(tensor) == 0
+
+
+def test_a_grad_scaler_unscales_with_one_call():
+    weight, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu", init_scale=4)
+    scaler.scale(weight.sum()).backward()
+    with mock.patch.object(torch, compat.UNSCALE) as unscale:
+        scaler.unscale_(torch.optim.SGD([weight]))
+    unscale.assert_called_once_with([weight.grad], torch.tensor(0.0), torch.tensor(0.25))
