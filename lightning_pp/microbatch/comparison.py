@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +21,7 @@ from lightning_pp.utils.grad_hooks import OwnHook
 Sampled = Mapping[Address, list[Samples]]
 
 _WIDTH = 1021  # A prime, so that the sums do not line up with a weight's rows.
+_ROWS = 64
 _MASKING = 1e4  # Values from here on, such as those of an additive mask, say nothing about the size of the others.
 
 
@@ -36,6 +38,7 @@ class Sketch:
     def __init__(self, parameters: Callable[[], Sequence[Tensor]]) -> None:
         self._parameters = parameters  # Asked after the forward pass, since the step may unfreeze some.
         self._sums: dict[int, Tensor] = {}
+        self._spare: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
 
     @contextlib.contextmanager
     def taking(self) -> Iterator[None]:
@@ -56,7 +59,16 @@ class Sketch:
             rest, wide = len(flat) % _WIDTH, widened(flat.dtype)
             folded = flat[rest:].view(len(flat) // _WIDTH, _WIDTH).sum(0, dtype=wide)
             folded[:rest] += flat[:rest]
-            self._sums[key] = folded + self._sums.get(key, 0)
+            if key not in self._sums:
+                self._sums[key] = self._zeros_like(folded)
+            self._sums[key] += folded
+
+    def _zeros_like(self, folded: Tensor) -> Tensor:
+        """A row of a large block. Small ones would lie scattered in the heap, which could then not shrink again."""
+        spare = self._spare.setdefault((folded.dtype, folded.device), [])
+        if not spare:
+            spare += folded.new_zeros(_ROWS, _WIDTH)
+        return spare.pop()
 
     def distance_from(self, expected: Sketch) -> Squares:
         """Only the sums that are finite in `expected` count."""
@@ -81,14 +93,14 @@ def differing(
         if any(len(each.get(address, ())) != len(traced.outputs) for each in (whole, *parts)):
             continue
         for index, node in enumerate(traced.outputs):
-            expected = whole[address][index].get(node.dim)
+            sample = whole[address][index].get(node.dim)
             pieces = [part[address][index][node.dim] for part in parts if node.dim in part[address][index]]
-            if expected is None or len(pieces) < len(parts) or node.role in (Role.DERIVED, Role.OPAQUE):
+            if sample is None or len(pieces) < len(parts) or node.role in (Role.DERIVED, Role.OPAQUE):
                 continue
-            if any(piece.shape[1] != expected.shape[1] for piece in pieces):
+            if any(piece.shape[1] != sample.shape[1] for piece in pieces):
                 found.add(address)
                 continue
-            actual = torch.cat(pieces)
+            actual, expected = torch.from_numpy(np.concatenate(pieces)), torch.from_numpy(sample)
             magnitudes = torch.cat([actual, expected]).abs()
             scales[node] = float(magnitudes.where(magnitudes < _MASKING, 0).max()) if traced.floating else 0.0
             if node.role is Role.ESTIMATE:

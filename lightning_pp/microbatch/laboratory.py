@@ -7,6 +7,7 @@ import enum
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,8 +28,11 @@ from lightning_pp.utils.torch_compat import (
 )
 from lightning_pp.utils.trees import tensors_in
 
-Samples = dict[int | None, Tensor]
-"""Some values of a tensor, as a matrix with a line for each row, by the dimension that was taken for the rows."""
+Samples = dict[int | None, np.ndarray]
+"""Some values of a tensor, as a matrix with a line for each row, by the dimension that was taken for the rows.
+
+There are thousands, and a tensor would take several times the memory of so few values.
+"""
 
 NUDGE = 101
 _PER_DIMENSION = 5
@@ -171,5 +175,5 @@ def _sample(tensor: Tensor, rows: int, dims: list[int | None] | None) -> Samples
         lines = tensor[None] if dim is None else tensor.unflatten(dim, (rows, -1)).movedim(dim, 0)
         lines = lines[(slice(None), *(slice(None, None, -(-size // _PER_DIMENSION)) for size in lines.shape[1:]))]
         lines = lines.real + lines.imag if lines.is_complex() else lines
-        samples[dim] = lines.to("cpu", torch.float64, copy=True).reshape(len(lines), -1)
+        samples[dim] = np.array(lines.to("cpu", torch.float64).reshape(len(lines), -1).tolist())
     return samples

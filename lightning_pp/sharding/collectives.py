@@ -15,6 +15,7 @@ from lightning_pp.sharding.config import ShardingConfig
 
 # Small enough for the allocator to recycle the receive buffer instead of mapping fresh pages.
 _EXCHANGE_BYTES = 8 * 2**20
+_WEIGHTS, _GRADIENTS = range(2)  # Tags, since two threads send in one group.
 
 
 def _reduce_scatter(own: Tensor, full: Tensor, group: ProcessGroup) -> None:
@@ -110,8 +111,8 @@ class Collectives:
         # All receives are posted at once. gloo's broadcasts take turns on two threads, and wait for each other.
         count, rank = self._mesh.shard_count, self._mesh.shard_rank
         peers = [(rank + shift) % count for shift in range(1, count)]
-        works = [group.recv([parts[peer]], peer, 0) for peer in peers if parts[peer].numel()]
-        return works + [group.send([parts[rank]], peer, 0) for peer in peers if parts[rank].numel()]
+        works = [group.recv([parts[peer]], peer, _WEIGHTS) for peer in peers if parts[peer].numel()]
+        return works + [group.send([parts[rank]], peer, _WEIGHTS) for peer in peers if parts[rank].numel()]
 
     def stack_shards(self, value: Tensor) -> Tensor:
         """Stack the `value` of every rank in one copy of the model, so that all ranks can reduce it identically."""
@@ -134,7 +135,7 @@ class Collectives:
         return tensor.to(dtype).div_(self._mesh.replica_count)
 
     def _exchange_and_add(self, parts: list[Tensor]) -> None:
-        """Reduce-scatter by all-to-all, one peer at a time, so that this rank's own part is never copied."""
+        """Reduce-scatter with one peer at a time, so that this rank's own part is never copied."""
         count, rank = self._mesh.shard_count, self._mesh.shard_rank
         step = _EXCHANGE_BYTES // parts[rank].element_size()
         scratch = parts[rank].new_empty(min(step, parts[rank].numel()))
@@ -142,8 +143,18 @@ class Collectives:
             target, source = (rank + shift) % count, (rank - shift) % count
             for start in range(0, max(part.numel() for part in parts), step):
                 outgoing, own = parts[target][start : start + step], parts[rank][start : start + step]
-                incoming = scratch[: own.numel()]
-                sent, received = [0] * count, [0] * count
-                sent[target], received[source] = outgoing.numel(), incoming.numel()
-                dist.all_to_all_single(incoming, outgoing, received, sent, group=self._mesh.shard_group)
+                self._exchange(outgoing, target, incoming := scratch[: own.numel()], source)
                 own.add_(incoming)
+
+    def _exchange(self, outgoing: Tensor, target: int, incoming: Tensor, source: int) -> None:
+        group = self._mesh.shard_group
+        if not outgoing.is_cpu:  # gloo cannot send device tensors.
+            sent, received = [0] * group.size(), [0] * group.size()
+            sent[target], received[source] = outgoing.numel(), incoming.numel()
+            dist.all_to_all_single(incoming, outgoing, received, sent, group=group)
+            return
+        # A collective runs on a thread of gloo's, which may still hold the bucket when the next one is allocated.
+        works = [dist.irecv(incoming, group=group, group_src=source, tag=_GRADIENTS)] if incoming.numel() else []
+        works += [dist.isend(outgoing, group=group, group_dst=target, tag=_GRADIENTS)] if outgoing.numel() else []
+        for work in filter(None, works):
+            work.wait()

@@ -17,8 +17,6 @@ from lightning_pp.sharding.reducers import ReducerState
 from lightning_pp.sharding.unsharding import Unsharder
 from lightning_pp.sharding.zero2 import Zero2Reducer
 
-_OPEN_UNITS = 2  # A pass that has gradients of more, and has not read their weights, calls a vote for them.
-
 
 class Zero3Reducer(Zero2Reducer):
     def __init__(
@@ -37,11 +35,15 @@ class Zero3Reducer(Zero2Reducer):
     def target(self, param: BucketParam) -> tuple[Tensor, bool]:
         if param.unit is not None and self._state is ReducerState.IN_PASS:
             self._unsharder.make_room(param.unit, param.numel * param.bucket.dtype.itemsize)
+        if param.bucket not in self._open and not param.late and self._state is ReducerState.IN_PASS:
+            # An embedding's gradient, or the first layer's, comes without a read of its weights, and so without a vote.
+            others = {bucket.unit for bucket in self._open if not bucket.late} - {param.unit}
+            if len(others) > self.in_flight:
+                self._unsharder.reduce_all_but([] if param.unit is None else [param.unit])
         return super().target(param)
 
     def arrived(self, param: BucketParam) -> None:
-        if self._state is ReducerState.IN_PASS and len({b.unit for b in self._open if not b.late}) > _OPEN_UNITS:
-            self._unsharder.reduce_all_but([] if param.unit is None else [param.unit])
+        pass
 
     def end_pass(self, chunks: Sequence[int], last: bool) -> None:
         self._unsharder.end_pass()

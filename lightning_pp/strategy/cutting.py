@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import enum
+from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -309,7 +310,7 @@ class Cutting:
             return None
         watched, switched = rules.watched, None
         for change in self._snapshot.refresh():
-            blocks = self._block_settings.get(id(change.location.container), (None, set()))[1] - watched
+            blocks = self._block_settings.get(id(change.location.container), (None, frozenset()))[1] - watched
             replaced = isinstance(change.new, Tensor) and isinstance(change.old, Tensor)
             if replaced or change.identity in rules.assigned:  # The step itself sets those.
                 continue
@@ -324,12 +325,15 @@ class Cutting:
         return GRADIENT_HOOK if hooked else None
 
 
-def _settings_of_blocks(model_blocks: ModelBlocks) -> dict[int, tuple[dict[str, Any], set[int]]]:
+def _settings_of_blocks(model_blocks: ModelBlocks) -> dict[int, tuple[dict[str, Any], frozenset[int]]]:
     """By `id`, the attributes of the modules in blocks and of the objects that these hold, with the blocks."""
-    found: dict[int, tuple[dict[str, Any], set[int]]] = {}
+    found: dict[int, tuple[dict[str, Any], frozenset[int]]] = {}
     for index, (_, block) in enumerate(model_blocks.blocks):
+        own = frozenset({index})
         for fields in map(vars, block.modules()):
-            held = (getattr(value, "__dict__", value) for value in fields.values() if not callable(value))
+            # Asking a module's many tables of hooks for their attributes would give each a dict.
+            values = (value for value in fields.values() if not callable(value) and type(value) is not OrderedDict)
+            held = (getattr(value, "__dict__", value) for value in values)
             for settings in (fields, *(value for value in held if type(value) is dict)):
-                found.setdefault(id(settings), (settings, set()))[1].add(index)
+                found[id(settings)] = settings, own | found[id(settings)][1] if id(settings) in found else own
     return found

@@ -172,7 +172,7 @@ def case(*description):
 @contextmanager
 def traffic():
     """Record (collective, group, dtype, bytes sent) for each reduction of floating-point data."""
-    calls, originals = [], {name: getattr(dist, name) for name in ("all_reduce", "all_to_all_single")}
+    calls, originals = [], {name: getattr(dist, name) for name in ("all_reduce", "all_to_all_single", "isend")}
 
     def spy(name):
         def call(*args, **kwargs):
