@@ -19,12 +19,12 @@ from torchmetrics import Metric, MetricCollection
 from lightning_pp.microbatch.journal import SavedTensor
 from lightning_pp.replay.refs import is_here
 from lightning_pp.replay.wrappers import Wrapper
+from lightning_pp.utils.contents import LONG
 from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.python_state import (
     ATOMS,
     FOLLOWED,
     FOREIGN,
-    LONG,
     SMALL,
     Fields,
     accessors,

@@ -208,7 +208,7 @@ class ActivationStore:
     def alive(self) -> list[TensorRef]:
         """The tensors that the step can still reach. The others are forgotten."""
         self.forget_dead()
-        return [s for s in self.refs.values() if s.stage != EVERYWHERE and self.table.get(s.key) is s and is_held(s)]
+        return [s for s in self.refs.values() if is_held(s) and s.stage != EVERYWHERE and self.table.get(s.key) is s]
 
     def leave(self, wanted: Callable[[int], bool]) -> tuple[StageOutput, dict[int, bool]]:
         """End the stage: what to send on, and what is withheld."""

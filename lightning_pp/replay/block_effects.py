@@ -5,7 +5,6 @@ So a block may begin at any step to fill an argument, advance a generator or upd
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 from collections.abc import Iterator
 from operator import attrgetter
@@ -29,19 +28,25 @@ from lightning_pp.utils.torch_compat import version_of
 from lightning_pp.utils.trees import Path
 
 _WEIGHTS = "the weights"
-_EDITS = list(Edit)
+_EDITS = _ITEM, _REMOVAL, _, _, _NATIVE = list(Edit)
+_NOT_FOUND = (*codec.UNPICKLABLE, LookupError, codec.UnknownTypeError)
 _requires_grad, _is_leaf = attrgetter("requires_grad"), attrgetter("is_leaf")
 
 
 class BlockWatch:
-    """Made on the rank that computes, before the block runs."""
+    """Made on the rank that computes, before the block runs. It is given the `arguments` if they may have state."""
 
-    def __init__(self, step: StepRecorder, block: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, step: StepRecorder, block: int, arguments: tuple[tuple[Any, ...], dict[str, Any]] | None
+    ) -> None:
         self._step, self._block, self._draws = step, block, host_state()
-        self._states = [step.local.tracked_state(block), *step.arguments.track(args, kwargs)]
-        self._held = [tensor for state in self._states for tensor in state.tensors()]
+        self._states = [own := step.local.tracked_state(block)]
+        self._held = own.tensors()
+        if arguments is not None and (given := step.arguments.track(*arguments)) is not None:
+            self._states.append(given)
+            self._held += given.tensors()
         self._shared = step.local.shared_weights(block)
-        self._watched = [*self._held, *self._shared.values()]
+        self._watched = [*self._held, *self._shared.values()] if self._shared else self._held
         self._versions = versions_of(self._watched) if self._watched else []
         self._paths: list[Path] = []
         if step.accesses is not None:
@@ -81,14 +86,19 @@ class BlockWatch:
             changes += [change for change in state.changes() if not known or _subject(change) not in known]
         if not changes and not self._paths and draws == self._draws:
             return None
-        edits = []
-        with _refusing(step, self._block), step.results.collecting(made):
-            # A cache in an argument is rarely read, so its tensors are only sent if they are.
-            for in_argument, first in ((False, ASIDE), (True, ON_REQUEST)):
-                if some := [change for change in changes if (change.path[0] == ARGUMENTS) is in_argument]:
-                    with step.cursor.aside(first):
-                        edits += [self._encode(change, call) for change in some]
+        edits, cursor = [], step.cursor
+        number = cursor.next_number
+        try:
+            with step.results.collecting(made):
+                # A cache in an argument is rarely read, so its tensors are only sent if they are.
+                for in_argument, first in ((False, ASIDE), (True, ON_REQUEST)):
+                    cursor.step_aside(first)
+                    edits += [self._encode(c, call) for c in changes if (c.path[0] == ARGUMENTS) is in_argument]
             paths = codec.encode(self._paths, _no_tensor) if self._paths else b""
+        except _NOT_FOUND as error:
+            raise _refusal(step, self._block, error) from error
+        finally:
+            cursor.continue_from(number)
         return paths, list(filter(None, edits)), None if draws == self._draws else draws
 
     def _encode(self, change: Change, call: Call) -> tuple[Encoded, Encoded | None] | None:
@@ -100,10 +110,11 @@ class BlockWatch:
             if not codec.PLAIN.issuperset(map(type, (key, *path))):
                 where = codec.encode(where, _no_tensor)
         except codec.UNPICKLABLE:
-            if overwrites and edit is not Edit.REMOVAL:
+            if overwrites and edit is not _REMOVAL:
                 raise
             return None  # Each rank fills such a cache for itself.
-        value = value.numpy() if isinstance(container, torch.Generator) else value
+        if edit is _NATIVE and isinstance(container, torch.Generator):
+            value = value.numpy()
         try:
             return where, None if value is MISSING else step.results.encode_value(value, call)
         except codec.UNPICKLABLE:
@@ -120,11 +131,13 @@ def _roots(step: StepRecorder, block: int, arguments: object) -> dict[Any, Any]:
 
 def add_arguments(step: StepRecorder, block: int, arguments: object, call: Call, effects: BlockEffects) -> None:
     """Those that `BlockWatch.add_arguments` added on the other rank."""
-    with _refusing(step, block):
+    try:
         for path in codec.decode(effects[0], _no_tensor, step.local.device) if effects[0] else ():
             if not isinstance(tensor := follow(_roots(step, block, arguments), path, step.local.scopes), Tensor):
                 raise LookupError(step.local.name_state(path))
             call.describe(tensor)
+    except _NOT_FOUND as error:
+        raise _refusal(step, block, error) from error
 
 
 def repeat_effects(step: StepRecorder, block: int, arguments: object, call: Call, effects: BlockEffects) -> None:
@@ -136,7 +149,9 @@ def repeat_effects(step: StepRecorder, block: int, arguments: object, call: Call
     container = None
     for where, data in edits:  # An edit may move what a later one's path leads through.
         try:
-            path, code, key, overwrites = _decode_place(where, local.device)
+            path, code, key, overwrites = (
+                where if isinstance(where, tuple) else codec.decode(where, _no_tensor, local.device)
+            )
         except codec.UnknownTypeError:  # The key of a cache.
             continue
         if path is not last_path:
@@ -150,30 +165,22 @@ def repeat_effects(step: StepRecorder, block: int, arguments: object, call: Call
             value = MISSING if data is None else step.results.decode_value(data, call)
         except codec.UnknownTypeError:
             value = MISSING
-        if isinstance(container, torch.Generator):
+        if edit is _NATIVE and isinstance(container, torch.Generator):
             value = torch.from_numpy(value.copy())
-        elif value is MISSING and edit is not Edit.REMOVAL:
-            if edit is Edit.ITEM and path[0] != ARGUMENTS and (not overwrites or container.get(key) is None):
+        elif value is MISSING and edit is not _REMOVAL:
+            if edit is _ITEM and path[0] != ARGUMENTS and (not overwrites or container.get(key) is None):
                 continue  # Each rank sets that up for itself.
             value = codec.Unavailable(local.name_state(path, key).strip("`"))
-            value = value if edit is Edit.ITEM else [value]
+            value = value if edit is _ITEM else [value]
         repeat(container, edit, key, value)
-
-
-def _decode_place(where: Encoded, device: torch.device) -> tuple[Any, ...]:
-    return where if isinstance(where, tuple) else codec.decode(where, _no_tensor, device)
 
 
 def _no_tensor(_: object) -> NoReturn:
     raise pickle.PicklingError("a tensor is used as a key")
 
 
-@contextlib.contextmanager
-def _refusing(step: StepRecorder, block: int) -> Iterator[None]:
-    try:
-        yield
-    except (*codec.UNPICKLABLE, LookupError, codec.UnknownTypeError) as error:
-        raise UnsupportedError(
-            f"A call of {step.local.name_call((block,))} changes state that the other pipeline ranks cannot find "
-            f"({error}). Keep it in an attribute of the block, or in a container with strings or numbers for keys."
-        ) from error
+def _refusal(step: StepRecorder, block: int, error: Exception) -> UnsupportedError:
+    return UnsupportedError(
+        f"A call of {step.local.name_call((block,))} changes state that the other pipeline ranks cannot find "
+        f"({error}). Keep it in an attribute of the block, or in a container with strings or numbers for keys."
+    )

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
-from itertools import chain
+from collections.abc import Callable, Container
 from typing import Any
 
 from torch import nn
 
 from lightning_pp.partition.blocks import forward_of
+from lightning_pp.utils.contents import Contents
 from lightning_pp.utils.grad_hooks import hook_count
 from lightning_pp.utils.torch_compat import forward_hooks_of, global_forward_hooks, own_modules
 
@@ -30,21 +30,17 @@ class BlockParts:
 
     def __init__(self, block: nn.Module, known: Container[int]) -> None:
         self._block, self._known = block, known
-        self._modules: list[nn.Module] = []  # Kept, so that their `id`s stay taken.
-        self._tables: list[Iterable[nn.Module | None]] = []
-        self._plain: tuple[int, ...] | None = None  # The signature when there last were no additions.
-
-    def _signature(self) -> tuple[int, ...]:
-        return hook_count(), *map(id, chain.from_iterable(self._tables))
+        self._children = Contents(())
+        self._hooks: int | None = None  # Their count when there last were no additions.
 
     def has_additions(self) -> bool:
         """A forward hook inside, or a new module that is not torch's own. Either may let tensors out unseen."""
-        if self._plain == self._signature():
+        if self._hooks == hook_count() and not self._children.changed():
             return False
-        self._modules = list(self._block.modules())
-        self._tables = [own_modules(module).values() for module in self._modules]
-        new = (forward_of(module) for module in self._modules if id(module) not in self._known)
+        modules = list(self._block.modules())
+        self._children = Contents([own_modules(module) for module in modules], unkeyed=range(len(modules)))
+        new = (forward_of(module) for module in modules if id(module) not in self._known)
         found = any(not str(getattr(f, "__module__", "")).startswith("torch.") for f in new)
         found = found or has_inner_hooks(self._block)
-        self._plain = None if found else self._signature()
+        self._hooks = None if found else hook_count()
         return found

@@ -158,7 +158,8 @@ def _call_block(step: StepRecorder, block: int, forward: Function, args: Args, k
     if call.weights and placement.ranks[placement.chunk_of[block]] not in placement.holding(call.weights):
         args, kwargs = _copy_weights(step, (args, kwargs))
         call = step.describe(block, args, kwargs)
-    entry = step.require(call, block)
+    if (entry := step.reach(call, block)) is None:
+        raise step.mismatch(call.key)
     # Without gradients, an object argument is probably a decoding cache, whose Python state all ranks must follow.
     traced = block not in step.profile.opaque or (call.objects and not torch.is_grad_enabled())
     if traced or (step.local.has_additions(block) if entry is PENDING else entry.kind is TRACED):
@@ -167,7 +168,7 @@ def _call_block(step: StepRecorder, block: int, forward: Function, args: Args, k
         return _trace_block(step, block, call, forward, args, kwargs)
     if entry is PENDING:
         return _record_block(step, block, call, forward, args, kwargs)
-    step.run_block(block, None)
+    step.pass_block()
     if not entry.sets_attributes and not entry.block_effects:
         return step.replay(entry, call)
     given = len(call.tensors)
@@ -184,7 +185,7 @@ def _call_block(step: StepRecorder, block: int, forward: Function, args: Args, k
 
 
 def _record_block(step: StepRecorder, block: int, call: Call, forward: Function, args: Args, kwargs: Kwargs) -> Any:
-    versions, watch = versions_of(call.tensors), BlockWatch(step, block, args, kwargs)
+    versions, watch = versions_of(call.tensors), BlockWatch(step, block, None if call.is_flat else (args, kwargs))
     output, writes = step.run_block(block, forward, args, kwargs)
     given = len(call.tensors)
     watch.add_arguments(call, versions)

@@ -38,6 +38,8 @@ from lightning_pp.utils.torch_flags import (
 
 Context = Callable[[], contextlib.AbstractContextManager[object]]
 
+_NOTHING = contextlib.nullcontext()
+
 
 class Cancelled(BaseException):
     """Unwinds a suspended step that will never be resumed."""
@@ -62,7 +64,7 @@ class Environment:
         self._locals = ThreadLocals()
 
     def run(self, function: Callable[[], None]) -> None:
-        given = self._locals.adopt()
+        self._locals.adopt()
         torch.set_grad_enabled(self._grad)
         if self._stream is not None:
             torch.cuda.set_device(self._stream.device)
@@ -70,12 +72,12 @@ class Environment:
         set_function_modes(self._function_modes)
         unusual = self._inference or self._autocast or self._dispatch_modes or self._saving
         try:
-            with self._modes() if unusual else contextlib.nullcontext(), self._context():
+            with self._modes() if unusual else _NOTHING, self._context():
                 function()
         finally:
             self._function_modes = function_modes()
             set_function_modes([])
-        self._locals.hand_back(given)
+        self._locals.hand_back()
 
     def take_back(self, before: contextvars.Context, after: contextvars.Context) -> None:
         """On the creating thread, once a job has ended: keep the context variables and default device that it set."""

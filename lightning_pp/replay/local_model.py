@@ -11,6 +11,7 @@ from lightning_pp.distributed.mesh import has_one_queue
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
 from lightning_pp.replay.block_parts import BlockParts
+from lightning_pp.replay.lasting import LastingState
 from lightning_pp.replay.refs import RefTable
 from lightning_pp.replay.scopes import Scopes
 from lightning_pp.replay.tape import RETURN, Key
@@ -44,11 +45,13 @@ class LocalModel:
         self._roots: dict[int | None, dict[Any, Any]] = {}
         self._shared: dict[int, dict[int, Tensor]] = {}
         self._tracked: dict[int, TrackedState] = {}
+        self._lasting: LastingState | None = None
         self._parts: dict[int, BlockParts] = {}
         self._names: dict[int, str] = {}
 
     def place(self, placement: Placement) -> None:
-        self.placement, self._shared, self._tracked = placement, {}, {}
+        self.placement, self._shared = placement, {}
+        self.stop_tracking()
         self.weight_tensors = [weight.tensor for weight in self.model_blocks.weights]
         self.weight_indices.update({id(weight.tensor): index for index, weight in enumerate(self.model_blocks.weights)})
 
@@ -82,8 +85,17 @@ class LocalModel:
         if not state.stale and not state.holds_any(self.refs):
             self._tracked[block] = state
 
+    def lasting_state(self) -> LastingState:
+        """What the model can reach now. That too is kept for the next call only if it holds no step's tensors."""
+        if (state := self._lasting) is None:
+            state = LastingState(self.roots_of(None), self.scopes)
+        else:
+            state.refresh()
+        self._lasting = None if state.whole.holds_any(self.refs) else state
+        return state
+
     def stop_tracking(self) -> None:
-        self._tracked = {}
+        self._tracked, self._lasting = {}, None
 
     def shared_weights(self, block: int) -> dict[int, Tensor]:
         """Those of a block that another block or another rank has too."""

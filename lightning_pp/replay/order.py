@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Sequence
+from itertools import compress
+from operator import not_
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from lightning_pp.replay import iterators
 from lightning_pp.replay.attributes import Attributes
 from lightning_pp.replay.local_model import LocalModel
-from lightning_pp.replay.state import Edit, HeldIterator, State, identity, nodes_of, part_of
+from lightning_pp.replay.state import Edit, HeldIterator, identity, part_of
 from lightning_pp.replay.tracking import TrackedState
 from lightning_pp.utils.trees import Path
 
@@ -24,48 +25,47 @@ class AccessOrder:
         violation: What a micro-batch changed too late, or too early, for another one.
         lasting: By their identities, the places that the model reached when the batch began.
         watched: Those of them in which a step may keep settings of its own, and the generators.
+        writes: For each key, the highest serial that has written it, and its name.
     """
 
     def __init__(self, local: LocalModel) -> None:
         self.violation: str | None = None
-        state = State(local.roots_of(None), local.scopes)
-        self.lasting = {identity(container): container for _, container, _ in state.places}
-        self.watched = TrackedState(state.mappings() + state.generators(), local.scopes, nodes_of)
-        self.iterators = state.held_iterators()
-        self._reads: dict[Hashable, int] = {}  # The highest serial for each key.
-        self._writes: dict[Hashable, tuple[int, str]] = {}
-        self._tensors: dict[int, weakref.ref[Tensor]] = {}
+        state = local.lasting_state()
+        self.lasting, self.watched, self.iterators = state.places, state.watched, state.iterators()
+        self.writes: dict[Hashable, tuple[int, str]] = {}
+        self._reads: dict[int, set[Hashable]] = {}  # By serial.
+        self._highest = -1
+        self._tensors: dict[int, tuple[weakref.ref[Tensor], object]] = {}
 
     def note_violation(self, name: str | None) -> None:
         self.violation = self.violation or name
 
-    def key_of(self, tensor: Tensor) -> int:
-        """Its `id`, which a tensor that has been freed may have had before."""
-        known = self._tensors.get(key := id(tensor))
-        if known is None or known() is not tensor:
-            self._tensors[key] = weakref.ref(tensor)
-            self._reads.pop(key, None)
-            self._writes.pop(key, None)
-        return key
+    def key_of(self, tensor: Tensor) -> Hashable:
+        """Not its `id`, which a tensor that has been freed may have had before."""
+        known = self._tensors.get(id(tensor))
+        if known is None or known[0]() is not tensor:
+            known = self._tensors[id(tensor)] = weakref.ref(tensor), object()
+        return known[1]
 
-    def lasting_parts(self, places: dict[int, list[Hashable]]) -> list[Hashable]:
-        """The parts of those `places`, by their identities, that last."""
-        return [part for place in places.keys() & self.lasting.keys() for part in places[place]]
+    def reads_of(self, serial: int) -> set[Hashable]:
+        """A step adds the keys that it reads, and passes those that are in `writes` to `check_read`."""
+        return self._reads.setdefault(serial, set())
+
+    def note_running(self, serial: int) -> None:
+        self._highest = max(self._highest, serial)
+
+    def check_read(self, key: Hashable, serial: int) -> None:
+        if (write := self.writes.get(key)) is not None and write[0] > serial:
+            self.note_violation(write[1])
 
     def read(self, key: Hashable, serial: int) -> None:
-        if (write := self._writes.get(key)) is not None and write[0] > serial:
-            self.note_violation(write[1])
-        if self._reads.get(key, -1) < serial:
-            self._reads[key] = serial
+        self.reads_of(serial).add(key)
+        self.check_read(key, serial)
 
     def write(self, key: Hashable, serial: int, name: str) -> None:
-        if self._reads.get(key, -1) > serial:
+        if any(key in self._reads.get(later, ()) for later in range(serial + 1, self._highest + 1)):
             self.note_violation(name)
-        self._writes[key] = max((serial, name), self._writes.get(key, (-1, "")))
-
-    def written(self, key: Hashable) -> str | None:
-        """Its name, if it has been written."""
-        return self._writes[key][1] if key in self._writes else None
+        self.writes[key] = max((serial, name), self.writes.get(key, (-1, "")))
 
     def update(self, key: Hashable, serial: int, name: str) -> None:
         """A write whose value depends on the one before."""
@@ -83,6 +83,12 @@ class StepAccesses:
     def __init__(self, order: AccessOrder, local: LocalModel, serial: int, attributes: Attributes) -> None:
         self._order, self._local, self._serial, self._attributes = order, local, serial, attributes
         self.carried: str | None = None
+        self._reads = order.reads_of(serial)
+
+    def _read(self, keys: Sequence[Hashable]) -> None:
+        self._reads.update(keys)
+        for key in self._order.writes.keys() & keys if self._order.writes else ():
+            self._order.check_read(key, self._serial)
 
     def _key(self, tensor: Tensor) -> Hashable:
         ref = self._local.refs.get(id(tensor))
@@ -91,7 +97,7 @@ class StepAccesses:
         return self._order.key_of(root) if weight is None else ("weight", weight)
 
     def read_tensor(self, tensor: Tensor) -> None:
-        self._order.read(self._key(tensor), self._serial)
+        self._read((self._key(tensor),))
 
     def write_tensor(self, tensor: Tensor) -> None:
         self._order.update(self._key(tensor), self._serial, self._local.name_tensor(tensor))
@@ -103,8 +109,10 @@ class StepAccesses:
 
     def read_attribute(self, module: nn.Module, name: str) -> None:
         if (key := (id(module), name)) not in self._attributes.writes:
-            self._order.read(key, self._serial)
-            self.carried = self.carried or self._order.written(key)
+            self._reads.add(key)
+            if (write := self._order.writes.get(key)) is not None:
+                self._order.check_read(key, self._serial)
+                self.carried = self.carried or write[1]
 
     def is_premature(self, tensors: list[Tensor]) -> bool:
         """For tensors of which another micro-batch has made some: whether that is a later one."""
@@ -117,14 +125,12 @@ class StepAccesses:
 
     def read_block(self, block: int, states: list[TrackedState], tensors: list[Tensor]) -> None:
         """An opaque block is taken to read all that it can reach."""
-        order, serial, refs = self._order, self._serial, self._local.refs
-        order.read(("block", block), serial)
+        keys: list[Hashable] = [("block", block)]
         for state in states:
-            for key in order.lasting_parts(state.parts):
-                order.read(key, serial)
-        for tensor in tensors:
-            if id(tensor) not in refs:
-                self.read_tensor(tensor)
+            keys += state.parts_among(self._order.lasting)
+        if tensors:
+            keys += map(self._key, compress(tensors, map(not_, map(self._local.refs.__contains__, map(id, tensors)))))
+        self._read(keys)
 
     def write_place(self, container: Any, path: Path, key: Any) -> None:
         if identity(container) in self._order.lasting:
@@ -133,13 +139,16 @@ class StepAccesses:
     def _advance(self, held: HeldIterator) -> None:
         self._order.update(("advance", held.identity), self._serial, self._local.name_state(held.path, held.key))
 
-    @contextlib.contextmanager
-    def stage(self) -> Iterator[None]:
-        """Around each stretch of the step. What it sets in the lasting mappings is its own, like a module attribute."""
+    def run_stage(self, resume: Callable[[], None]) -> None:
+        """Run a stretch of the step. What it sets in the lasting mappings is its own, like a module attribute."""
         order, attributes = self._order, self._attributes
+        order.note_running(self._serial)
         order.watched.refresh()
-        with iterators.watching(order.iterators, self._advance) if order.iterators else contextlib.nullcontext():
-            yield
+        if order.iterators:
+            with iterators.watching(order.iterators, self._advance):
+                resume()
+        else:
+            resume()
         for change in order.watched.changes():
             label = self._local.name_state(change.path, change.key)
             if change.edit is Edit.NATIVE:

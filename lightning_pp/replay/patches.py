@@ -55,7 +55,7 @@ def patch_torch(
 
     def watched(plain: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
         def get_attribute(module: nn.Module, name: str) -> Any:
-            step = None if torch.compiler.is_compiling() else session.current
+            step = None if torch.compiler.is_dynamo_compiling() else session.current
             if step is not None and not step.paused and session.on_this_thread():
                 step.read_attribute(module, name)
             return plain(module, name)

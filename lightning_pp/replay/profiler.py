@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -119,16 +119,16 @@ class StepProfiler:
         self._containers = _containers(model_blocks.model)
         self._first_reads: dict[Hashable, int] = {}  # Of attributes that the step had not set by then.
         self._updaters: dict[int, int] = {}  # By `id`, the weights that one of their own blocks changes.
-        lasting = State(local.roots_of(None), local.scopes)
-        self._lasting = {identity(container): container for _, container, _ in lasting.places}
-        self._mappings = [note_place(*place) for place in lasting.mappings() + lasting.generators()]
-        self._iterators = lasting.held_iterators()
+        lasting = local.lasting_state()
+        self._lasting, self._iterators = lasting.places, lasting.iterators()
+        self._mappings = [note_place(*place) for place in lasting.settings]
         self._reads_early = local.may_carry_numbers and torch.is_grad_enabled()
         self._before: tuple[Any, ...] = ()
 
-    def stage(self) -> contextlib.AbstractContextManager[None]:
-        """Around each stretch of the step."""
-        return iterators.watching(self._iterators, self._advance)
+    def run_stage(self, resume: Callable[[], None]) -> None:
+        """Run a stretch of the step."""
+        with iterators.watching(self._iterators, self._advance):
+            resume()
 
     def _advance(self, held: HeldIterator) -> None:
         reason = f"the step advances {self._local.name_state(held.path, held.key)} more than once"

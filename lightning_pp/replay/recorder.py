@@ -119,7 +119,7 @@ class StepRecorder:
 
     def run(self, step: Callable[[], Any], worker: Worker) -> Any:
         self._worker, self._outer_hooks = worker, saved_tensors_hooks()
-        self._stream = HomeStream(self.local.device)
+        self._stream, self._follows_streams = HomeStream(self.local.device), self.local.device.type == "cuda"
         try:
             with self._mode:
                 output = step()
@@ -192,27 +192,27 @@ class StepRecorder:
             self._scope = outer
 
     def run_block(
-        self,
-        block: int,
-        forward: Callable[..., Any] | None,
-        args: Any = (),
-        kwargs: Any = None,
-        *,
-        traced: bool = False,
+        self, block: int, forward: Callable[..., Any], args: Any, kwargs: Any, *, traced: bool = False
     ) -> tuple[Any, list[AttributeWrite]]:
-        """A block's output, and the attributes that it set. Without `forward`, the step only moves past it."""
-        output, self.last_results = None, {}
+        """A block's output, and the attributes that it set."""
+        self.last_results = {}
         self.side_effects += 1
         self.cursor.move(1, block)
         try:
-            if forward is not None and traced:
+            if traced:
                 output = self.trace(forward, args, kwargs)
-            elif forward is not None:
+            else:
                 output = self._worker.call_compiled(self.saving_plainly(forward), args, kwargs)
         finally:
             self.cursor.move(1)
             writes, self._block_writes, self.last_results = self._block_writes, [], {}
         return output, writes
+
+    def pass_block(self) -> None:
+        """Move past one that another rank has run."""
+        self.last_results = {}
+        self.side_effects += 1
+        self.cursor.move(2)
 
     def saving_plainly(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Switch off an activation checkpoint that began on another rank: recomputing it here would redo that part."""
@@ -244,9 +244,9 @@ class StepRecorder:
 
         The call is that of `block`, or may be `around` one. A stage cannot end inside it and go on on the same rank.
         """
-        placement = self.local.placement
         while True:
-            self._stream.follow(call.tensors)
+            if self._follows_streams:
+                self._stream.follow(call.tensors)
             if self.phase is _REPLAYING:
                 entry = self.tape.match(call.key, self.activations.refs)
                 if entry is None and self.tape.abandoned:
@@ -255,8 +255,9 @@ class StepRecorder:
                     return entry
                 self.phase = _RECORDING
                 self.cursor.continue_from(self.tape.segments[-1].next_number)
+            placement = self.local.placement
             if block is None:
-                here = not any(is_placeholder(call.tensors[argument]) for argument in call.older)
+                here = not call.older or not any(is_placeholder(call.tensors[argument]) for argument in call.older)
             else:
                 here = placement.ranks[placement.chunk_of[block]] == self.local.rank
             if self._scope is not None:
@@ -314,7 +315,8 @@ class StepRecorder:
         if effects is not None and effects.writes:
             self.side_effects += 1
         kind, payload, result, made = self.results.encode(result, call)
-        self._stream.finish_downloads(call.tensors, made, changed)  # They may be sent before the step waits for them.
+        if self._follows_streams:  # They may be sent before the step waits for them.
+            self._stream.finish_downloads(call.tensors, made, changed)
         if kind is UNAVAILABLE and type(call.name) is int:
             raise UnsupportedError(
                 f"{local.name_call(call.key)} returned a {type(result).__name__} that cannot be sent to other ranks, "

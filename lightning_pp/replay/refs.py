@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -53,14 +52,9 @@ class Cursor:
     def continue_from(self, number: int) -> None:
         self.next_number = number
 
-    @contextlib.contextmanager
-    def aside(self, ordinal: int) -> Iterator[None]:
+    def step_aside(self, ordinal: int) -> None:
         """Take numbers of the block that has just been left, so that those of the calls to come stay as they are."""
-        number, self.next_number = self.next_number, (self.position - 1) << POSITION_SHIFT | ordinal
-        try:
-            yield
-        finally:
-            self.next_number = number
+        self.next_number = (self.position - 1) << POSITION_SHIFT | ordinal
 
 
 class TensorRef(weakref.ref):  # type: ignore[type-arg]
@@ -173,7 +167,7 @@ def swap_activation(tensor: Tensor, value: Tensor) -> None:
 def _references(ref: Any) -> int:
     """References to a tensor, less the one that torch keeps while a graph or a view uses it."""
     tensor = ref()
-    return sys.getrefcount(tensor) - (tensor_use_count(tensor) > 1)
+    return 0 if tensor is None else sys.getrefcount(tensor) - (tensor_use_count(tensor) > 1)
 
 
 def _baseline() -> int:
@@ -186,4 +180,4 @@ _ONE_REFERENCE = _baseline()
 
 def is_held(ref: TensorRef) -> bool:
     """Whether Python code can still reach the tensor. A weak reference alone also counts autograd's."""
-    return ref() is not None and _references(ref) >= _ONE_REFERENCE
+    return _references(ref) >= _ONE_REFERENCE

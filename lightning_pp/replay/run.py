@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lightning_pp.replay.activations import ActivationGrads, StageOutput
@@ -57,9 +58,14 @@ class MicrobatchRun:
         recorder.stop_at(stop_chunk)
         recorder.attributes.resume()
         self._worker = self._worker or self._pool.assign(self._main)
-        watch = recorder.accesses or recorder.profiler
-        with self._draws or contextlib.nullcontext(), watch.stage() if watch else contextlib.nullcontext():
-            self._resume(recorder, self._worker)
+        resume = partial(self._resume, recorder, self._worker)
+        if watch := recorder.accesses or recorder.profiler:
+            resume = partial(watch.run_stage, resume)
+        if self._draws is None:
+            resume()
+        else:
+            with self._draws:
+                resume()
         recorder.check_freezing()
         ended = recorder.phase is StepPhase.ENDED
         if ended and recorder.profiler:

@@ -93,16 +93,20 @@ class Scopes:
         return {label: Fields(owner, sorted(names)) for label, (owner, names) in found.items()}
 
 
+def is_ours(call: Any) -> bool:
+    """Whether one of the `CALLABLES` is bound by this package, and so leads to nothing of the user's."""
+    function = call.func if isinstance(call, functools.partial) else getattr(call, "__func__", None)
+    return str(getattr(function, "__module__", "")).startswith("lightning_pp.")
+
+
 def _bound_to(call: Any) -> dict[str, Any]:
     if isinstance(call, weakref.ref):
         return {"referent": weakref.ref.__call__(call)}
-    is_partial = isinstance(call, functools.partial)
-    function = call.func if is_partial else getattr(call, "__func__", None)
-    if str(getattr(function, "__module__", "")).startswith("lightning_pp."):
+    if is_ours(call):
         return {}
-    if is_partial:
-        return {"func": function, "args": call.args, "keywords": call.keywords}
-    return {"__self__": call.__self__, "__func__": function}
+    if isinstance(call, functools.partial):
+        return {"func": call.func, "args": call.args, "keywords": call.keywords}
+    return {"__self__": call.__self__, "__func__": getattr(call, "__func__", None)}
 
 
 def _cells(function: Any) -> list[tuple[str, types.CellType]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,7 @@ class Call:
         older: The indices of those that are older than the step, or views of such, weights included.
         objects: The arguments that the key gives only by type.
         foreign: Whether one was made by another micro-batch of this batch.
+        is_flat: The arguments are only tensors, plain values and tuples of them, so they have no state.
     """
 
     __slots__ = (
@@ -55,6 +57,7 @@ class Call:
         "_serial",
         "_table",
         "foreign",
+        "is_flat",
         "key",
         "name",
         "objects",
@@ -73,7 +76,7 @@ class Call:
         self.weights: list[int] = []
         self.older: list[int] = []
         self.objects: list[Any] = []
-        self.foreign = False
+        self.foreign, self.is_flat = False, True
 
     def sign(self, name: Name, args: tuple[Any, ...], kwargs: dict[str, Any] | None, earlier: object) -> object:
         """Make the key. Returns its part for the keyword arguments, to be passed as `earlier` to the next call.
@@ -82,11 +85,11 @@ class Call:
         """
         if name in _MOVES and len(args) > 1 and type(args[1]) is int:  # Each rank's device has another index.
             args = (args[0], "cuda", *args[2:])
-        positional, named = self.describe(args), None
+        positional, named = self._describe_all(args), None
         if kwargs:
             if type(kwargs.get("device")) is int:
                 kwargs = {**kwargs, "device": "cuda"}
-            described = tuple(kwargs), self.describe(tuple(kwargs.values()))
+            described = tuple(kwargs), self._describe_all(kwargs.values())
             named = earlier = earlier if described == earlier else described
         self.name, self.key = name, (name, positional, named)
         return earlier
@@ -94,30 +97,39 @@ class Call:
     def sign_as(self, key: Key, *, needs_arguments: bool = True) -> None:
         self.name, self.key, self.refs = key[0], key, self.refs if needs_arguments else []
 
+    def _describe_all(self, values: Iterable[Any]) -> tuple[Any, ...]:
+        parts = []
+        for value in values:
+            if (kind := type(value)) in _ATOMS:
+                parts.append(value)
+            elif kind is Tensor or kind is RemoteTensor or isinstance(value, Tensor):
+                ref = self._table.get(id(value))
+                self.tensors.append(value)
+                if ref is not None and ref.serial == self._serial and ref.stage != EVERYWHERE:
+                    self.refs.append(ref)
+                    parts.append(("#", ref.number))
+                else:
+                    parts.append(self._describe_older(value, ref))
+            else:
+                parts.append(self._describe_all(value) if kind is tuple else self._describe_rest(value, kind))
+        return tuple(parts)
+
     def describe(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in _ATOMS:
-            return value
-        if kind is tuple or kind is list:
-            if len(value) == 1:
-                return (self.describe(value[0]),)
-            return tuple([item if type(item) in _ATOMS else self.describe(item) for item in value])
-        if kind is Tensor or kind is RemoteTensor or isinstance(value, Tensor):
-            ref = self._table.get(id(value))
-            self.tensors.append(value)
-            if ref is not None and ref.serial == self._serial and ref.stage != EVERYWHERE:
-                self.refs.append(ref)
-                return ("#", ref.number)
-            return self._describe_older(value, ref)
+        return self._describe_all((value,))[0]
+
+    def _describe_rest(self, value: Any, kind: type) -> Any:
+        if kind is float:
+            return value if value == value else "nan"
+        if kind is str:
+            return "cuda" if value.startswith("cuda") else value
+        self.is_flat = False
+        if kind is list:
+            return self._describe_all(value)
         if kind in _opaque:
             self.objects.append(value)
             return kind.__name__
         if isinstance(value, dict):
             return tuple([(k if type(k) is str else None, self.describe(v)) for k, v in value.items()])
-        if kind is float:
-            return value if value == value else "nan"
-        if kind is str:
-            return "cuda" if value.startswith("cuda") else value
         return self._describe_other(value)
 
     def _describe_older(self, tensor: Tensor, ref: TensorRef | None) -> Any:
@@ -132,9 +144,9 @@ class Call:
 
     def _describe_other(self, value: Any) -> Any:
         if isinstance(value, slice):
-            return self.describe((value.start, value.stop, value.step))
+            return self._describe_all((value.start, value.stop, value.step))
         if isinstance(value, (tuple, list)):
-            return self.describe(tuple(value))
+            return self._describe_all(value)
         if isinstance(value, torch.device):
             return value.type
         if isinstance(value, RemoteAddress):

@@ -13,21 +13,21 @@ import operator
 import random
 import types
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_pp.replay.scopes import CALLABLES, Scopes
+from lightning_pp.replay.scopes import CALLABLES, Scopes, is_ours
 from lightning_pp.tensors.storageless import StoragelessTensor
+from lightning_pp.utils.contents import LONG
 from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.python_state import (
     ATOMS,
     FOLLOWED,
     FOREIGN,
-    LONG,
     Fields,
     accessors,
     equal_states,
@@ -105,6 +105,9 @@ class Edit(enum.IntEnum):
     NATIVE = 4  # `value` is the state of a generator or an array.
 
 
+_ITEM, _REMOVAL, _GROWTH, _TAIL, _NATIVE_STATE = Edit
+
+
 class Change(NamedTuple):
     path: Path
     container: Any
@@ -116,7 +119,7 @@ class Change(NamedTuple):
     @property
     def overwrites(self) -> bool:
         """Filling a cache or a log does not. Those come out the same whichever micro-batch is first."""
-        return self.edit is not Edit.GROWTH and (self.edit is not Edit.ITEM or self.old is not MISSING)
+        return self.edit is not _GROWTH and (self.edit is not _ITEM or self.old is not MISSING)
 
 
 class HeldTensor(NamedTuple):
@@ -185,19 +188,29 @@ class Node:
                 self.tensors.append((key, item))
             elif kind is _MODULE and key == BUFFERS:
                 self.inner.append((key, item, _BUFFERS))
-            elif self.depth:
+            elif self.depth and not (inner is _FUNCTION and is_ours(item)):
                 self.inner.append((key, item, inner))
 
-    def views(self) -> list[Collection[Any]]:
-        """Live ones of all that `read` depends on, but for a native state. Of a long container, the length counts."""
-        container = self.container
-        if self.kind in (_FUNCTION, _TUPLE, _ITERATOR, _NATIVE):
+    @property
+    def is_mutable(self) -> bool:
+        """Whether all that `read` depends on is in its `container`, and may change. A native state is not."""
+        return self.kind not in (_FUNCTION, _TUPLE, _ITERATOR, _NATIVE)
+
+    @property
+    def holds_settings(self) -> bool:
+        """Whether it is a mapping in which a step may keep settings of its own, or one of the host's generators."""
+        if self.place is None or self.kind is _NATIVE:
+            return self.place is not None and isinstance(self.container, _HOST_GENERATORS)
+        return type(before := self.place[2]) is dict and len(before) <= FOLLOWED
+
+    def held_iterators(self) -> list[HeldIterator]:
+        """Those in attributes, dicts and globals whose state is hidden, as a generator's or a loader's is."""
+        if self.kind not in (_MODULE, _MAPPING, _OBJECT) or self.is_long:
             return []
-        if self.is_long:
-            return [()]
-        if isinstance(container, dict):
-            return [dict.values(container), *[dict.keys(container)] * (self.place is not None)]
-        return [container.values() if type(container) is Fields else container]
+        if not any(map(_is_hidden_iterator, map(type, self.container.values()))):
+            return []
+        items = self.container.items()
+        return [HeldIterator(self.path, self.container, k, id(v)) for k, v in items if _is_hidden_iterator(type(v))]
 
     @property
     def is_long(self) -> bool:
@@ -242,7 +255,7 @@ class State:
     """
 
     def __init__(self, roots: Mapping[Any, Any], scopes: Scopes) -> None:
-        self._nodes = nodes = walk(roots, scopes)
+        nodes = walk(roots, scopes)
         self.places = [node.place for node in nodes if node.place]
         self.iterators = [(node.path, node.value) for node in nodes if node.kind is _ITERATOR]
         self.tensors = [
@@ -251,28 +264,6 @@ class State:
             for key, tensor in node.tensors
             if not isinstance(tensor, StoragelessTensor) and not tensor.is_inference()
         ]
-
-    def held_iterators(self) -> list[HeldIterator]:
-        """Those in attributes, dicts and globals whose state is hidden, as a generator's or a loader's is."""
-        return [
-            HeldIterator(node.path, node.container, key, id(item))
-            for node in self._nodes
-            if node.kind in (_MODULE, _MAPPING, _OBJECT) and not node.is_long
-            if any(map(_is_hidden_iterator, map(type, node.container.values())))
-            for key, item in node.container.items()
-            if _is_hidden_iterator(type(item))
-        ]
-
-    def mappings(self) -> list[tuple[Path, Any]]:
-        """The places in which a step may keep settings of its own."""
-        return [
-            (path, place)
-            for path, place, before in self.places
-            if type(before) is dict and _kind_of(type(place)) is _MAPPING and len(before) <= FOLLOWED
-        ]
-
-    def generators(self) -> list[tuple[Path, Any]]:
-        return [(path, place) for path, place, _ in self.places if isinstance(place, _HOST_GENERATORS)]
 
     def changes(self) -> list[Change]:
         return [change for place in self.places for change in differences(*place)]
@@ -290,7 +281,7 @@ def _copy(container: Any) -> Any:
         return len(container)
     if isinstance(container, dict):  # A subclass may compute its items, so they are taken as they are stored.
         return container.copy() if type(container) is dict else dict(dict.items(container))
-    return {name: container[name] for name in container} if type(container) is Fields else list(container)
+    return dict(zip(container, container.values(), strict=True)) if type(container) is Fields else list(container)
 
 
 def note_place(path: Path, container: Any) -> Place:
@@ -301,27 +292,28 @@ def note_place(path: Path, container: Any) -> Place:
 def differences(path: Path, container: Any, before: Any) -> Iterator[Change]:
     if (kind := _kind_of(type(container))) is _NATIVE:
         if (access := accessors(container)) and not equal_states(now := access[0](), before):
-            yield Change(path, container, Edit.NATIVE, value=now)
+            yield Change(path, container, _NATIVE_STATE, value=now)
     elif type(before) is int:
         if kind is _MAPPING:
             for key, value in itertools.islice(reversed(container.items()), max(len(container) - before, 0)):
-                yield Change(path, container, Edit.ITEM, key, value)
+                yield Change(path, container, _ITEM, key, value)
         elif len(container) > before and isinstance(container, list):
-            yield Change(path, container, Edit.GROWTH, value=container[before:])
+            yield Change(path, container, _GROWTH, value=container[before:])
     elif kind is _MAPPING:
         now = _copy(container) if type(container) is Fields else container
         if dict.keys(now) != before.keys() or not all(map(operator.is_, dict.values(now), before.values())):
             for key in {**before, **dict.fromkeys(dict.keys(now))}:
-                if not is_same(old := before.get(key, MISSING), new := dict.get(now, key, MISSING)):
-                    yield Change(path, container, Edit.REMOVAL if new is MISSING else Edit.ITEM, key, new, old)
+                old, new = before.get(key, MISSING), dict.get(now, key, MISSING)
+                if old is not new and not is_same(old, new):
+                    yield Change(path, container, _REMOVAL if new is MISSING else _ITEM, key, new, old)
     elif len(container) != len(before) or not all(map(operator.is_, container, before)):
         if isinstance(container, set) and container.issuperset(before):
-            yield Change(path, container, Edit.GROWTH, value=list(container.difference(before)))
+            yield Change(path, container, _GROWTH, value=list(container.difference(before)))
             return
         pairs = () if isinstance(container, set) else map(is_same, before, container)
         kept = sum(itertools.takewhile(bool, pairs))
         if kept < max(len(before), len(container)):
-            yield Change(path, container, Edit.GROWTH if kept == len(before) else Edit.TAIL, kept, [*container][kept:])
+            yield Change(path, container, _GROWTH if kept == len(before) else _TAIL, kept, [*container][kept:])
 
 
 def follow(roots: Mapping[Any, Any], path: Path, scopes: Scopes) -> Any:
@@ -341,19 +333,19 @@ def follow(roots: Mapping[Any, Any], path: Path, scopes: Scopes) -> Any:
 
 def takes(container: Any, edit: Edit) -> bool:
     """Whether it is a place in which such a change can be made."""
-    kind = _NATIVE if edit is Edit.NATIVE else _MAPPING if edit in (Edit.ITEM, Edit.REMOVAL) else _COLLECTION
+    kind = _NATIVE if edit is _NATIVE_STATE else _MAPPING if edit in (_ITEM, _REMOVAL) else _COLLECTION
     return _kind_of(type(container)) is kind
 
 
 def repeat(container: Any, edit: Edit, key: Any, value: Any) -> None:
     """Make a change that was made on another rank, or once before."""
-    if edit is Edit.NATIVE:
+    if edit is _NATIVE_STATE:
         if access := accessors(container):
             access[1](value)
-    elif edit in (Edit.ITEM, Edit.REMOVAL):
-        put(container, key, value if edit is Edit.ITEM else MISSING)
+    elif edit in (_ITEM, _REMOVAL):
+        put(container, key, value if edit is _ITEM else MISSING)
     else:
-        while edit is Edit.TAIL and len(container) > key:
+        while edit is _TAIL and len(container) > key:
             container.pop()
         (container.update if isinstance(container, set) else container.extend)(value)
 
@@ -361,12 +353,12 @@ def repeat(container: Any, edit: Edit, key: Any, value: Any) -> None:
 def restore(path: Path, container: Any, before: Any) -> None:
     """Put back what a place held. A long one only loses what it has gained."""
     for change in list(differences(path, container, before)):
-        if change.edit is Edit.NATIVE:
-            repeat(container, Edit.NATIVE, None, before)
-        elif change.edit in (Edit.ITEM, Edit.REMOVAL):
+        if change.edit is _NATIVE_STATE:
+            repeat(container, _NATIVE_STATE, None, before)
+        elif change.edit in (_ITEM, _REMOVAL):
             put(container, change.key, change.old)
         else:
-            repeat(container, Edit.TAIL, *((before, []) if type(before) is int else (0, before)))
+            repeat(container, _TAIL, *((before, []) if type(before) is int else (0, before)))
 
 
 def identity(container: Any) -> int:

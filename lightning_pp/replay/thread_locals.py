@@ -11,12 +11,17 @@ import threading
 import types
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from lightning_pp.utils.contents import Contents
 from lightning_pp.utils.patching import MISSING, fields_of
 
 _CONTAINERS = frozenset({list, dict, set})
 _LONG = 256  # A container with more items is no stack of settings, and is shared and not copied.
+
+
+class StepLocal(threading.local):
+    """One that each step sets for itself, so that it need not be carried."""
 
 
 class _Census:
@@ -95,36 +100,53 @@ _Given = dict[int, tuple[_Fields, list[tuple[str, Any, Any]]]]
 """By the `id` of a thread's fields: what it was given, and the original and the contents of each copied container."""
 
 
+class _Copy(NamedTuple):
+    """What a thread has adopted. `contents` are those of its fields, of the creator's and of their containers."""
+
+    given: _Given
+    contents: Contents
+    empty: list[_Fields]  # Most are, and it is quicker to see that they stay so.
+
+    def has_changed(self) -> bool:
+        return bool(self.contents.changed()) or any(self.empty)
+
+
 class ThreadLocals:
     """Those of the thread that creates it, which must be waiting while another calls `adopt` or `hand_back`."""
 
     def __init__(self) -> None:
-        self._locals = _census.take()
+        self._locals = [local for local in _census.take() if not isinstance(local, StepLocal)]
         self._theirs = _all_fields(self._locals)
-        self._pairs: dict[threading.Thread, list[tuple[_Fields, _Fields]]] = {}
+        self._copies: dict[threading.Thread, _Copy] = {}  # For as long as nothing has changed on either side.
 
-    def _in_use(self) -> list[tuple[_Fields, _Fields]]:
-        """This thread's fields and the creator's."""
-        if (thread := threading.current_thread()) not in self._pairs:
-            self._pairs[thread] = list(zip(_all_fields(self._locals), self._theirs, strict=True))
-        return [pair for pair in self._pairs[thread] if pair[0] or pair[1]]
-
-    def adopt(self) -> _Given:
-        """Each step gets containers of its own, since one may be a stack of contexts. The result is for `hand_back`."""
-        given = {}
-        for own, theirs in self._in_use():
+    def adopt(self) -> None:
+        """Each step gets containers of its own, since one may be a stack of contexts."""
+        thread = threading.current_thread()
+        if thread in self._copies and not self._copies[thread].has_changed():
+            return
+        given, ours = {}, _all_fields(self._locals)
+        containers: list[Any] = []
+        for own, theirs in self._in_use(ours):
             own.clear()
             own.update(theirs)
+            containers += own, theirs
             copied = []
             for name, value in theirs.items():
                 if type(value) in _CONTAINERS and len(value) <= _LONG:
                     own[name] = value.copy()
                     copied.append((name, value, value.copy()))
+                    containers += value, own[name]
             given[id(own)] = own.copy(), copied
-        return given
+        self._copies[thread] = _Copy(given, Contents(containers), [*itertools.filterfalse(None, ours + self._theirs)])
 
-    def hand_back(self, given: _Given) -> None:
-        for own, theirs in self._in_use():
+    def _in_use(self, ours: list[_Fields]) -> list[tuple[_Fields, _Fields]]:
+        return [pair for pair in zip(ours, self._theirs, strict=True) if pair[0] or pair[1]]
+
+    def hand_back(self) -> None:
+        if not self._copies[thread := threading.current_thread()].has_changed():
+            return
+        given = self._copies.pop(thread).given
+        for own, theirs in self._in_use(_all_fields(self._locals)):
             before, copied = given.get(id(own)) or ({}, [])
             for name, value in own.items():
                 if value is not before.get(name, MISSING):

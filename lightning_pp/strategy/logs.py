@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +19,7 @@ from torchmetrics import Metric
 from lightning_pp.engine.engine import Engine
 from lightning_pp.microbatch.merging import mean
 from lightning_pp.replay.calls import call_log
+from lightning_pp.replay.thread_locals import StepLocal
 from lightning_pp.strategy import lightning_compat
 from lightning_pp.utils.patching import Patch, Patches
 
@@ -45,7 +45,7 @@ class LogCall:
             self.batch_value = lightning_compat.batch_value(self.value)
 
 
-class _StepLog(threading.local):
+class _StepLog(StepLocal):
     """Each suspended step has a thread of its own. `states` are the metrics' `batch_state`s, by `id`."""
 
     calls: list[LogCall] | None = None

@@ -7,7 +7,8 @@ import dis
 import functools
 import random
 import types
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, ValuesView
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,6 @@ from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.source import is_users_file
 
 FOLLOWED = 256  # Items of one container.
-LONG = 4096  # Items, beyond which a container is not compared item by item.
 SMALL = 1 << 16  # Elements of a tensor or array that is copied.
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 # What these hold is no state of the step's, or is changed by other threads.
@@ -29,7 +29,7 @@ class Fields(MutableMapping[str, Any]):
     """Some attributes of an object, a class or a closure's cell. One that is not set has the value `MISSING`."""
 
     def __init__(self, owner: Any, names: Iterable[str]) -> None:
-        self.owner, self._names = owner, list(names)
+        self.owner, self.names = owner, list(names)
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -38,16 +38,30 @@ class Fields(MutableMapping[str, Any]):
             return MISSING
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+        return iter(self.names)
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self.names)
 
     def __setitem__(self, name: str, value: Any) -> None:
         setattr(self.owner, name, value)
 
     def __delitem__(self, name: str) -> None:
         delattr(self.owner, name)
+
+    def values(self) -> ValuesView[Any]:
+        return _FieldValues(self)
+
+
+class _FieldValues(ValuesView[Any]):
+    _mapping: Fields
+
+    def __iter__(self) -> Iterator[Any]:
+        fields = self._mapping
+        try:
+            return iter([*map(getattr, repeat(fields.owner), fields.names, repeat(MISSING))])
+        except ValueError:  # An empty cell.
+            return super().__iter__()
 
 
 def put(container: Any, key: Any, value: Any) -> None:
