@@ -37,6 +37,11 @@ def _status(key: str) -> int:
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(f"{key}:"))
 
 
+def mapped_files() -> int:
+    """The resident bytes that are files' pages, such as libraries' code."""
+    return _status("RssFile")
+
+
 class Resident:
     """Resident bytes, above those at construction."""
 

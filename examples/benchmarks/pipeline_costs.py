@@ -22,7 +22,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 import transformers as hf
-from gauges import Resident, return_freed_memory
+from gauges import Resident, mapped_files, return_freed_memory
 from ranks import QUIET, print_table, run_ranks
 from torch.utils.data import DataLoader
 from workloads import WORK, Module, Work, torch_step
@@ -113,24 +113,24 @@ def scaling() -> None:
 
 
 def peak(contender: str, ours: bool, full_width: int) -> float:
-    """Above the memory after training a tiny model, which brings the libraries' code in."""
+    """Above the memory after training a tiny model. Libraries' code that only the large one brings in is left out."""
     return_freed_memory()
     for width in (16, full_width):
-        work, memory = replace(WORK["transformer-8"], width=width), Resident()
+        work, memory, code = replace(WORK["transformer-8"], width=width), Resident(), mapped_files()
         if ours:
             fit(Module(work), work.loader(2), {"num_microbatches": work.microbatches, "schedule": contender})
         else:
             step = torch_step(work, contender)
             for _ in range(2):
                 step()
-    return memory.take_peak()
+    return memory.take_peak() - (mapped_files() - code)
 
 
 def memory() -> None:
     contenders = [("auto", True), ("1f1b", True), ("1f1b", False), ("interleaved", False), ("zbv", False)]
     rows = (
         [width, f"{'ours' if ours else 'torch'}, {name}"]
-        + [f"{size / 2**20:.0f}" for size in run_ranks(peak, 2, name, ours, width)]
+        + [f"{size / 2**20:.1f}" for size in run_ranks(peak, 2, name, ours, width)]
         for width in (256, 512)
         for name, ours in contenders
     )

@@ -30,3 +30,9 @@ class Heap:
             mallopt, threshold = ctypes.CDLL(None).mallopt, LARGE if on else _LEARNED_AT_MOST
             mallopt(_M_MMAP_THRESHOLD, threshold)
             mallopt(_M_TRIM_THRESHOLD, 2 * threshold)
+
+
+def trim_heap() -> None:
+    """Give the free pages in the midst of the heap back to the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -48,8 +48,10 @@ class GradientSink(Sink):
     def forward_pass(self) -> contextlib.AbstractContextManager[None]:
         return self._model.forward_pass()
 
-    @torch.no_grad()
     def take_product(self, product: Product) -> bool:
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                return self.take_product(product)
         if self._products is None or not isinstance(self._receiver, ShardedOptimizer):
             return False
         product.check_unchanged()

@@ -19,7 +19,7 @@ from torchmetrics import Metric, MetricCollection
 from lightning_pp.microbatch.journal import SavedTensor
 from lightning_pp.replay.refs import is_here
 from lightning_pp.replay.wrappers import Wrapper
-from lightning_pp.utils.contents import LONG
+from lightning_pp.utils.contents import LONG, Contents
 from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.python_state import (
     ATOMS,
@@ -112,6 +112,9 @@ class Snapshot:
         self._values: list[SavedTensor] = []
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
         self._inside_metric = False
+        self._of_modules: list[dict[str, Any]] = []  # Their attributes and buffers, which are most of the containers.
+        self._contents: Contents | None = None
+        self._untouched: set[int] = set()  # The `id`s of those that are known to be as their copies are.
         roots = list(roots)
         self._seen.update({id(root): root for _, root in roots})
         for name, root in roots:
@@ -126,8 +129,7 @@ class Snapshot:
     def refresh(self) -> list[Change]:
         """Take the snapshot again, at little more than the cost of a comparison. Returns what was set meanwhile."""
         changes = []
-        changed = [(at, copy) for at, copy in self._copies.values() if not _unchanged(at.container, copy)]
-        for location, copy in changed:
+        for location, copy in self._changed(watch=True):
             found = _differences(location, copy)
             changes += found
             self._hold(location)
@@ -137,10 +139,23 @@ class Snapshot:
         self._save_values()
         return changes
 
+    def _changed(self, *, watch: bool = False) -> list[tuple[Location, Any]]:
+        """The containers that differ from their copies. With `watch`, later calls pass over untouched modules."""
+        if self._contents is not None:
+            self._untouched.difference_update(id(self._of_modules[index]) for index in self._contents.changed())
+        doubted = itertools.compress(
+            self._copies.values(), map(operator.not_, map(self._untouched.__contains__, self._copies))
+        )
+        changed = [(at, copy) for at, copy in doubted if not _unchanged(at.container, copy)]
+        if watch:  # The caller copies those again.
+            self._contents = self._contents or Contents(list(self._of_modules))
+            self._untouched = set(map(id, self._contents.containers))
+        return changed
+
     def changes(self) -> list[Change]:
         found = []
-        for location, copy in self._copies.values():
-            if not location.silent and not _unchanged(location.container, copy):
+        for location, copy in self._changed():
+            if not location.silent:
                 found += _differences(location, copy)
         for (location, get, _), saved in zip(self._states, self._saved, strict=True):
             if not equal_states(get(), saved):
@@ -284,7 +299,9 @@ class Snapshot:
         for key, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
             if tensor is not None:
                 self.tensors[id(tensor)] = tensor, f"{_child(name, key)} ({type(module).__name__})"
+        self._of_modules.append(fields)
         if own_buffers(module):
+            self._of_modules.append(own_buffers(module))
             self._hold(Location(own_buffers(module), name, owned, 1))
         for key in _TORCH_FIELDS:
             if key.endswith("hooks"):

@@ -261,9 +261,10 @@ class Tracer(Watcher):
             for tensor, node in zip(tensors, nodes, strict=True)
             if node.recipe is not None and node.dim is not None
         ]
-        before = _versions(kept)
-        result = self.unseen(proceed)
-        if kept and _versions(kept) != before:
+        if not kept:
+            return self.unseen(proceed)
+        before, result = _versions(kept), self.unseen(proceed)
+        if _versions(kept) != before:
             self.note_novelty("a block changes a tensor of the batch in place on some batches only")
         return result
 
@@ -273,21 +274,20 @@ class Tracer(Watcher):
             return super().block(index, args, kwargs, proceed)
         dims, options, signature, why = [], [], [index], None
         given: list[Tensor] = []
-        nodes: list[Node] = []
         for value in (*args, *kwargs.values()) if kwargs else args:
             if (kind := type(value)) is bool or kind is str:
                 options.append(value)
             elif kind is float:
                 signature.append(value)
+            elif kind is Tensor:
+                given.append(value)
             elif value is not None:
-                for tensor in (value,) if isinstance(value, Tensor) else tensors_in(value):
-                    node = self._input(tensor)
-                    given.append(tensor)
-                    nodes.append(node)
-                    dims.append(node.dim)
-                    signature.append(node.signature)
-                    if node.role not in _PLAIN:
-                        why = why or node.why or f"block {index} takes a statistic of the batch"
+                given += tensors_in(value)
+        for node in (nodes := list(map(self._input, given))):
+            dims.append(node.dim)
+            signature.append(node.signature)
+            if node.role not in _PLAIN:
+                why = why or node.why or f"block {index} takes a statistic of the batch"
         fact = self._fact(next_address(self._counts, 0, f"block {index}"), tuple(options), dims)
         outputs = tensors_in(result := self._hidden_from_recipes(proceed, given, nodes))
         if fact is None or len(fact.dims) != len(outputs):

@@ -101,8 +101,11 @@ class TiedWeights:
             if weight.tensor.requires_grad and sum(any(way in stage for way in ways) for stage in stages) > 1:
                 self._split[index] = HeldGradients(weight.tensor)
 
+    def backward_pass(self) -> contextlib.AbstractContextManager[None]:
+        return self._holding() if self._held or self._split else contextlib.nullcontext()
+
     @contextlib.contextmanager
-    def backward_pass(self) -> Iterator[None]:
+    def _holding(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for held in (*self._held.values(), *self._split.values()):
                 stack.enter_context(held.holding())

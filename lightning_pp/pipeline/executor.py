@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol, cast
 
+import torch
 from torch import Tensor
 
 from lightning_pp.distributed.p2p import Message, MessageKey, Transport
@@ -217,8 +218,9 @@ class Executor:
     def _backward_weight(self, action: Action, batch: BatchState) -> None:
         products = batch.deferred.pop((action.stage, action.microbatch))[::-1]
         batch.begin_pass(action, [product.weight for product in products])
-        while products:  # Each is freed as soon as it has been used.
-            batch.sink.take_product(products.pop())
+        with torch.no_grad():
+            while products:  # Each is freed as soon as it has been used.
+                batch.sink.take_product(products.pop())
 
     def _send_activations(self, action: Action, batch: BatchState) -> None:
         self._send(_ACTIVATIONS, _replayed(action, batch).activations_for(action.peer).pack(), action, batch)

@@ -24,7 +24,8 @@ class MergedProducts:
 
     def add(self, weight: nn.Parameter, first: Tensor, second: Tensor, *, may_wait: bool) -> None:
         """Add `first.T @ second`, now or together with later ones."""
-        if weight.numel() < _LEAST_ELEMENTS:
+        may_wait = may_wait and first.nbytes + second.nbytes <= _SHARE * weight.nbytes
+        if id(weight) not in self._kept and not (may_wait and weight.numel() >= _LEAST_ELEMENTS):
             self._accumulate(weight, first.t(), second)
             return
         if id(weight) in self._kept and self._kept[id(weight)][1][0].dtype != first.dtype:

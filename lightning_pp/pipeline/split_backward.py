@@ -26,6 +26,7 @@ from lightning_pp.partition.blocks import ModelBlocks, forward_of, is_compiled
 from lightning_pp.pipeline.split_functions import CompiledSplit, Split, SplitWeight
 from lightning_pp.pipeline.weight_operations import MATCHERS, Match, MatrixProduct
 from lightning_pp.pipeline.weight_operations import Product as Product
+from lightning_pp.replay.autograd_functions import apply_natively
 from lightning_pp.replay.wrappers import Wrapper, wrapper_of
 from lightning_pp.tensors.swap import real_class
 from lightning_pp.utils.grad_hooks import is_hooked
@@ -37,6 +38,7 @@ from lightning_pp.utils.torch_compat import (
     is_whole_backward,
     run_backward,
     saved_tensors_hooks,
+    unwrap_if_dead,
 )
 from lightning_pp.utils.torch_flags import function_modes
 
@@ -58,7 +60,7 @@ class _SplitLayer(Wrapper):
         self._is_one_call = forward_of(module) is nn.Linear.forward  # So no mode is needed to find it.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or not self.weights:
+        if not self.weights or not torch.is_grad_enabled():
             return self.inner(*args, **kwargs)
         compiling = torch.compiler.is_compiling()
         if not (self._may_split_compiled() if compiling else self._may_split()):
@@ -66,7 +68,7 @@ class _SplitLayer(Wrapper):
         if not self._is_one_call or len(args) != 1 or kwargs:
             with _Finder(self, None if compiling else saved_tensors_hooks()):
                 return self.inner(*args, **kwargs)
-        return self.call(F.linear, (args[0], self.layer.weight, self.layer.bias), kwargs)
+        return self.call(F.linear, (args[0], self.layer.weight, self.layer.bias), kwargs, compiling)
 
     def _may_split(self) -> bool:
         if self._owner.is_recorded() or in_functorch_transform():
@@ -78,15 +80,15 @@ class _SplitLayer(Wrapper):
             return False
         return is_tracing_plainly() and not function_mode_count()
 
-    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], compiling: bool) -> Any:
         matcher = MATCHERS.get(function)
         if matcher is not None and (match := matcher(*args, **kwargs)) is not None:
             for split in self.weights:
-                if split.tensor is match[2] and (output := self._split(split, match)) is not None:
+                if split.tensor is match[2] and (output := self._split(split, match, compiling)) is not None:
                     return output
         return function(*args, **kwargs)
 
-    def _split(self, split: SplitWeight, match: Match) -> Tensor | None:
+    def _split(self, split: SplitWeight, match: Match, compiling: bool) -> Tensor | None:
         operation, inputs, weight, bias, options = match
         if _class_of(weight) is not nn.Parameter or not weight.requires_grad:
             return None
@@ -100,13 +102,15 @@ class _SplitLayer(Wrapper):
                 inputs = inputs.to(torch.get_autocast_dtype(kind))  # It is this smaller copy that is saved.
             elif not dtypes[0] == dtypes[1] == dtypes[2]:
                 return None
-        if torch.compiler.is_compiling():
+        if compiling:
             return CompiledSplit.apply(inputs, weight.detach(), bias, split.key, operation.name, options)
         if unpack_dual(inputs).tangent is not None:
             return None
         if self.is_direct:
             self._owner.count_call(weight)
-        return Split.apply(inputs, weight, bias, (split, operation, options))
+        if bias is not None and type(bias) is not nn.Parameter:
+            return Split.apply(inputs, weight, bias, (split, operation, options))
+        return apply_natively(Split, unwrap_if_dead(inputs), weight, bias, (split, operation, options))
 
 
 class _Finder(TorchFunctionMode):
@@ -120,7 +124,7 @@ class _Finder(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in MATCHERS:
             if torch.is_grad_enabled() and self._is_as_at_the_start():
-                return self._layer.call(func, args, kwargs)
+                return self._layer.call(func, args, kwargs, torch.compiler.is_compiling())
         elif func is F.multi_head_attention_forward and _redispatch and not torch.compiler.is_compiling():
             with self:  # It is made of such calls.
                 return _redispatch(func, types, args, kwargs)

@@ -34,7 +34,7 @@ def function_patches(session: ReplaySession) -> Iterator[tuple[Any, str, Any]]:
     """The attributes to set while the session is open, as (owner, name, value)."""
 
     def hook(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        plain = functools.partial(_apply_natively, cls)
+        plain = functools.partial(apply_natively, cls)
         step = session.on_this_thread()
         if step is not None and cls is CheckpointInputSaver:  # Every rank needs a node of its own.
             with DisableTorchFunction():
@@ -47,8 +47,9 @@ def function_patches(session: ReplaySession) -> Iterator[tuple[Any, str, Any]]:
 
     def check_caller(context: Any) -> None:
         """The native `apply` makes a context however it was reached."""
-        step = None if torch.compiler.is_compiling() else session.on_this_thread()
-        if step is None or sys._getframe(1).f_globals is globals():
+        if torch.compiler.is_compiling() or sys._getframe(1).f_globals is globals():
+            return
+        if (step := session.on_this_thread()) is None:
             return
         cls = function_of(context)
         if step.paused and cls.__module__.startswith("torch."):  # A block that was compiled earlier keeps an alias.
@@ -59,7 +60,7 @@ def function_patches(session: ReplaySession) -> Iterator[tuple[Any, str, Any]]:
             "global variable or in an attribute of a module. With torch 2.13 or older, any alias works."
         )
 
-    for function in (apply, hook, _apply_natively, check_caller):
+    for function in (apply, hook, apply_natively, check_caller):
         never_compile(function.__code__)  # After a graph break, `torch.compile` would try to compile them, and fail.
     yield FunctionBase, "apply", classmethod(hook)
     yield BackwardCFunction, "__init__", check_caller
@@ -78,7 +79,8 @@ def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     return super(Function, cls).apply(*args, **kwargs)  # type: ignore[misc]
 
 
-def _apply_natively(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def apply_natively(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Past the hook, for a call that is not on the tape and has no remote argument."""
     native: Callable[..., Any] = super(FunctionBase, cls).apply
     return native(*args, **kwargs)
 

@@ -14,7 +14,7 @@ from lightning_pp.sharding.grad_proxy import REMEDY, GradProxy, GradSummary
 from lightning_pp.sharding.gradients import ORDERS, Gradients
 from lightning_pp.sharding.reducers import Reducer
 from lightning_pp.tensors.placeholder import is_placeholder
-from lightning_pp.utils.torch_compat import storage_use_count
+from lightning_pp.utils.torch_compat import DisableTorchFunctionSubclass, storage_use_count
 
 Norms = dict[str, Tensor | None]
 """For each parameter that has a gradient, its global norms if they are known."""
@@ -38,14 +38,16 @@ class GradView:
 
     def open(self, norms: Norms | None = None) -> None:
         """Without `norms`, every trainable parameter is taken to have a gradient."""
-        for name, tensor in self._parameters.items():
-            tensor.grad = None
-            if tensor.requires_grad if norms is None else name in norms:
-                self._set_proxy(GradSummary(name, self, norms[name] if norms else None))
+        with DisableTorchFunctionSubclass():  # Weights without storage answer these calls as any tensor does.
+            for name, tensor in self._parameters.items():
+                tensor.grad = None
+                if tensor.requires_grad if norms is None else name in norms:
+                    self._set_proxy(GradSummary(name, self, norms[name] if norms else None))
 
     def close(self) -> None:
-        for tensor in self._parameters.values():
-            tensor.grad = None
+        with DisableTorchFunctionSubclass():
+            for tensor in self._parameters.values():
+                tensor.grad = None
         for summary in self._summaries.values():
             summary.revoke()
 

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_pp.deferred_init.heap import trim_heap
 from lightning_pp.distributed.collectives import all_gather_values
 from lightning_pp.engine.batch_sharing import DataPosition
 from lightning_pp.engine.engine import BatchSettings
@@ -72,6 +73,8 @@ class Fitting(ABC):
     def _report(self, batch: Batch) -> None:
         """After the first batch, and again if batches stay whole from a later one on."""
         first, self._reported = not self._reported, True
+        if first:
+            trim_heap()  # The trial and the profiled step have left holes in it.
         whole, told = self.whole, self._told_whole
         if not first and (told or whole is None):
             return

@@ -124,7 +124,7 @@ class Placeholder(StoragelessTensor):
 
     @classmethod
     def __torch_function__(cls, func: Func, types: Types, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        if any(hasattr(kind, "_pp_goes_first") for kind in types):
+        if len(types) > 1 and any(hasattr(kind, "_pp_goes_first") for kind in types):
             return NotImplemented
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")

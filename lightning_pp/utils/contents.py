@@ -26,7 +26,7 @@ class Contents:
     """
 
     def __init__(self, containers: Sequence[Any], unkeyed: Container[int] = ()) -> None:
-        self._containers = containers  # Their memory is read.
+        self.containers = containers  # They must stay alive, since their memory is read.
         self._dicts: list[int] = []
         self._others: list[int] = []
         self._views: list[Collection[Any]] = []

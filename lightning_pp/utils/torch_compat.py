@@ -70,6 +70,7 @@ try:
     weight_swapper: Any = _named_member_accessor  # `functional_call` calls its `swap_tensor` for each weight.
     FunctionBase: Any = _SingleLevelFunction
     in_functorch_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+    unwrap_if_dead: Callable[[Tensor], Tensor] = _C._functorch.unwrap_if_dead  # One that outlived its transform.
     is_whole_backward: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # Not `grad`, and no `inputs`.
     is_forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
     saved_tensors_hooks: Callable[[], object] = functools.partial(_C._autograd._top_saved_tensors_default_hooks, True)

@@ -11,9 +11,17 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_pp.replay.lasting import LastingState
 from lightning_pp.replay.scopes import Scopes
 from lightning_pp.replay.state import State, follow
 from lightning_pp.replay.tracking import TrackedState
+from lightning_pp.utils import contents
+from lightning_pp.utils.python_state import FOLLOWED
+
+
+@pytest.fixture(autouse=True, params=sorted({False, contents.HAS_VERSIONS}))
+def has_versions(request, monkeypatch):
+    monkeypatch.setattr(contents, "HAS_VERSIONS", request.param)
 
 
 class Slotted:
@@ -79,6 +87,24 @@ def test_tracked_state_equals_a_new_walk(seed):
         assert described(changes) == described(walked.changes())
         found += len(changes)
     assert found > 5
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_lasting_state_that_is_kept_equals_a_new_one(seed):
+    def seen(state):
+        held = sorted((held.path, held.key, held.identity) for held in state.iterators())
+        return set(state.places), [path for path, _ in state.settings], held
+
+    draw, scopes = random.Random(seed), Scopes()
+    root = SimpleNamespace(a=[], b={}, c=nn.Identity(), table=dict.fromkeys(map(str, range(FOLLOWED))))
+    kept = LastingState({"root": root}, scopes)
+    for _ in range(40):
+        if draw.random() < 0.3:  # Beyond the items that are followed, and back.
+            root.table.popitem() if "last" in root.table else root.table.update(last=draw.choice([1, iter(())]))
+        else:
+            change_something(getattr(root, draw.choice("abc")), draw)
+        kept.refresh()
+        assert seen(kept) == seen(LastingState({"root": root}, scopes))
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,13 @@ def test_a_backward_function_can_tell_whether_all_leaves_get_their_gradients():
     assert seen == [True, False, False]
 
 
+def test_a_tensor_that_outlives_its_transform_is_unwrapped():
+    escaped, plain = [], torch.ones(())
+    torch.func.grad(lambda x: escaped.append(x) or x * 2)(plain)
+    assert "GradTrackingTensor" in repr(escaped[0]) and repr(compat.unwrap_if_dead(escaped[0])) == repr(plain)
+    assert compat.unwrap_if_dead(plain) is plain
+
+
 def test_compiled_code_can_tell_a_checkpoint_and_a_transform():
     def mark(x):
         return x + int(compat.is_tracing_plainly())
