@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_pp.commands.memory import Buckets
 from lightning_pp.commands.step_trace import StepTrace, Storage
 from lightning_pp.partition.blocks import ModelBlocks
 from lightning_pp.partition.placement import Placement
@@ -92,32 +93,38 @@ def _stages_of_calls(trace: StepTrace, model_blocks: ModelBlocks, placement: Pla
     return stages
 
 
-def peak(passes: Sequence[Pass], stages: list[StageMemory], *, split: bool, released: int) -> int:
+def peak(passes: Sequence[Pass], stages: list[StageMemory], *, split: bool, released: int, buckets: Buckets) -> int:
     """The most that a rank's `passes` hold at once.
 
     Args:
         released: The bytes of gradients that the step begins without. Their room counts as free until they are made.
+        buckets: So does theirs, until the first backward pass fills them.
     """
     missing = {stage: int(stages[stage].gradients_to_come.max(initial=0)) for _, stage, _ in passes}
-    per_element = released / max(sum(missing.values()), 1)
+    elements = max(sum(missing.values()), 1)
+
+    def free(to_come: np.ndarray | int = 0) -> np.ndarray:
+        share = np.asarray((sum(missing.values()) + to_come) / elements)
+        # A split backward pass opens buckets for the gradients that it does not defer.
+        return released * share + (0 if split else buckets.most - buckets.held(1 - share))
+
     held = most = 0.0
     for kind, stage, _ in passes:
         memory, following = stages[stage], stages[stage + 1 : stage + 2]
         # A message is a copy, which the sender keeps until it hears from the receiver.
         sent, gradients = sum(each.received for each in following), sum(each.returned for each in following)
-        lasting, free = memory.received + memory.kept + sent, per_element * sum(missing.values())
+        lasting = memory.received + memory.kept + sent
         if kind is F:
-            most = max(most, held - free + max(memory.received + memory.forward, lasting))
+            most = max(most, held - float(free()) + max(memory.received + memory.forward, lasting))
             held += lasting
         elif kind is B:
             during = memory.split_backward if split else memory.backward
-            if not split and (elements := missing.pop(stage, 0)):
-                during = during + per_element * (elements - memory.gradients_to_come)
+            room = free(memory.gradients_to_come if not split and missing.pop(stage, 0) else 0)
             held -= lasting
-            most = max(most, held - free + memory.received + gradients + during.max(initial=0))
+            most = max(most, held + memory.received + gradients + (during - room).max(initial=-room.max(initial=0)))
             held += memory.deferred * split
         else:
             missing.pop(stage, None)
-            most = max(most, held - per_element * sum(missing.values()))
+            most = max(most, held - float(free()))
             held -= memory.deferred
     return round(most)

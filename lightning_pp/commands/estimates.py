@@ -87,7 +87,11 @@ class Estimate:
         releases = self.options.release_grads and self.window >= self.planner.project.accumulation * self.dims.lanes
         split, result = splits_backward(self.split.schedule), []
         for rank, (memory, passes) in enumerate(zip(self.without_activations, self.passes, strict=True)):
-            during = activations.peak(passes, self._stages, split=split, released=memory.gradients * releases)
+            buckets = self.planner.footprint.buckets(
+                self.split.model_blocks, self.split.placement, rank, self.dims.shard_count, self.options, self.precision
+            )
+            released = memory.gradients * releases
+            during = activations.peak(passes, self._stages, split=split, released=released, buckets=buckets)
             result.append(memory._replace(activations=during + self._around_passes(rank, workload)))
         return tuple(result)
 

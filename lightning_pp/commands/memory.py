@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -19,13 +20,13 @@ from lightning_pp.partition.placement import Placement
 from lightning_pp.partition.redistribute import held_by
 from lightning_pp.sharding.buckets import assign_to_least_loaded
 from lightning_pp.sharding.config import is_elementwise
+from lightning_pp.sharding.reducers import Reducer
 from lightning_pp.utils.dtypes import HALF, widened
 from lightning_pp.utils.trees import tensors_in
 
 WEIGHT_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 # Distinct sizes, by which a state tensor's dimensions are traced back to the parameter's.
 _PROBE = (3, 5, 7, 11, 13, 2, 4, 6)
-_BUCKETS_IN_TRANSIT = 2
 
 
 class RankMemory(NamedTuple):
@@ -52,6 +53,22 @@ class RankMemory(NamedTuple):
     def total(self) -> int:
         """All that is on the device."""
         return self.weights + self.gradients + self.optimizer + self.in_transit + self.activations
+
+
+class Buckets(NamedTuple):
+    """Stage 2's whole buckets: the bytes of one, and of all the `gradients` that pass through them."""
+
+    size: int = 1
+    gradients: int = 0
+
+    @property
+    def most(self) -> int:
+        """One is being filled, beside those that are being reduced."""
+        return min(self.gradients, (Reducer.in_flight + 1) * self.size)
+
+    def held(self, share: np.ndarray) -> np.ndarray:
+        """When a batch has made this `share` of its gradients. A bucket is allocated with its first."""
+        return np.minimum(np.ceil(share * self.gradients / self.size) * self.size, self.most)
 
 
 def shards_weights(options: Options, shards: int) -> bool:
@@ -105,14 +122,20 @@ class Footprint:
             if shards_weights(options, shards):
                 in_transit += self._gathered(model_blocks, private, sizes)
                 weights += shard(sizes.weight, private) - sum(map(sizes.weight, private))
-            elif options.sharding_stage == 2 and shards > 1:
-                largest = max([round(options.bucket_bytes), *map(sizes.gradient, owned)])
-                in_transit += min(gradients, _BUCKETS_IN_TRANSIT * largest)
+            in_transit += self.buckets(model_blocks, placement, rank, shards, options, precision).most
             if options.sharding_stage >= 2:
                 gradients = shard(sizes.gradient, owned)
             host = optimizer * options.offload_optimizer
             result.append(RankMemory(weights, gradients, optimizer - host, in_transit, host))
         return tuple(result)
+
+    def buckets(
+        self, model_blocks: ModelBlocks, placement: Placement, rank: int, shards: int, options: Options, precision: str
+    ) -> Buckets:
+        if options.sharding_stage != 2 or shards == 1:
+            return Buckets()
+        gradients = list(map(_Sizes(options, precision).gradient, self._parameters(model_blocks, placement, rank)[0]))
+        return Buckets(max([round(options.bucket_bytes), *gradients]), sum(gradients))
 
     def _parameters(self, model_blocks: ModelBlocks, placement: Placement, rank: int) -> tuple[list[Tensor], ...]:
         """Those that a rank trains, those that another trains for it, and those that no other rank holds."""
@@ -133,7 +156,7 @@ class Footprint:
             blocks.setdefault(weight.home, []).append(weight.tensor)
         weights = [sum(map(sizes.weight, tensors)) for tensors in blocks.values()]
         gradients = [sum(sizes.gradient(t) for t in tensors if id(t) in self._state) for tensors in blocks.values()]
-        return sum(sorted(weights)[-2:]) + sum(sorted(gradients)[-_BUCKETS_IN_TRANSIT:])
+        return sum(sorted(weights)[-2:]) + sum(sorted(gradients)[-2:])
 
     def traffic(
         self,
