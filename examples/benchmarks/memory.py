@@ -112,7 +112,7 @@ def train(setting: Setting, depth: int, width: int, steps: int) -> tuple[Meter, 
 def on_rank(setting: Setting, depth: int, steps: int, default_malloc: bool) -> dict[str, float]:
     if not default_malloc:
         return_freed_memory()
-    train(setting, 4, 64, 2)  # Loads the code and starts the threads, which are no cost of a parameter.
+    train(setting, 4, WIDTH, 2)  # Loads the code and starts the threads, which are no cost of a parameter.
     meter, parameters = train(setting, depth, WIDTH, steps)
     return {
         "parameters": parameters,

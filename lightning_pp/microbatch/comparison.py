@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -158,13 +159,13 @@ def relabel(tracers: Sequence[Tracer], notes: Mapping[Address, set[Note]], watch
                         changed.add(node)
                         watched.add(int(name.split()[1]))
                 continue
-            why = inherited(name, traced.inputs, traced.place)
+            why = inherited(name, traced.inputs, partial(str, traced.place))
             if Note.COUPLED in found:
-                why = why or f"{traced.place()} gives another result when a row is without the others"
+                why = why or f"{traced.place} gives another result when a row is without the others"
             positions = Note.POSITIONAL in found or all(node.role is not Role.ROWS for node in traced.inputs)
             for node in traced.outputs:
                 if why is None and node.dim is None and any(given.dim is not None for given in affected):
-                    why = f"{traced.place()} depends on where a row stands in the batch"
+                    why = f"{traced.place} depends on where a row stands in the batch"
                 if why is not None:
                     node.relabel(Role.OPAQUE, why)
                     watched.update(node.block[:1] if node.block else ())

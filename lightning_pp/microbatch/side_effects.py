@@ -341,7 +341,8 @@ class Snapshot:
 
 def _is_metric(value: Any) -> bool:
     """One with parameters is a part of the model like any other."""
-    return isinstance(value, (Metric, MetricCollection)) and next(value.parameters(), None) is None
+    # Metric is an ABC, so `isinstance` would note each new type in the caches of its hundreds of subclasses.
+    return not {Metric, MetricCollection}.isdisjoint(type(value).__mro__) and next(value.parameters(), None) is None
 
 
 def _child(name: str, key: object) -> str:

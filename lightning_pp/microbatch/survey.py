@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from lightning_pp.microbatch.watching import Labels, Watcher
 from lightning_pp.replay.costs import cost_by_shapes
 from lightning_pp.utils.torch_compat import DisableTorchDispatch, DisableTorchFunction
 
+_T = TypeVar("_T")
 Facts = dict[Hashable, dict[int, Fact]]
 """By `fact_key`, then by the count in the address, or under `ALWAYS` if the count makes no difference."""
 
@@ -68,6 +69,7 @@ class Survey(Watcher):
         self.reads: dict[Address, float] = {}
         self._labels: Labels[_Source] = Labels()
         self._elements: dict[tuple[torch.dtype, torch.device], Tensor] = {}
+        self._values: dict[Any, Any] = {} if leader is None else leader._values
         for leaf in leaves:
             self._labels.set(leaf, _Source(tuple(leaf.shape), rows=True))
 
@@ -106,9 +108,10 @@ class Survey(Watcher):
         return self._record(call, proceed)
 
     def _record(self, call: TorchCall, proceed: Callable[[], Any]) -> Any:
-        inputs = [self.label(tensor) or _Source(tuple(tensor.shape)) for tensor in call.tensors]
+        inputs = [self.label(tensor) or self._shared(_Source(tuple(tensor.shape))) for tensor in call.tensors]
         outputs = call.outputs(result := proceed())
-        shapes, floating = [tuple(t.shape) for t in outputs], all(t.is_floating_point() for t in outputs)
+        shapes = [self._shared(tuple(tensor.shape)) for tensor in outputs]
+        floating = all(tensor.is_floating_point() for tensor in outputs)
         example = self._example(result) if self._leader is None else None
         tuple_type = type(result) if hasattr(type(result), "n_fields") else tuple
         for index, tensor in enumerate(outputs):
@@ -117,6 +120,10 @@ class Survey(Watcher):
         call.drop_tensors()
         self.records[call.address] = _Record(call, inputs, shapes, floating, example, tuple_type)
         return result
+
+    def _shared(self, value: _T) -> _T:
+        """One object for equal values, since the blocks of a deep model repeat them."""
+        return self._values.setdefault(value, value)
 
     def _example(self, result: Any) -> Any:
         if isinstance(result, Tensor):

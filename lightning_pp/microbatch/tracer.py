@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -47,7 +47,7 @@ class Traced(NamedTuple):
     """In a trial: a call, with the nodes of its tensors."""
 
     address: Address
-    place: Callable[[], str]
+    place: str
     inputs: list[Node]
     outputs: list[Node]
     floating: bool
@@ -221,7 +221,7 @@ class Tracer(Watcher):
             takes_floats, floating = any(t.is_floating_point() for t in call.tensors), fact is None or fact.floating
             sampled = not call.name.startswith("block ") and not call.name.endswith(".apply")
             mixes = outcome.role is Role.OPAQUE and any(node.role is Role.ROWS for node in nodes)
-            place = partial(str, call.place())
+            place = sys.intern(call.place())
             self.traced.append(
                 Traced(call.address, place, inputs, nodes, floating, takes_floats, sampled, rewritten, mixes)
             )

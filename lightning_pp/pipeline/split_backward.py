@@ -188,7 +188,7 @@ class LinearGrads:
 
     def _split_weight(self, tensor: nn.Parameter) -> SplitWeight:
         if id(tensor) not in self._weights:
-            self._weights[id(tensor)] = SplitWeight(tensor, self._offer)
+            self._weights[id(tensor)] = SplitWeight(tensor, self._offer, compilable=not self.is_direct)
         return self._weights[id(tensor)]
 
     def _enable(self, enabled: dict[_SplitLayer, tuple[SplitWeight, ...]]) -> None:

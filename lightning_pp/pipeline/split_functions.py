@@ -22,12 +22,14 @@ class SplitWeight:
 
     Attributes:
         take: Is offered each product, and told whether autograd could still compute it. Returns whether it was taken.
-        key: Names this to a compiled graph. It is a tensor, so that all blocks of a kind share one graph.
+        key: Names a `compilable` one to a graph. It is a tensor, so that all blocks of a kind share one graph.
         is_compiled: A compiled graph has handed over a product.
     """
 
-    def __init__(self, tensor: nn.Parameter, take: Callable[[Product, bool], bool]) -> None:
+    def __init__(self, tensor: nn.Parameter, take: Callable[[Product, bool], bool], *, compilable: bool) -> None:
         self.tensor, self.take, self.is_compiled = tensor, take, False
+        if not compilable:
+            return
         _by_number[number := next(_numbers)] = self
         with torch.inference_mode(False):
             self.key = torch.tensor(number, dtype=torch.float64, device="cpu", requires_grad=True)
