@@ -23,6 +23,7 @@ from torch import Tensor
 from lightning_pp.engine.engine import Context, Engine, Microbatch
 from lightning_pp.engine.grad_sink import GradientSink
 from lightning_pp.engine.spread_graph import GradCall, SpreadGraph
+from lightning_pp.engine.weight_views import following_weight_views
 from lightning_pp.errors import PipelineError
 from lightning_pp.pipeline.executor import BatchState, Run
 from lightning_pp.pipeline.lowering import Action, ActionKind, lower_way_back
@@ -102,7 +103,10 @@ class WholeSteps:
             ]
             self._trips, self._lanes = [_Trip(run, index, engine) for index, run in enumerate(runs)], lanes
             try:
-                with torch.compiler.set_stance("force_eager") if is_new else contextlib.nullcontext():
+                with (
+                    torch.compiler.set_stance("force_eager") if is_new else contextlib.nullcontext(),
+                    following_weight_views(session),
+                ):
                     while self._advance():
                         self._hold_meeting()
             finally:

@@ -50,12 +50,14 @@ class ReplaySession:
     Attributes:
         current: The recorder of the step that is running.
         grad: Takes the place of `autograd.grad` in a step, unless it returns None.
+        call_operation: Gets each torch call that goes on the tape.
     """
 
     def __init__(self, local: LocalModel, fetch: Fetch) -> None:
         self.local = local
         self.current: StepRecorder | None = None
         self.grad: Callable[..., Any] | None = None
+        self.call_operation: Callable[..., Any] = call_operation
         self._fetch, self._mode, self._pool = fetch, _Mode(self), Pool()
         self._serial = self._first_serial = 0
         self._recorders: dict[int, StepRecorder] = {}
@@ -234,6 +236,6 @@ class _Mode(TorchFunctionMode):
                 name, (left, right) = _COMPARISONS[name], step.describe(name, args, None).key[1]
                 name, args = (name, args) if repr(left) <= repr(right) else (_MIRRORS[name], args[::-1])
                 func = getattr(Tensor, name)
-            return call_operation(step, name, func, args, kwargs)
+            return self._session.call_operation(step, name, func, args, kwargs)
         finally:
             step.pause(False)

@@ -66,10 +66,14 @@ def test_what_could_tell_that_updates_are_put_off(make):
 @pytest.mark.parametrize(
     ("make", "options"),
     [
-        *itertools.product([manual.UsingState, manual.OwnScaler, manual.Clamping], [PIPELINE, PER_RANK]),
+        *itertools.product(
+            [manual.UsingState, manual.OwnScaler, manual.Clamping, manual.AveragingData], [PIPELINE, PER_RANK]
+        ),
         *itertools.product(
             [manual.FusedScaler, manual.Shrinking, manual.Averaging, manual.ChangingWeights], [PER_RANK]
         ),
+        (manual.LateUses, PIPELINE),
+        (manual.LateUses, PER_RANK),
         (manual.OwnScaler, STAGES[2]),
     ],
     ids=name,

@@ -273,6 +273,30 @@ class Averaging(Manual):
         self.average.weight.lerp_(self.head.weight.detach(), 0.5)
 
 
+class AveragingData(Manual):
+    """Averages of all weights, through `.data`, so that most lie on another rank than their weight. One is tied."""
+
+    whole = "uses a weight after its backward pass"
+
+    def __init__(self):
+        super().__init__()
+        self.layers[1].up.weight = self.layers[0].up.weight
+        self.averages = nn.ModuleList(copy.deepcopy(self.layers).requires_grad_(False) for _ in range(3))
+
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx)
+        weights, (first, second, third) = list(self.layers.parameters()), (each.parameters() for each in self.averages)
+        for weight, one, other in zip(weights, first, second, strict=True):
+            (view := one.data).mul_(0.9).add_(weight.data, alpha=0.1)
+            other.data.copy_(0.5 * view + 0.5 * other.detach())
+            weight.data *= 0.99
+        torch._foreach_lerp_([each.data for each in third], [weight.data for weight in weights], 0.1)
+        old = self.head.weight.data
+        self.head.weight.data = old.flip(0)
+        self.log("flipped", (old - self.head.weight.data).norm())
+        self.first.weight.data.t_()  # Only the view.
+
+
 class Clamping(Gan):
     """A WGAN, which clamps between its updates. The generator's pass saves weights that have just been changed."""
 
@@ -300,6 +324,22 @@ class Shrinking(Manual):
         if batch_idx == 3:
             self.head.weight.detach().mul_(0.9)
         super().training_step(batch, batch_idx)
+
+
+class LateUses(Manual):
+    """After one update it shrinks the weights, and after another it calls the model, when other steps are under way."""
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [lr_scheduler.StepLR(optimizer, 2, 0.5)]
+
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx)
+        self.lr_schedulers().step()
+        for parameter in self.parameters() if batch_idx == 1 else ():
+            parameter.data.mul_(0.9)
+        if batch_idx == 3:
+            self.log("loss", self.loss(batch))
 
 
 class UsingState(Manual):

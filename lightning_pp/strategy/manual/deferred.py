@@ -21,7 +21,6 @@ from torch.overrides import TorchFunctionMode
 from lightning_pp.microbatch.calls import Obstacle
 from lightning_pp.microbatch.operations import writes_in_place
 from lightning_pp.microbatch.watching import Watcher
-from lightning_pp.multibatch.tripwire import Tripwire
 from lightning_pp.replay.refs import QUERIES
 from lightning_pp.replay.signature import name_of
 from lightning_pp.sharding.groups import nested
@@ -65,7 +64,7 @@ class Start:
         self.progress = Settings(lightning_compat.step_counts(trainer))
         self._parameters = list(trainer.lightning_module.parameters())
         self._saved, self._saved_schedulers = self.settings.save(), self._schedulers.save()
-        self._flags = self._read_flags()
+        self._flags, self._saved_progress = self._read_flags(), self.progress.save()
         self._storages: set[int] | None = None
 
     def pretend_step(self) -> None:
@@ -93,7 +92,9 @@ class Start:
                     parameter.requires_grad = flag
 
     def restore(self) -> None:
+        """A tail that uses another rank's weights is suspended, so tails may have ended out of order."""
         self.settings.restore(self._saved)
+        self.progress.restore(self._saved_progress)
         self.restore_flags()
 
     def _read_flags(self) -> list[bool]:
@@ -282,10 +283,8 @@ class Script:
             return
         if reason := self._start.moved():
             self._start.restore_flags()
-            self.stop(reason)
+            self.object(reason)  # It may be another step's doing, which not all ranks see. So this one goes on.
         self._saved = self._start.settings.save(), self._start.progress.save()
-        for fields in (fields for fields in map(vars, self._start.optimizers) if "state" in fields):
-            fields["state"] = Tripwire(partial(self.stop, _USES_STATE))  # Until the settings are restored.
         self._tail, self._latest, modes = _Tail(self), self._start.settings.save(), function_modes()
         set_function_modes([*modes[: self._depth], self._tail, *modes[self._depth :]])  # Below the step's own.
 
@@ -304,7 +303,7 @@ class Script:
         latest, self._latest = self._latest, self._start.settings.save()
         found = changes(latest, self._latest)
         if any(key in ("state", "param_groups") for _, key in found):
-            self.stop(_USES_STATE)
+            self.object(_USES_STATE)
         if tensors_in([new.value for new in found.values()]):
             self.object("the step gives a tensor to an optimizer's groups or to a scheduler")
         self._after.append(_Action(found, key, work))

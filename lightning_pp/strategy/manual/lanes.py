@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_pp.engine.engine import BatchSettings
+from lightning_pp.engine.weight_views import following_weight_views
 from lightning_pp.engine.whole_steps import Lanes, Visit
 from lightning_pp.microbatch.side_effects import Snapshot
 from lightning_pp.multibatch.lane import refuse
@@ -64,14 +65,15 @@ class DeferredRounds:
 
     @contextlib.contextmanager
     def _running(self, steps: Steps) -> Iterator[None]:
-        edits = WeightEdits()
+        edits, session = WeightEdits(), self._engine.runtime.session
+        assert session is not None
 
         def note(weight: Tensor, name: str) -> None:
             self._host.object(f"the step changes {name} in place")
             edits.note(weight, name)
 
         steps.round.allow_weight_changes(note)
-        with steps.round.running():
+        with steps.round.running(), following_weight_views(session):
             yield
             edits.undo()
 
