@@ -68,6 +68,10 @@ class Watcher:
         self.forfeits = True
 
     def call(self, name: str, function: Function, args: Args, kwargs: Kwargs, proceed: Proceed) -> Any:
+        if name == "__contains__" and len(args) == 2 and type(args[1]) in (int, float):
+            # As torch makes it. `any` of the batch's own values can be computed on all rows.
+            found = self.call("any", Tensor.any, (self.call("eq", Tensor.eq, args, {}, proceed),), {}, proceed)
+            return self.call("__bool__", Tensor.__bool__, (found,), {}, proceed)
         if self.tolerant and name.startswith("distributed."):
             group = kwargs.get("group")
             if not self.in_metric or group is None or group.size() > 1:  # Another replica may have been stopped.

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.usefixtures("shared_workers")
         (steps.WeightGradients, PIPELINE),
         (steps.HookedActivation, {**PIPELINE, "activation_checkpointing": True}),
         (steps.AdaptiveWeight, PIPELINE),
+        (steps.SecondDerivatives, PIPELINE),
     ],
     ids=name,
 )

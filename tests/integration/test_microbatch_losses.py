@@ -65,6 +65,7 @@ EXACT = {
     "masked": lambda m, s, b: (errors(s, b) * b["mask"]).sum() / b["mask"].sum(),
     "masked, clamped": lambda m, s, b: (errors(s, b) * (w := b["mask"].type_as(s))).sum() / w.sum().clamp(min=1),
     "masked, in Python": lambda m, s, b: (errors(s, b) * b["mask"]).sum() / max(b["mask"].sum().item(), 1),
+    "asks for padding": lambda m, s, b: errors(s, b).mean() * (2 if 0 in b["mask"][:, [-1, 0]] else 1),
     "two counts": lambda m, s, b: F.cross_entropy(*flat(s, b)) + 0.3 * errors(s, b).mean(),
     "gathered": lambda m, s, b: -s[:, 0].log_softmax(-1)[torch.arange(len(s)), b["labels"][:, 0].clamp(min=0)].mean(),
     "time-major inside": lambda m, s, b: F.cross_entropy(

@@ -100,6 +100,21 @@ class HookedActivation(Manual):
         self.zero_grad()
 
 
+class SecondDerivatives(Manual):
+    """A physics-informed loss, in one batch only. Its activations are large enough for their leaves to be freed."""
+
+    def training_step(self, batch, batch_idx):
+        points = (batch[0][:, None] * torch.linspace(-1, 1, 300)[:, None]).requires_grad_(batch_idx == 1)
+        loss = (values := self(points).tanh()[..., 0]).square().mean()
+        if batch_idx == 1:
+            (first,) = grad(values, points, torch.ones_like(values), create_graph=True)
+            (second,) = grad(first[..., 0], points, torch.ones_like(values), create_graph=True)
+            loss = (second[..., 0] + first[..., 1] - values).square().mean()
+        self.zero_grad()
+        self.manual_backward(loss)
+        self.optimizers().step()
+
+
 class AdaptiveWeight(Manual):
     """It has the common form, but for a factor that depends on the whole batch's gradients."""
 
