@@ -25,6 +25,7 @@ from lightning_pp.utils import parsing
 _SECTIONS = ("model", "data", "optimizer", "lr_scheduler", "trainer", "seed_everything", "ckpt_path", "fit")
 _TRAINER_KEYS = ("accelerator", "devices", "num_nodes", "precision", "accumulate_grad_batches", "strategy")
 _USED = [("model",), ("data",), ("optimizer",), *(("trainer", key) for key in _TRAINER_KEYS)]
+_READ = {*PARSERS, "start_method"}
 _CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
 _YAML = (".yaml", ".yml")
 _PRECISIONS = ("32-true", "64-true", "16-true", "bf16-true", "16-mixed", "bf16-mixed")
@@ -144,7 +145,7 @@ def strategy_options(strategies: Sequence[Any]) -> dict[str, Any] | None:
         layers = layers if name == earlier else []
         for key in _CLASS_KEYS[1:] if name in ("auto", ours) or _alias(name) is not None else ():
             given = _keyed(section.get(key), f"trainer.strategy.{key}", known)
-            layers.append({option: value for option, value in given.items() if option.rstrip("+") in PARSERS})
+            layers.append({option: value for option, value in given.items() if option.rstrip("+") in _READ})
     if (alias := {} if name in ("auto", ours) else _alias(name)) is None:
         return None
     # The strategy checks the values itself, and takes more spellings than their types say.

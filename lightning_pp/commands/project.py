@@ -21,6 +21,7 @@ from lightning_pp.engine.config import Options, parse_options
 from lightning_pp.engine.model import PartitionedModel
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.strategy.lightning_compat import PACKAGES
+from lightning_pp.strategy.spawning import parse_start_method
 from lightning_pp.utils import parsing
 from lightning_pp.utils.source import is_users_file
 
@@ -75,6 +76,7 @@ def open_project(
     with _importable([os.getcwd(), *(str(path.resolve().parent) for path in paths)] if paths else []):
         written = config.strategy_options([file["trainer"].get("strategy") for file in files])
         options = {**(written or {}), **options}
+        parse_start_method(options.pop("start_method", "popen"))  # It changes neither a plan nor a gradient.
         if isinstance(weight := options.get("microbatch_weight"), str) and "." in weight:
             options["microbatch_weight"] = _import("microbatch_weight", weight)
         project = Project(

@@ -6,6 +6,7 @@ import pytest
 from lightning.pytorch.cli import LightningCLI
 from torch import nn
 
+from lightning_pp import plan
 from lightning_pp.cli import main
 from lightning_pp.commands.project import open_project
 from tests.utils.models import Trained
@@ -45,6 +46,8 @@ CASES = {
     "append to an option": [BASE, "trainer: {strategy: {init_args: {split_points+: [layers.2, layers.3, layers.4]}}}"],
     "another class": [BASE, f"model: {{class_path: {__name__}.Other}}\noptimizer: torch.optim.Adam"],
     "alias": [BASE, "trainer: {strategy: pp_sharding_ddp}"],
+    "notebook": [BASE, "trainer: {strategy: pp_sharding_notebook}"],
+    "start method": [BASE, "trainer.strategy.init_args.start_method: spawn"],
     "after an alias": ["trainer: {strategy: pp_sharding_ddp}", BASE],
     "a file beside": [BASE, "model: {init_args: {head: head.yaml}}"],
     "omegaconf": [BASE.replace("[4, 5], scale: 2e-1", "[4, '${trainer.devices}'], scale: '${.widths[0]}'")],
@@ -74,6 +77,13 @@ def test_files_are_read_as_by_lightning_cli(tmp_path, monkeypatch, name):
     assert repr(model.configure_optimizers()) == repr(theirs.model.configure_optimizers())
     assert (project.options, project.devices) == (theirs.trainer.strategy._options, theirs.trainer.num_devices)
     assert bool(project.notes) == name.endswith("changed later")
+
+
+def test_the_start_method_is_checked(tmp_path):
+    path = write(tmp_path, BASE)
+    assert plan(path, start_method="fork").ranks == plan(path).ranks
+    with pytest.raises(ValueError, match="start_method"):
+        read([path, write(tmp_path, "trainer.strategy.init_args.start_method: forks", "more.yaml")])
 
 
 def test_only_what_is_used_is_interpolated(tmp_path):

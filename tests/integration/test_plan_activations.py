@@ -65,6 +65,18 @@ def test_release_grads_counts_where_one_pass_makes_the_gradients():
     assert activations(**sizes, release_grads=True, accumulate_grad_batches=2)[0] == kept
 
 
+def test_stage_2_has_no_buckets_before_a_backward_pass():
+    def total(stage, **options):
+        options = {"devices": 2, "pipeline_parallel_size": 1, "bucket_cap_mb": 2 * weight / 2**20, **options}
+        return plan(Chain(), batch=f"{1 << 16}x{WIDTH}", sharding_stage=stage, **options).ranks[0].total / weight
+
+    # Half of the 16 gradients are gone. The peak is at the last layer, before the first bucket.
+    weight = ROW * WIDTH
+    assert total(2) - total(1) == pytest.approx(-8, abs=0.01)
+    # The second micro-batch finds the first one's buckets.
+    assert total(2, num_microbatches=2) - total(1, num_microbatches=2) == pytest.approx(-8 + 3 * 2, abs=0.01)
+
+
 class Transformer(models.Trained):
     def __init__(self, width=32):
         super().__init__()

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from lightning_pp import PipelineShardingStrategy
 from lightning_pp.sharding.collectives import Collectives
+from lightning_pp.sharding.zero3 import Zero3Reducer
 from lightning_pp.tensors.sharded_weight import is_sharded
 from tests.utils.cuda_training import Tied, tokens
 from tests.utils.harness import launch
@@ -171,6 +172,25 @@ def watch_whole_weights(precision):
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_the_model_is_never_whole(precision):
     launch(2, watch_whole_weights, precision)
+
+
+def watch_whole_gradients(release):
+    units, counts, full = weakref.WeakKeyDictionary(), [], Zero3Reducer._full
+
+    def watched(self, bucket):
+        units[(found := full(self, bucket)).untyped_storage()] = bucket.unit
+        counts.append(len(set(units.values())))
+        return found
+
+    with mock.patch.object(Zero3Reducer, "_full", watched):
+        fit(Stack(), regression(6), {**ALONE, "release_grads": release})
+    return max(counts)
+
+
+@pytest.mark.parametrize(("release", "most"), [(True, 1), (False, 3)])
+def test_few_gradients_are_whole_at_a_time(release, most):
+    """The first layer's backward pass does not read its weights."""
+    assert max(launch(2, watch_whole_gradients, release)) == most
 
 
 class Meddling(Noting):
