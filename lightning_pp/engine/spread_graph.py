@@ -26,6 +26,7 @@ from lightning_pp.distributed.p2p import MessageKey, Transport
 from lightning_pp.engine.reachability import Reach
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.replay.activations import ActivationGrads, ActivationStore, values_of
+from lightning_pp.replay.gradients import LATE_HOOK
 from lightning_pp.replay.refs import EVERYWHERE, is_here
 from lightning_pp.utils.grad_hooks import is_hooked
 from lightning_pp.utils.torch_compat import run_backward
@@ -124,6 +125,11 @@ class SpreadGraph:
                 while port in sources:
                     port = sources[port]
                 if port[:2] in own and (edge := own[port[:2]].edges.get(port[2])) is not None:
+                    if LATE_HOOK in edge.node.metadata:  # type: ignore[operator]
+                        raise UnsupportedError(
+                            "An input of `autograd.grad` has got a gradient hook in a later pipeline stage than made "
+                            "it, so the result would miss that hook. Register it right after making the tensor."
+                        )
                     found[(*_INPUT, index)] = edge
             elif is_here(tensor):
                 found[(*_INPUT, index)] = get_gradient_edge(tensor)

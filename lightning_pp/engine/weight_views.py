@@ -27,11 +27,11 @@ from lightning_pp.utils.trees import map_leaves, tensors_in
 @contextlib.contextmanager
 def following_weight_views(session: ReplaySession) -> Iterator[None]:
     """Around the steps of one batch."""
-    session.call_operation = _WeightViews().call
+    session.call_operations_with(_WeightViews().call)
     try:
         yield
     finally:
-        session.call_operation = call_operation
+        session.call_operations_with(call_operation)
 
 
 class _View(NamedTuple):

@@ -87,7 +87,6 @@ class Lane(Guard):
     Attributes:
         changes: How the lane's state differs from this rank's own.
         draws: The state of its generators.
-        before_weight_change: Is given the weight and its name. Without it, such a change is refused.
     """
 
     def __init__(
@@ -95,7 +94,7 @@ class Lane(Guard):
     ) -> None:
         self.rank, self.draws, self.mirrored = rank, draws, {id(tensor) for tensor in mirrored}
         self.changes: list[Change] = []
-        self.before_weight_change: Callable[[Tensor, str], None] | None = None
+        self._before_weight_change: Callable[[Tensor, str], None] | None = None
         self._setting, self._redo, self._first_draws = setting, overlay, draws.torch
         self._placement = setting.local.placement
         self._progress = (
@@ -105,6 +104,10 @@ class Lane(Guard):
         self._read: dict[tuple[str, int | None], str] = {}  # Checksums, with the calls and the names of their tensors.
         self._called: set[int] = set()  # The metrics, by `id`, whose calls are still to be made.
         self._read_elsewhere: set[tuple[str, int | None]] = set()
+
+    def allow_weight_changes(self, before: Callable[[Tensor, str], None]) -> None:
+        """`before` is given each weight and its name."""
+        self._before_weight_change = before
 
     def install(self) -> None:
         for redo in self._redo:
@@ -183,9 +186,9 @@ class Lane(Guard):
         local, snapshot, _, older, *_ = self._setting
         name = snapshot.tensors.get(id(tensor), (None, None))[1]
         if isinstance(tensor, nn.Parameter):
-            if self.before_weight_change is None:
+            if self._before_weight_change is None:
                 refuse_weight_change(name or "a parameter")
-            return self.before_weight_change(tensor, name or "a parameter")
+            return self._before_weight_change(tensor, name or "a parameter")
         if id(tensor) in local.weight_indices or id(tensor) in self.mirrored:
             return
         if name is not None or older.is_written_again(tensor, self):

@@ -192,7 +192,7 @@ class Round:
             before(weight, name)
 
         for lane in self._lanes:
-            lane.before_weight_change = note
+            lane.allow_weight_changes(note)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.errors import PipelineError, UnsupportedError
 from lightning_pp.replay.block_effects import BlockWatch, add_arguments, repeat_effects
+from lightning_pp.replay.gradients import LATE_HOOK
 from lightning_pp.replay.recorder import StepPhase, StepRecorder
 from lightning_pp.replay.refs import POSITION_SHIFT
 from lightning_pp.replay.results import TRACED, VALUE, VIEWS, versions_of, views_of
@@ -81,6 +82,8 @@ def _hook_activation(step: StepRecorder, call: Call, records: bool, arguments: l
         handle = tensor.register_hook(hook)
     else:
         handle = idle_handle() if edge is None else _before_node(edge, hook)
+        if edge is not None and not retains:
+            edge.node.metadata[LATE_HOOK] = True  # type: ignore[attr-defined,index]
     if edge is not None:  # As in torch, `.grad` is what all of the tensor's hooks leave, even later ones.
         step.gradients.keep_last(key, partial(_before_node, edge), (hook, handle) if retains else None)
     return None if retains else handle

@@ -13,6 +13,9 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.distributed.serialization import pack_tensor, unpack_tensor
 
+LATE_HOOK = "lightning_pp.late_hook"
+"""In the `metadata` of a node that has a hook of its output's, which a later stage has registered."""
+
 _Hook = tuple[Callable[..., Any], RemovableHandle]
 
 

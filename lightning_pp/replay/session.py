@@ -65,6 +65,12 @@ class ReplaySession:
         self._order: AccessOrder | None = None
         self._gradients, self._audit = OtherGradients(), Audit(local)
 
+    def differentiate_with(self, grad: Callable[..., Any] | None) -> None:
+        self.grad = grad
+
+    def call_operations_with(self, call: Callable[..., Any]) -> None:
+        self.call_operation = call
+
     def on_this_thread(self) -> StepRecorder | None:
         """`current`, for a hook that the user's other threads come to as well."""
         return self.current if threading.get_ident() == self._thread else None

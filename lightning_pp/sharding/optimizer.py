@@ -106,7 +106,7 @@ class ShardedOptimizer(ShardedGradients):
     def use_state_through(self, together: Together | None) -> None:
         """What the user's code does with the present optimizers' state is handed to `together`."""
         for member in self._members.values():
-            member.state.together = together
+            member.state.use_through(together)
 
     def step(self, /, **kwargs: Any) -> None:
         """Update the weights with the only optimizer, and reset the gradients."""

@@ -47,12 +47,16 @@ class ShardedState:
     ) -> None:
         self._optimizer, self._registry, self._weights, self._mesh = optimizer, registry, weights, mesh
         self._meet = meet
-        self.together: Together | None = None  # For uses in a manual step.
+        self._through: Together | None = None
         self._groups = [group for group in (mesh.shard_host, mesh.pipeline_host) if group.size() > 1]
         self._numbers: dict[int, int] = {}  # By `id`, as all ranks know the parameters.
         self._entries: dict[tuple[int, int], StateEntry] = {}
         self._outlines: dict[tuple[int, int], Outline] | None = None
         self._gathered: list[StatePart] = []
+
+    def use_through(self, together: Together | None) -> None:
+        """For a manual step's uses of the state."""
+        self._through = together
 
     def take(self) -> list[StateTable]:
         """Take over what the user has done to the state, and cut what is whole, such as a constructor's."""
@@ -249,7 +253,7 @@ class ShardedState:
         return assemble(whole, self._groups).to(self._mesh.device)
 
     def _together(self, what: str, work: Callable[[], Any]) -> Any:
-        return work() if self.together is None else self.together(what, work)
+        return work() if self._through is None else self._through(what, work)
 
     def _wait_for_all(self) -> None:
         if self._meet is not None:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.autograd import grad
 
-from tests.integration.test_manual_optimization import PER_RANK, PIPELINE, STAGES, like_stock, name, refused
+from tests.integration.test_manual_optimization import PER_RANK, PIPELINE, STAGES, like_stock, name, refused, train_with
 from tests.utils import differentiating as steps
 from tests.utils.harness import launch
 from tests.utils.manual import Manual, outcome, train
@@ -77,6 +77,18 @@ def test_torchs_errors_are_raised_on_all_ranks():
 
 def batched(self, optimizer, loss):
     grad(loss, self.head.weight, torch.ones(2), is_grads_batched=True)
+
+
+def hooks_late(self, optimizer, loss):
+    early = self.first(torch.ones(8))
+    output = self.head(early)
+    early.register_hook(torch.tanh)
+    grad(output.sum(), early)
+
+
+def test_a_hook_that_the_result_would_miss_is_refused():
+    failures = launch(2, train_with, hooks_late, PIPELINE, may_fail=True, limit=90)
+    assert all("Register it right after making the tensor" in failure.message for failure in failures)
 
 
 def test_batched_gradients_are_refused():

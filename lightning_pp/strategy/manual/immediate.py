@@ -64,11 +64,11 @@ class Immediate:
         self._model.call_before_meeting(self._announce)
         self._session = engine.runtime.session
         if self._session is not None:
-            self._session.grad = self._handle_grad
+            self._session.differentiate_with(self._handle_grad)
 
     def close(self) -> None:
         if self._session is not None:
-            self._session.grad = None
+            self._session.differentiate_with(None)
         if self._model.optimizer is not None:
             self._model.optimizer.use_state_through(None)
         self._model.call_before_meeting(None)
