@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import torch
@@ -12,6 +13,7 @@ from torch.distributed import ProcessGroup, Work
 from lightning_pp.distributed.mesh import Mesh, is_direct
 from lightning_pp.sharding.buckets import Bucket
 from lightning_pp.sharding.config import ShardingConfig
+from lightning_pp.utils.dtypes import HALF
 
 # Small enough for the allocator to recycle the receive buffer instead of mapping fresh pages.
 _EXCHANGE_BYTES = 8 * 2**20
@@ -85,6 +87,21 @@ class Collectives:
         else:
             _reduce_scatter(own, wire, group)
         return own
+
+    def terms(self, bucket: Bucket, full: Tensor, *, divided: bool) -> Iterator[Tensor]:
+        """Tensors that add up to `reduce_scatter`'s. Each overwrites the one before, which saves a receive buffer."""
+        dtype = bucket.grad_dtype
+        if self.native or dtype in HALF or self._reduce_scatter_dtype not in (None, dtype):
+            yield self.reduce_scatter(bucket, full, divided=divided)
+            return
+        wire = self._to_wire(bucket, full, dtype, first=not divided)
+        parts = [wire[start:stop] for start, stop in pairwise(bucket.bounds)]
+        count, rank = self._mesh.shard_count, self._mesh.shard_rank
+        yield parts[rank]
+        for shift in range(1, count):
+            target = (rank + shift) % count
+            self._exchange(parts[target], target, parts[rank], (rank - shift) % count)
+            yield parts[rank]
 
     def all_reduce(self, bucket: Bucket, shard: Tensor) -> Tensor:
         """Sum a shard over the sharding groups, overwriting it. Returns the sum, in the wire dtype."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import compress
 
 import torch
@@ -268,19 +268,19 @@ class Reducer(ABC):
         if empty:
             foreach_zero(empty)
 
-    def _submit(self, bucket: Bucket, full: Tensor, summed: Callable[[], Tensor], *, throttle: bool) -> None:
-        """Add `summed()` to the bucket's shard, on the stream. With `throttle`, wait until few are under way."""
+    def _submit(self, bucket: Bucket, full: Tensor, terms: Callable[[], Iterator[Tensor]], *, throttle: bool) -> None:
+        """Add the `terms()` to the bucket's shard, on the stream. With `throttle`, wait until few are under way."""
         first = bucket not in self.shards
         if first:
             self.shards[bucket] = self._shard_storage(bucket)
         shard = self.shards[bucket]
 
         def reduce() -> None:
-            total = summed()
-            if not first:
-                shard.add_(total)
-            elif total.data_ptr() != shard.data_ptr():
-                shard.copy_(total)
+            for index, term in enumerate(terms()):
+                if index or not first:
+                    shard.add_(term)
+                elif term.data_ptr() != shard.data_ptr():
+                    shard.copy_(term)
 
         self._stream.submit(reduce, full)
         if throttle:
@@ -333,8 +333,8 @@ class Zero1Reducer(Reducer):
             self.shards[bucket] = self._shard_storage(bucket)
             return
 
-        def summed() -> Tensor:
-            return collectives.all_reduce(bucket, collectives.reduce_scatter(bucket, full))
+        def summed() -> Iterator[Tensor]:
+            yield collectives.all_reduce(bucket, collectives.reduce_scatter(bucket, full))
 
         # Waiting for the first launch could hang: a replica that had no last pass launches only in `finish`.
         self._submit(bucket, full, summed, throttle=not in_place)

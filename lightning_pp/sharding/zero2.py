@@ -153,8 +153,7 @@ class Zero2Reducer(Reducer):
         del self._open[bucket]
         for param in bucket.params:
             self._views.pop(param, None)
-        summed = partial(self._collectives.reduce_scatter, bucket, full, divided=divided)
-        self._submit(bucket, full, summed, throttle=True)
+        self._submit(bucket, full, partial(self._collectives.terms, bucket, full, divided=divided), throttle=True)
 
     def _all_reduce(self, bucket: Bucket, shard: Tensor) -> None:
         shard.copy_(self._collectives.all_reduce(bucket, shard))

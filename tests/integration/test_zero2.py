@@ -147,15 +147,15 @@ def _warm_up():
 
 
 def _peak(make, data, chosen, *callbacks):
-    reduce_scatter, width = Collectives.reduce_scatter, 320
+    terms, width = Collectives.terms, 320
 
     def sampled(*args, **kwargs):
         Gauge.sample()
-        return reduce_scatter(*args, **kwargs)
+        return terms(*args, **kwargs)
 
     _warm_up()
     chosen = {"num_microbatches": 3, "bucket_cap_mb": 4 * width**2 / 2**20, **chosen}
-    with patch.object(Collectives, "reduce_scatter", sampled):
+    with patch.object(Collectives, "terms", sampled):
         model = make(depth=32 * chosen["pipeline_parallel_size"], width=width)
         fit(model, data, chosen, callbacks=[gauge := Gauge(), *callbacks])
     assert len(gauge.readings) > 64
