@@ -228,7 +228,8 @@ class Merger:
                     expected = not answers[0]
                 if any(answer is not expected for answer in answers):
                     return f"{reads[0].place} branches on a value of the batch"
-        return None
+        place = next(filter(None, (tracer.blind_branch for tracer in self._tracers)), None)
+        return place and f"{place} branches on a value of the batch"
 
 
 def _maps(function: Callable[[float], float], arguments: Sequence[float], results: Sequence[float]) -> bool:

@@ -20,6 +20,7 @@ from lightning_pp.microbatch.journal import SavedTensor
 from lightning_pp.replay.refs import is_here
 from lightning_pp.replay.wrappers import Wrapper
 from lightning_pp.utils.contents import LONG, Contents
+from lightning_pp.utils.grad_hooks import NewHooks
 from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.python_state import (
     ATOMS,
@@ -163,6 +164,8 @@ class Snapshot:
         for tensor, _, version, name in self._values:
             if is_here(tensor) and version_of(tensor) != version:
                 found.append(Change(Location(tensor, name, True, 0)))
+        for tensor, name in self._hooks.among(self.tensors.values()):
+            found.append(Change(Location(tensor, f"the gradient hooks of {name}", True, 0)))
         return found
 
     def restore(self) -> str | None:
@@ -181,6 +184,7 @@ class Snapshot:
                 set_state(saved)
         for leaf, gradient in self._gradients:
             leaf.grad = None if gradient is None else gradient.clone()
+        self._hooks.remove(self.tensors.values())
         lost = None
         for index, old in enumerate(self._values):
             if is_here(old.tensor):
@@ -216,7 +220,7 @@ class Snapshot:
 
     def _save_values(self) -> None:
         self._saved = [get() for _, get, _ in self._states]
-        self._values, self._gradients = [], []
+        self._values, self._gradients, self._hooks = [], [], NewHooks()
         for tensor, name in self.tensors.values():
             if not isinstance(tensor, nn.Parameter) and is_here(tensor) and not tensor.is_inference():
                 small = self._inside_metric or (tensor.numel() <= SMALL and 0 not in tensor.stride())

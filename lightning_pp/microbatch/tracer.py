@@ -17,6 +17,7 @@ from lightning_pp.microbatch.laboratory import NUDGE, Laboratory
 from lightning_pp.microbatch.rewriting import Outcome, Rewriter, keep
 from lightning_pp.microbatch.survey import ALWAYS, Facts, fact_key
 from lightning_pp.microbatch.watching import Labels, Watcher
+from lightning_pp.utils.source import is_users_file
 from lightning_pp.utils.torch_compat import DisableTorchFunction, version_of
 from lightning_pp.utils.trees import tensors_in
 
@@ -72,6 +73,7 @@ class Tracer(Watcher):
         reads: The numbers that the step took from tensors, with their nodes.
         straight: So far no call has been rewritten or has read a value.
         suspect: The first place at which rows went to Python, where nothing can be followed.
+        blind_branch: The first place at which the user's code tested a value that the whole batch may answer otherwise.
     """
 
     def __init__(
@@ -89,6 +91,7 @@ class Tracer(Watcher):
         self.shared, self.rows = shared, shared.totals.sizes[index]
         self.novelty: str | None = None
         self.suspect: str | None = None
+        self.blind_branch: str | None = None
         self.straight = True
         self.reads: list[Read] = []
         self.traced: list[Traced] = []
@@ -236,9 +239,12 @@ class Tracer(Watcher):
             if self.laboratory is not None and call.address in self.laboratory.nudged and self._first:
                 result += NUDGE if inputs[0].role is Role.DERIVED else NUDGE * self.rewriter.scale
             self.reads.append(Read(result, inputs[0], call.place(), call.address))
-        elif self.suspect is None:
-            opaque = next((node.why for node in inputs if node.role is Role.OPAQUE), None)
-            self.suspect = opaque or f"{call.place()} hands values of the rows to Python"
+            return result
+        opaque = next((node.why for node in inputs if node.role is Role.OPAQUE), None)
+        self.suspect = self.suspect or opaque or f"{call.place()} hands values of the rows to Python"
+        # Even if the loss is made already, the other branch may add to it. Packages test what they are given to report.
+        if type(result) is bool and call.code is not None and is_users_file(call.code.co_filename):
+            self.blind_branch = self.blind_branch or call.place()
         return result
 
     def _enclosed(self, call: TorchCall, proceed: Callable[[], Any]) -> Any:

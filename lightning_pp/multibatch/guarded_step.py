@@ -93,7 +93,8 @@ class GuardedStep(Watcher, Surroundings):
         for guard in self._guards if name.startswith("distributed.") else ():
             guard.collective(name)
         if not self.in_metric:
-            targets = tensors_in([args[:1] if writes_in_place(name, kwargs) else (), kwargs.get("out")])
+            first = (args or tuple(kwargs.values()))[:1]  # `nn.init` passes it by keyword.
+            targets = tensors_in([first if writes_in_place(name, kwargs) else (), kwargs.get("out")])
             for older in (older for older in map(self._older, targets) if older is not None):
                 for guard in self._guards:
                     guard.write(older)

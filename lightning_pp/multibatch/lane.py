@@ -26,6 +26,7 @@ from lightning_pp.replay.local_model import LocalModel
 from lightning_pp.replay.refs import is_here
 from lightning_pp.replay.run import MicrobatchRun
 from lightning_pp.utils import rng
+from lightning_pp.utils.grad_hooks import NewHooks
 from lightning_pp.utils.patching import MISSING
 from lightning_pp.utils.python_state import is_same
 from lightning_pp.utils.torch_compat import DisableTorchFunction, version_of
@@ -125,6 +126,7 @@ class Lane(Guard):
         if local.placement is not self._placement:  # Moving weights, in the first batch, is no step's doing.
             self._placement = local.placement
             snapshot.refresh()
+        hooks = NewHooks()
         self.install()
         buffers.swap(self.rank)
         try:
@@ -134,6 +136,8 @@ class Lane(Guard):
             buffers.swap(self.rank)
             aside = snapshot.set_aside()
             self.changes, self._redo = [change for change, _ in aside], [redo for _, redo in aside]
+        for _, name in hooks.among(snapshot.tensors.values()):
+            refuse(f"the step gives {name} a gradient hook, once for each", "Register it in `on_train_batch_start`")
         self.draws = self.draws._replace(host=rng.host_state())
         if len(run.ranks) > stages:
             self.draws = self.draws._replace(torch=rng.torch_states(local.device))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,6 +36,7 @@ _PROPERTIES = {
     *("requires_grad", "requires_grad=", "requires_grad_", "is_leaf", "grad_fn", "_version", "is_inference"),
     *("layout", "is_sparse", "is_nested", "is_contiguous", "stride", "storage_offset"),
 }
+_SWITCHES = ("requires_grad=", "requires_grad_")
 _MIRRORS = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 _COMPARISONS = {name: plain for plain in _MIRRORS for name in (plain, f"__{plain}__")}
 _DIFFERENTIATION = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
@@ -180,6 +182,16 @@ def _targets(function: Any, args: Any) -> list[Tensor]:
     return tensors_in(args[:1]) if not name.endswith("__") or name.startswith(("__i", "__setitem")) else []
 
 
+def _switch_gradient(step: StepRecorder, switch: Any, tensor: Tensor, requires_grad: bool = True) -> Any:
+    """A leaf that has come from an earlier stage is none here, so torch would not let it be switched."""
+    ref = step.activations.own(tensor)
+    if ref is None or not step.activations.is_received(ref, tensor):
+        return switch(tensor, requires_grad)
+    if not requires_grad:
+        return switch(tensor.detach_(), False)
+    return tensor if switch is Tensor.requires_grad_ else None
+
+
 class _Mode(TorchFunctionMode):
     def __init__(self, session: ReplaySession) -> None:
         super().__init__()
@@ -218,7 +230,7 @@ class _Mode(TorchFunctionMode):
         if name.startswith(SETTINGS):
             return func(*args, **kwargs)
         if name in _PROPERTIES and args and ((ref := step.activations.own(args[0])) is None or ref.stage == EVERYWHERE):
-            if name in ("requires_grad=", "requires_grad_") and isinstance(args[0], nn.Parameter):
+            if name in _SWITCHES and isinstance(args[0], nn.Parameter):
                 step.note_freezing(args[0])
             return func(*args, **kwargs)
         if func in _DIFFERENTIATION:
@@ -242,6 +254,8 @@ class _Mode(TorchFunctionMode):
                 name, (left, right) = _COMPARISONS[name], step.describe(name, args, None).key[1]
                 name, args = (name, args) if repr(left) <= repr(right) else (_MIRRORS[name], args[::-1])
                 func = getattr(Tensor, name)
+            elif name in _SWITCHES:
+                func = functools.partial(_switch_gradient, step, func)
             return self._session.call_operation(step, name, func, args, kwargs)
         finally:
             step.pause(False)

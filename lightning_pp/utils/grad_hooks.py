@@ -1,11 +1,13 @@
 """Tells the user's gradient hooks from ours."""
 
+from collections.abc import Iterable
 from functools import partial
 
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils.hooks import RemovableHandle
 
-from lightning_pp.utils.torch_compat import grad_hooks_of
+from lightning_pp.utils.torch_compat import DisableTorchFunction, grad_hooks_of
 
 
 class OwnHook(partial[None]):
@@ -27,3 +29,24 @@ def is_hooked(parameter: Tensor) -> bool:
     """Whether the user has a hook on its gradient, which must then go through autograd."""
     before, after = grad_hooks_of(parameter)
     return bool(before or (after and any(type(hook) is not OwnHook for hook in after.values())))
+
+
+class NewHooks:
+    """The gradient hooks that the user registers on parameters from now on."""
+
+    def __init__(self) -> None:
+        self._count, self._first = hook_count(), RemovableHandle.next_id
+
+    def among(self, tensors: Iterable[tuple[Tensor, str]]) -> list[tuple[Tensor, str]]:
+        """Those of the named tensors that have one."""
+        return [] if hook_count() == self._count else [each for each in tensors if self._on(each[0])]
+
+    def remove(self, tensors: Iterable[tuple[Tensor, str]]) -> None:
+        for tensor, _ in self.among(tensors):
+            for hooks, key in self._on(tensor):
+                del hooks[key]
+
+    def _on(self, tensor: Tensor) -> list[tuple[dict[int, object], int]]:
+        with DisableTorchFunction():
+            tables = filter(None, grad_hooks_of(tensor) if isinstance(tensor, Parameter) else ())
+        return [(t, key) for t in tables for key, hook in t.items() if key >= self._first and type(hook) is not OwnHook]

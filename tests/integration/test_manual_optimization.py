@@ -335,6 +335,16 @@ def test_refusals(step, options, message):
     launch(2, refused, step, options, message, limit=90)
 
 
+def hooks_a_weight(self, optimizer, loss):
+    self.head.weight.register_hook(torch.tanh)
+    never_zeroes(self, optimizer, loss)
+
+
+def test_a_hook_that_each_ranks_step_would_register_is_refused():
+    failures = launch(2, train_with, hooks_a_weight, PER_RANK, may_fail=True, limit=90)
+    assert all("a gradient hook, once for each" in failure.message for failure in failures)
+
+
 def test_ranks_that_change_a_weight_differently_are_refused():
     failures = launch(2, train_with, adds_the_loss_to_a_weight, PER_RANK, may_fail=True, limit=90)
     assert all("change `self.head.bias` (Linear) differently" in failure.message for failure in failures)

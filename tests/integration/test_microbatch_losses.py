@@ -122,6 +122,17 @@ def recurrent(self):
     self.rnn = nn.GRU(8, 8)
 
 
+def doubled_afterwards(self, scores, batch):
+    loss = errors(scores, batch).mean()
+    return 2 * loss if 7 in torch.arange(len(scores)) else loss
+
+
+def hooks_a_weight(self, scores, batch):
+    if self.global_step == 0:
+        self.head.weight.register_hook(lambda gradient: 0.5 * gradient)
+    return errors(scores, batch).mean()
+
+
 def mean_error(self, scores, batch):
     return errors(scores, batch).mean()
 
@@ -160,6 +171,8 @@ COUPLED = {
         None,
         "with 8 rows, unlike with 2",
     ),
+    "branch after the loss": (doubled_afterwards, None, "branches on a value of the batch"),
+    "hooks a weight": (hooks_a_weight, None, "gradient hooks of"),
     "at most four rows": (lambda m, s, b: errors(s, b).sum() / min(len(s), 4) / 9, None, "with 8 rows"),
     "fixed size": (lambda m, s, b: errors(s, b).view(8, 5).mean(), None, "raises RuntimeError"),
     "time-major": (lambda m, s, b: mean_error(m, m.rnn(s)[0], b), recurrent, "`gru`"),

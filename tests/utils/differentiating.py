@@ -55,7 +55,9 @@ class Adversarial(Manual):
             (slope,) = grad(F.mse_loss(self.head(self.layers[1](hidden + delta)), batch[1], reduction="sum"), delta)
             with torch.no_grad():
                 delta += 0.1 * slope.tanh()
-        self.manual_backward(F.mse_loss(self.head(self.layers[1](hidden.detach() + delta.detach())), batch[1]))
+            delta.requires_grad = True
+        delta.requires_grad = False
+        self.manual_backward(F.mse_loss(self.head(self.layers[1](hidden.detach() + delta)), batch[1]))
         self.optimizers().step()
         self.zero_grad()
 

@@ -309,6 +309,7 @@ class Clamping(Gan):
         self.critic[2].weight.data = 0.9 * self.critic[2].weight.data
         with torch.no_grad():
             self.critic[4].weight.mul_(0.9)
+            nn.init.constant_(self.critic[2].bias, 0.1)
             torch._foreach_mul_([self.first.weight, self.head.weight], 0.95)
         self.manual_backward(-self.critic(self(batch[0])).mean())
         for_generator.step()
