@@ -58,6 +58,9 @@ _LINEAR = RESHAPES | _names(
 _PRODUCTS = _names("mul multiply matmul dot inner mv")
 _QUOTIENTS = _names("div divide true_divide truediv")
 
+_ALONG = dict.fromkeys(_names("cumsum cumprod cummax cummin logcumsumexp softmax log_softmax sort argsort flip"), 1)
+_ALONG["roll"] = 2  # The position of the argument `dim` or `dims`.
+
 _FORM_OF_FIRST = _names(
     "zeros_like ones_like empty_like full_like rand_like randn_like randint_like "
     "new_zeros new_ones new_empty new_full new_tensor"
@@ -83,6 +86,15 @@ def form_only(name: str) -> int | None:
 def writes_in_place(full_name: str, kwargs: dict[str, Any]) -> bool:
     trailing = full_name.endswith("_") and not full_name.endswith("__")
     return trailing or full_name in _AUGMENTED or bool(kwargs.get("inplace"))
+
+
+def runs_along(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], dim: int, ndim: int) -> bool:
+    """Whether a call mixes its first argument along `dim`. A trial would not see that if its rows are alike."""
+    if (at := _ALONG.get(name)) is None:
+        return False
+    given = kwargs.get("dim", kwargs.get("dims", args[at] if len(args) > at else None))
+    dims = given if isinstance(given, (tuple, list)) else [given]
+    return any(type(each) is int and each % ndim == dim for each in dims)
 
 
 def bound_on_rows(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], dim: int, ndim: int) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_pp.microbatch.calls import Address, Args, Function, Kwargs, Proceed, TorchCall
 from lightning_pp.microbatch.graph import Fact
 from lightning_pp.microbatch.laboratory import NUDGE, Laboratory, Note
-from lightning_pp.microbatch.operations import SCALINGS, bound_on_rows
+from lightning_pp.microbatch.operations import SCALINGS, bound_on_rows, runs_along
 from lightning_pp.microbatch.watching import Labels, Watcher
 from lightning_pp.replay.costs import cost_by_shapes
 from lightning_pp.utils.torch_compat import DisableTorchDispatch, DisableTorchFunction
@@ -185,7 +185,10 @@ def _compare(record: _Record, other: _Record, inputs: tuple[int | None, ...], ra
 
     if Note.DYNAMIC in notes and (has_rows or gives_rows):
         problems.insert(0, DYNAMIC)
-    if Note.COUPLED in notes:
+    along = inputs[0] if inputs else None
+    if Note.COUPLED in notes or (
+        along is not None and runs_along(call.name, call.args, call.kwargs, along, len(record.inputs[0].shape))
+    ):
         problems.append("gives another result when a row is without the others")
     if any(a.address is None and not a.rows and a != b for a, b in zip(record.inputs, other.inputs, strict=False)):
         problems.append("takes a tensor that was not made from the batch by torch's functions")

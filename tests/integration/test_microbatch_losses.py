@@ -172,6 +172,11 @@ COUPLED = {
         "with 8 rows, unlike with 2",
     ),
     "branch after the loss": (doubled_afterwards, None, "branches on a value of the batch"),
+    "running count of padding that comes later": (
+        lambda m, s, b: (errors(s, b) / (1 + (b["mask"] == 0).cumsum(0))).mean(),
+        None,
+        "`cumsum`",
+    ),
     "hooks a weight": (hooks_a_weight, None, "gradient hooks of"),
     "at most four rows": (lambda m, s, b: errors(s, b).sum() / min(len(s), 4) / 9, None, "with 8 rows"),
     "fixed size": (lambda m, s, b: errors(s, b).view(8, 5).mean(), None, "raises RuntimeError"),
