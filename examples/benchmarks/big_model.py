@@ -89,8 +89,8 @@ def largest(name: str, cap: int) -> list[str]:
     stride, failed = OURS.get(name, {}).get("pipeline_parallel_size", 1), None
     for depth in range(int(cap / FLOORS[name] / LAYER) // stride * stride, 0, -stride):
         if (ranks := attempt(name, depth, cap)) is not None:
-            failure = "" if failed is None else f"{failed * LAYER / 1e6:.0f}"
-            return [name, f"{depth * LAYER / 1e6:.0f}", failure, f"{max(map(max, ranks)) / 1e6:.0f}"]
+            failure = "" if failed is None else f"{failed * LAYER / 1e6:.1f}"
+            return [name, f"{depth * LAYER / 1e6:.1f}", failure, f"{max(map(max, ranks)) / 1e6:.0f}"]
         failed = depth
     return [name, "none", "", ""]
 
