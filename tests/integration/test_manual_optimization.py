@@ -335,6 +335,20 @@ def test_refusals(step, options, message):
     launch(2, refused, step, options, message, limit=90)
 
 
+class HoldingState(Manual):
+    def on_train_start(self):
+        self.moments = self.optimizers().state
+
+
+def holds_state():
+    with pytest.raises(PipelineError, match=r"`self\.moments` is an optimizer's `state`"):
+        train(HoldingState, PIPELINE)
+
+
+def test_state_that_the_module_holds_is_refused():
+    launch(2, holds_state, limit=90)
+
+
 def hooks_a_weight(self, optimizer, loss):
     self.head.weight.register_hook(torch.tanh)
     never_zeroes(self, optimizer, loss)

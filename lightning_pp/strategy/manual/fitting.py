@@ -33,6 +33,7 @@ from lightning_pp.strategy.manual.deferred import Start
 from lightning_pp.strategy.manual.host import ManualHost
 from lightning_pp.strategy.manual.immediate import SAME_CALLS, Immediate
 from lightning_pp.strategy.manual.lanes import DeferredRounds, Turns
+from lightning_pp.strategy.manual.optimizer_state import check_not_held
 from lightning_pp.strategy.per_rank import PerRank
 
 _NOT_ZEROED = (
@@ -113,6 +114,7 @@ class ManualFitting(Fitting):
         host, count = self._host, self._model.dims.microbatches(self._model.options)
         if self.whole is not None or (count == 1 and self._rounds is None):
             return None
+        check_not_held(self._trainer.lightning_module, self._trainer.optimizers)
         # That saves a copy of them, which the step would only throw away.
         self._gradients.lose(self._zeroed_first & self._gradients.spent, _NOT_ZEROED)
         self._gradients.set_aside()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_pp.errors import UnsupportedError
@@ -15,6 +16,16 @@ from lightning_pp.sharding.param_shard import ParamState
 from lightning_pp.sharding.state_entry import StateEntry, StateTensor
 from lightning_pp.utils.torch_compat import version_of
 from lightning_pp.utils.trees import tensors_in
+
+
+def check_not_held(module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    """A step whose update is put off is seen to use the state only when it takes it from the optimizer."""
+    states = {id(optimizer.state) for optimizer in optimizers}
+    for name in (name for name, value in vars(module).items() if id(value) in states):
+        raise UnsupportedError(
+            f"`self.{name}` is an optimizer's `state`, and a step that is pipelined or cut could find it out of date. "
+            "Take `self.optimizers().state` where you use it."
+        )
 
 
 def check_values(optimizer: Optimizer, step: StepRecorder) -> None:
