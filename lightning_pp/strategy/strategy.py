@@ -34,6 +34,7 @@ from lightning_pp.strategy.folder_loading import load_file_or_folder
 from lightning_pp.strategy.manual.fitting import ManualFitting
 from lightning_pp.strategy.replica_collectives import all_gather
 from lightning_pp.strategy.session import Session
+from lightning_pp.utils.collector import collecting_only_the_young
 
 ALIAS, DDP_ALIAS, NOTEBOOK_ALIAS = "pp_sharding", "pp_sharding_ddp", "pp_sharding_notebook"
 
@@ -346,7 +347,8 @@ class PipelineShardingStrategy(DDPStrategy):
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         step = self._state.trainer.global_step
-        output = self._state.fitting.training_step(args)
+        with collecting_only_the_young():
+            output = self._state.fitting.training_step(args)
         if self._state.is_manual:
             self._save_timeline(step)
         if self._state.hooks is not None:
