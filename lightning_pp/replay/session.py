@@ -27,6 +27,7 @@ from lightning_pp.replay.signature import FUNCTIONAL_COLLECTIVE, name_of
 from lightning_pp.replay.watcher import Watcher
 from lightning_pp.tensors.storageless import call_plainly, is_same_everywhere
 from lightning_pp.utils.rng import PrivateDraws
+from lightning_pp.utils.torch_compat import in_functorch_transform
 from lightning_pp.utils.trees import map_leaves, tensors_in
 
 # Every rank makes these calls for itself: they set the thread's state, and no tensor depends on them.
@@ -229,6 +230,12 @@ class _Mode(TorchFunctionMode):
         name = name_of(func)
         if name.startswith(SETTINGS):
             return func(*args, **kwargs)
+        if name in _SWITCHES and in_functorch_transform():  # That is how such a transform begins.
+            raise UnsupportedError(
+                "The step calls `torch.func.grad`, `vjp`, `jacrev` or the like, which keeps its graph on one rank, but "
+                "a pipeline spreads the step over several. Use `pipeline_parallel_size=1`, which keeps the sharded "
+                "optimizer, or `torch.autograd.grad` in `training_step` with manual optimization."
+            )
         if name in _PROPERTIES and args and ((ref := step.activations.own(args[0])) is None or ref.stage == EVERYWHERE):
             if name in _SWITCHES and isinstance(args[0], nn.Parameter):
                 step.note_freezing(args[0])

@@ -93,3 +93,24 @@ def test_a_hook_that_the_result_would_miss_is_refused():
 
 def test_batched_gradients_are_refused():
     launch(2, refused, batched, PIPELINE, "once for each vector", limit=90)
+
+
+def transforms(self, optimizer, loss):
+    slope = torch.func.grad(lambda inputs: self(inputs).sum())(torch.ones(3, 8))
+    optimizer.zero_grad()
+    self.manual_backward(loss + slope.square().sum())
+    optimizer.step()
+
+
+def test_a_functional_transform_is_refused():
+    failures = launch(2, train_with, transforms, PIPELINE, may_fail=True, limit=90)
+    assert all("The step calls `torch.func.grad`" in failure.message for failure in failures)
+
+
+class Transforming(Manual):
+    def training_step(self, batch, batch_idx):
+        transforms(self, self.optimizers(), self.loss(batch))
+
+
+def test_a_functional_transform_without_a_pipeline():
+    launch(2, like_stock, Transforming, STAGES[1], batches=3, limit=90)
