@@ -335,18 +335,60 @@ def test_refusals(step, options, message):
     launch(2, refused, step, options, message, limit=90)
 
 
+HELD = {}
+
+
 class HoldingState(Manual):
+    """It reads the state after the first update, and again after a hook has, so that no rank needs another for it."""
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-3)
+        HELD["table"] = optimizer.state
+        return optimizer
+
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx)
+        self.use(batch_idx)
+
+    def use(self, batch_idx):
+        if batch_idx in (0, 3):
+            self.log("count", float(HELD["table"].get(self.head.bias, {}).get("step", 0)))
+
+    def on_train_batch_end(self, *args):
+        super().on_train_batch_end(*args)
+        HELD["entry"] = HELD["table"][self.head.bias]
+        self.notes.append(float(HELD["entry"].get("step", 0)))
+
+
+class HoldingEntry(HoldingState):
+    def use(self, batch_idx):
+        if batch_idx == 2:
+            self.log("count", float(HELD["entry"]["step"]))
+
+
+class ClearingHeldState(HoldingState):
+    def use(self, batch_idx):
+        if batch_idx == 2:
+            HELD["table"].clear()
+
+
+@pytest.mark.parametrize("make", [HoldingState, HoldingEntry, ClearingHeldState])
+def test_state_that_is_held_elsewhere(make):
+    launch(2, like_stock, make, PIPELINE, limit=90)
+
+
+class HoldingEarlyEntry(Manual):
     def on_train_start(self):
-        self.moments = self.optimizers().state
+        self.moments = self.optimizers().state[self.head.bias]
 
 
-def holds_state():
-    with pytest.raises(PipelineError, match=r"`self\.moments` is an optimizer's `state`"):
-        train(HoldingState, PIPELINE)
+def holds_early_entry():
+    with pytest.raises(PipelineError, match="kept from before the first step"):
+        train(HoldingEarlyEntry, PIPELINE)
 
 
-def test_state_that_the_module_holds_is_refused():
-    launch(2, holds_state, limit=90)
+def test_an_entry_from_before_the_first_step_is_refused():
+    launch(2, holds_early_entry, limit=90)
 
 
 def hooks_a_weight(self, optimizer, loss):

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from lightning_pp.errors import UnsupportedError
 from lightning_pp.sharding.groups import listed
+from lightning_pp.sharding.state_entry import StateEntry
 from lightning_pp.tensors.storageless import Kwargs
 from lightning_pp.utils.patching import Patch, Patches
 from lightning_pp.utils.source import reads_for_itself
@@ -143,7 +144,16 @@ class Interceptor:
 
     def watching_state(self) -> Patches:
         """A step could take `optimizer.state` before its backward pass, and read it after an update that is put off."""
-        return Patches().set(Patch.MANUAL_OPTIMIZATION, Optimizer, "state", _StateField(self))
+        patches, plain = Patches(), StateEntry.open
+
+        def open_entry(entry: StateEntry) -> None:  # The step may hold it, or the table that it is in.
+            if (handler := self.handler) is not None:
+                for optimizer in self._optimizers:
+                    handler.before_using_state(optimizer)
+            plain(entry)
+
+        patches.set(Patch.MANUAL_OPTIMIZATION, StateEntry, "open", open_entry)
+        return patches.set(Patch.MANUAL_OPTIMIZATION, Optimizer, "state", _StateField(self))
 
     def watch(self, optimizers: Iterable[Optimizer]) -> None:
         for optimizer in (each for each in optimizers if each not in self._optimizers):

@@ -28,6 +28,7 @@ from lightning_pp.strategy import lightning_compat
 from lightning_pp.strategy.logs import LogCall
 from lightning_pp.strategy.manual.calls import PLAIN_GRAD, BackwardCall
 from lightning_pp.strategy.manual.immediate import BACKWARD_HOOKS, UPDATE_HOOK, Immediate
+from lightning_pp.strategy.manual.optimizer_state import StateTables
 from lightning_pp.strategy.manual.settings import Settings, Values, changes, scheduler_tables
 from lightning_pp.tensors.placeholder import is_placeholder
 from lightning_pp.tensors.storageless import Kwargs
@@ -118,6 +119,7 @@ class Script:
         self._after: list[_Action] = []
         self._loss: Tensor | None = None
         self._tail: _Tail | None = None
+        self._tables = StateTables([])  # From the tail's start on.
         self._saved: tuple[Values, Values] = {}, {}  # The settings and the progress at the tail's start.
         self._latest: Values = {}
         self._norms: list[weakref.ref[PendingNorm]] = []
@@ -261,6 +263,8 @@ class Script:
             self.stop(f"the step of {type(optimizer).__name__} is given a tensor or a closure's loss")
         self._begin_tail()
         mark_stepped(optimizer)
+        with DisableTorchFunction():
+            self._tables.pretend_update(optimizer)
         self._add((self._immediate.name_of_step(optimizer), kwargs, raw), partial(self._update, optimizer, kwargs, raw))
         if not raw:
             self._start.pretend_step()
@@ -285,6 +289,8 @@ class Script:
             self._start.restore_flags()
             self.object(reason)  # It may be another step's doing, which not all ranks see. So this one goes on.
         self._saved = self._start.settings.save(), self._start.progress.save()
+        with self._immediate.calls.handled_by(None):
+            self._tables = StateTables(self._start.optimizers)
         self._tail, self._latest, modes = _Tail(self), self._start.settings.save(), function_modes()
         set_function_modes([*modes[: self._depth], self._tail, *modes[self._depth :]])  # Below the step's own.
 
@@ -293,6 +299,8 @@ class Script:
             set_function_modes([mode for mode in function_modes() if mode is not self._tail])
             self._start.settings.restore(self._saved[0])
             self._start.progress.restore(self._saved[1])
+            if self._tables.restore():
+                self.object(_USES_STATE)
             if reason := self._start.moved():
                 self.object(reason)
         if self.objection:

@@ -33,7 +33,7 @@ from lightning_pp.strategy.manual.deferred import Start
 from lightning_pp.strategy.manual.host import ManualHost
 from lightning_pp.strategy.manual.immediate import SAME_CALLS, Immediate
 from lightning_pp.strategy.manual.lanes import DeferredRounds, Turns
-from lightning_pp.strategy.manual.optimizer_state import check_not_held
+from lightning_pp.strategy.manual.optimizer_state import check_entries_not_held
 from lightning_pp.strategy.per_rank import PerRank
 
 _NOT_ZEROED = (
@@ -70,6 +70,8 @@ class ManualFitting(Fitting):
     def training_step(self, args: tuple[Any, ...]) -> Any:
         self._check_batches([args[0]], self._model.dims.microbatches(self._model.options))
         with self._immediate.stepping():
+            if self._model.optimizer is None:
+                check_entries_not_held(self._trainer.optimizers)
             self._take_up()
             # A round that is taken back may have changed its batch.
             spare = args if self._rounds is None or self.whole else copy_of(args, self._host.device)
@@ -114,7 +116,6 @@ class ManualFitting(Fitting):
         host, count = self._host, self._model.dims.microbatches(self._model.options)
         if self.whole is not None or (count == 1 and self._rounds is None):
             return None
-        check_not_held(self._trainer.lightning_module, self._trainer.optimizers)
         # That saves a copy of them, which the step would only throw away.
         self._gradients.lose(self._zeroed_first & self._gradients.spent, _NOT_ZEROED)
         self._gradients.set_aside()

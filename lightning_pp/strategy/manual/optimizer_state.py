@@ -1,11 +1,13 @@
-"""What a whole step under a pipeline may do with `optimizer.state`, besides using its tensors."""
+"""What a manual step may do with `optimizer.state`, besides using its tensors."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from torch import nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_pp.errors import UnsupportedError
@@ -18,14 +20,48 @@ from lightning_pp.utils.torch_compat import version_of
 from lightning_pp.utils.trees import tensors_in
 
 
-def check_not_held(module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-    """A step whose update is put off is seen to use the state only when it takes it from the optimizer."""
-    states = {id(optimizer.state) for optimizer in optimizers}
-    for name in (name for name, value in vars(module).items() if id(value) in states):
-        raise UnsupportedError(
-            f"`self.{name}` is an optimizer's `state`, and a step that is pipelined or cut could find it out of date. "
-            "Take `self.optimizers().state` where you use it."
-        )
+def check_entries_not_held(optimizers: Sequence[Optimizer]) -> None:
+    """Before the first step, which replaces the plain dicts that are there. One that is kept would never change."""
+
+    def references(table: Mapping[Any, Any]) -> list[int]:
+        return [sys.getrefcount(entry) for entry in table.values() if type(entry) is dict]
+
+    (alone,) = references({None: {}})
+    for table in (table for optimizer in optimizers for table in state_tables(optimizer)):
+        if max(references(table.state), default=0) > alone:
+            raise UnsupportedError(
+                "An entry of `optimizer.state` has been kept from before the first step, and would not follow the "
+                "updates. Look it up as `optimizer.state[parameter]` at each use, or keep a `copy.deepcopy` of it."
+            )
+
+
+class StateTables:
+    """The optimizers' `state` in a step whose updates are put off. The step may hold it, and not take it from them."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._tables = {id(optimizer): state_tables(optimizer) for optimizer in optimizers}
+        states = {id(table.state): table.state for tables in self._tables.values() for table in tables}
+        self._saved = [(state, dict(state)) for state in states.values()]
+        self._expected = {id(state): dict(saved) for state, saved in self._saved}
+
+    def pretend_update(self, optimizer: Optimizer) -> None:
+        """Give each trained parameter a `StateEntry`, as the update will. The use of one is seen."""
+        for state, tensors in self._tables.get(id(optimizer), ()):
+            for tensor in tensors.values():
+                if not isinstance(found := state.get(tensor, {}), StateEntry) and tensor.requires_grad:
+                    state[tensor] = self._expected[id(state)][tensor] = _entry_with(tensor, found)
+
+    def restore(self) -> bool:
+        """Returns whether the step has added, replaced or removed an entry."""
+        changed = any(_identities(state) != _identities(self._expected[id(state)]) for state, _ in self._saved)
+        for state, saved in self._saved:
+            state.clear()
+            state.update(saved)
+        return changed
+
+
+def _entry_with(tensor: Tensor, values: ParamState) -> StateEntry:
+    return StateEntry(tensor, (0, 0), lambda _: values)
 
 
 def check_values(optimizer: Optimizer, step: StepRecorder) -> None:
@@ -60,7 +96,7 @@ def _opened(optimizers: Sequence[Optimizer]) -> Iterator[StateEntry]:
     return (entry for entry in entries if isinstance(entry, StateEntry) and entry.shown())
 
 
-def _identities(values: ParamState | None) -> dict[str, int]:
+def _identities(values: Mapping[Any, Any] | None) -> dict[Any, int]:
     return {key: id(value) for key, value in (values or {}).items()}
 
 
