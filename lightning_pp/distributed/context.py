@@ -77,7 +77,7 @@ class DistributedContext:
                 self._transports[pipeline] = connect(mesh)
                 if pipeline not in self._meetings:
                     self._meetings[pipeline] = mesh.new_group(mesh.pipelines, host=True)
-            if shard_count > 1 and world not in self._meetings:
+            if mesh.replica_count > 1 and world not in self._meetings:
                 self._meetings[world] = mesh.new_group([world], host=True)
         return self._meshes[key]
 

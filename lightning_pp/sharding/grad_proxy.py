@@ -211,7 +211,7 @@ class GradProxy(DividedTensor):
             return torch.full((), _WHEN_FINITE[name], device=self.device).expand(self.shape)
         if isinstance(self.source, _Cast) or (edit := scalar_edit(name, args, kwargs)) is None:
             return None
-        self.source.edit(edit)
+        self.source.edit(Tensor.zero_ if name == "zero_" else edit)
         if name == "zero_":
             self.source.zeroed(self.device)
         elif ("mul" in name or "div" in name) and len(args) == 1 and not kwargs:

@@ -15,6 +15,7 @@ from lightning_pp.distributed.mesh import Mesh
 from lightning_pp.sharding.buckets import Bucket, BucketParam
 from lightning_pp.sharding.collectives import Collectives
 from lightning_pp.sharding.divided import Edit, assemble
+from lightning_pp.sharding.grad_writes import GradWrites
 from lightning_pp.sharding.reducers import Reducer
 from lightning_pp.utils.dtypes import HALF, widened
 from lightning_pp.utils.torch_compat import foreach_norm
@@ -35,6 +36,7 @@ class Gradients(ABC):
     def __init__(self, reducer: Reducer, mesh: Mesh) -> None:
         self.reducer = reducer
         self.device = mesh.device
+        self.writes = GradWrites(mesh)
         self._mesh = mesh
         self._cached_norms: dict[float, Tensor] = {}
 
@@ -72,15 +74,19 @@ class Gradients(ABC):
 
     def copy(self, param: BucketParam) -> Tensor | None:
         """A copy of `value`, if this rank has a part of that gradient."""
+        self.writes.use(lambda written: written is param)
         return self.value(param).clone() if self.has(param) and self._holds(param) else None
 
     def edit(self, param: BucketParam | None, edit: Edit) -> None:
         self.forget_norms()
+        if param is not None and edit is Tensor.zero_:
+            self.writes.discard(param)
         if param is not None and self.has(param) and self._holds(param):
             self._edit(param, edit)
 
     def gather(self, param: BucketParam | None, like: Tensor) -> Tensor:
         """A copy of a whole gradient, or zeros if there is none. Collective."""
+        self.writes.use(lambda written: written is param)
         whole = torch.zeros(like.shape, dtype=like.dtype, device="cpu")
         if param is not None and self.has(param) and self._holds(param):
             self._part_of(param, whole).copy_(self.value(param))
@@ -89,6 +95,8 @@ class Gradients(ABC):
 
     def store(self, param: BucketParam, whole: Tensor) -> None:
         """Overwrite a gradient. An element that only rounds to the new one keeps its precision."""
+        if self.spans_replicas:
+            self.writes.note(param, whole)
         new = self._part_of(param, whole).to(self.device, copy=True)
         self.edit(param, lambda part: part.copy_(torch.where(part.to(new.dtype) == new, part, new)))
 
@@ -105,6 +113,7 @@ class Gradients(ABC):
 
     def norm_of(self, only: Container[BucketParam] | None, order: float) -> Tensor:
         """The norm over some parameters, or all. Collective."""
+        self.writes.use(lambda written: only is None or written in only)
         chosen = ([param for param in params if only is None or param in only] for params in self._used())
         norms = [norm for params in chosen if params for norm in self._norms(params, order)]
         zero = torch.zeros((), device=self.device)
@@ -116,6 +125,7 @@ class Gradients(ABC):
         """For each parameter, its global norms in `ORDERS`, or None if it has no gradient. Collective."""
         # Indexing a device's tensor by a list would make the host wait, and so would reading which are used from it.
         zero, wanted = torch.zeros((), dtype=torch.float64, device=self.device), set(params)
+        self.writes.use(wanted.__contains__)
         found: list[dict[BucketParam | None, Tensor]] = [{} for _ in ORDERS]
         for used in self._used():
             if used := [param for param in used if param in wanted]:
@@ -211,6 +221,7 @@ class ReducedGrads(Gradients):
     def end_step(self) -> None:
         self.forget_norms()
         self._deferred.clear()
+        self.writes.discard()
 
     def stored(self, param: BucketParam) -> Tensor:
         return param.within_shard(self.reducer.ensure_shard(param.bucket))
@@ -219,6 +230,8 @@ class ReducedGrads(Gradients):
         self.reducer.set_used(param, has)
         if has:
             self.reducer.ensure_shard(param.bucket)
+        else:
+            self.writes.discard(param)
 
     def value(self, param: BucketParam) -> Tensor:
         value = super().value(param)

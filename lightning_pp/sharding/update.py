@@ -56,6 +56,8 @@ class Updater:
     def update(self, args: Args, kwargs: Kwargs) -> None:
         """Update the weights, without calling the step hooks, and gather each bucket behind the update of the next."""
         reducer, groups = self._gradients.reducer, Groups(self._optimizer)
+        self._gradients.writes.use(lambda param: param.tensor in groups)
+        self._gradients.writes.before_update()
         own = (b for b in reversed(reducer.used_buckets()) if any(param.tensor in groups for param in b.params))
         used = dict.fromkeys(own)
         # Any other optimizer may count its calls, so it gets exactly one, even with nothing to update.

@@ -341,6 +341,8 @@ class Session:
             if distributed.usable and not self.trainer.interrupted:
                 checkpoints.teardown(distributed.world_host)
                 dist.barrier(distributed.world_host)  # Until here, a rank may still ask another for a tensor.
+                if "partitioned" in vars(self) and self.partitioned.optimizer is not None:
+                    self.partitioned.optimizer.gradients.writes.compare()
         except BaseException as error:
             distributed.fail(error)
             raise

@@ -83,3 +83,12 @@ class Hooked(Logging):
 def test_a_hook_before_the_update_adds_none(size):
     setting = {"precision": "bf16-true", "pipeline_parallel_size": size, "bucket_cap_mb": 0.0005}
     assert launch_cuda(2, syncs, setting, Hooked) == [{}, {}]
+
+
+class Assigning(Logging):
+    def on_before_optimizer_step(self, optimizer):
+        self.head.weight.grad = self.head.weight.detach().sign()
+
+
+def test_assigning_a_whole_gradient_has_none():
+    assert launch_cuda(2, syncs, {"pipeline_parallel_size": 1}, Assigning) == [{}, {}]

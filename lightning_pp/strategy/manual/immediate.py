@@ -131,6 +131,8 @@ class Immediate:
                 "The step assigns a tensor that it has computed to a weight's `.grad`, but only one pipeline rank has "
                 f"its values. Change `.grad` in place or in `on_before_optimizer_step`, or use {_NO_PIPELINE}."
             )
+        if value is not None and self._in_step and step is None and not self.updates.is_allocated:
+            self._with_replicas("grad = ...", self.updates.allocate)
         return self._shown(partial(PLAIN_GRAD.__set__, tensor, value))
 
     def zero(self, keys: list[int], set_to_none: bool, plainly: Callable[[], None]) -> None:

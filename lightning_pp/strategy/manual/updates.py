@@ -55,6 +55,16 @@ class Updates:
         if self.scale is not None and not self._stay_scaled:
             self._overflowed = self.gradients.non_finite()
 
+    @property
+    def is_allocated(self) -> bool:
+        return self._model.optimizer is not None and self._model.optimizer.is_reduced
+
+    def allocate(self) -> None:
+        """Give the gradients a place, if no backward pass has. Collective."""
+        if not self.is_allocated:
+            self.gradients.set_aside()
+            self.complete(1.0)
+
     def grad_norm(self, order: float) -> Tensor:
         self.gradients.hide()
         return self.gradients.norm(self.gradients.present, order)
@@ -83,9 +93,7 @@ class Updates:
             )
         if model.optimizer is None or not model.optimizer.uses(*self._trainer.optimizers):
             self.take_up()
-        if model.optimizer is None or not model.optimizer.is_reduced:
-            gradients.set_aside()
-            self.complete(1.0)
+        self.allocate()
         scale = self.scale if hooks is not None or not self._stay_scaled else None
         overflow = scale is not None and self._overflows(optimizer)
         if scale is not None and self._stay_scaled:
