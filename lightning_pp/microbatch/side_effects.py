@@ -9,7 +9,7 @@ import itertools
 import operator
 import sys
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -39,6 +39,7 @@ from lightning_pp.utils.python_state import (
 from lightning_pp.utils.torch_compat import BUFFERS, PARAMETERS, own_buffers, own_modules, own_parameters, version_of
 
 _LONGEST = 1 << 17  # Items of a container in which replacing one is still noticed.
+_SOME_TENSOR = Tensor()
 _DEPTH = 5  # Steps from a module into what it holds.
 _TORCH_FIELDS = frozenset(vars(nn.Module())) - {"training", BUFFERS}
 
@@ -116,11 +117,14 @@ class Snapshot:
         self._of_modules: list[dict[str, Any]] = []  # Their attributes and buffers, which are most of the containers.
         self._contents: Contents | None = None
         self._untouched: set[int] = set()  # The `id`s of those that are known to be as their copies are.
+        self._leads_to: defaultdict[int, set[int]] = defaultdict(set)  # By `id`, and from 0 to the roots.
+        self._holder = 0  # The `id` of what is being entered.
         roots = list(roots)
         self._seen.update({id(root): root for _, root in roots})
         for name, root in roots:
             self._inside_metric = _is_metric(root)
-            self._enter(root, name, True, _DEPTH if isinstance(root, nn.Module) else 2)
+            with self._inside(root):
+                self._enter(root, name, True, _DEPTH if isinstance(root, nn.Module) else 2)
         self._save_values()
 
     def of(self, module: nn.Module) -> Snapshot:
@@ -128,17 +132,30 @@ class Snapshot:
         return Snapshot([("", module)], self._opaque)
 
     def refresh(self) -> list[Change]:
-        """Take the snapshot again, at little more than the cost of a comparison. Returns what was set meanwhile."""
-        changes = []
-        for location, copy in self._changed(watch=True):
-            found = _differences(location, copy)
-            changes += found
-            self._hold(location)
-            for change in (change for change in found if change.key is not MISSING):
-                self._forget(change.old)
-                self._visit(change.new, change.name, location.owned, location.depth - 1)
+        """Take the snapshot again, at little more than the cost of a comparison. Returns what was set meanwhile.
+
+        So that it can be freed, an `old` tensor is given as an empty one, and any other object as `MISSING`.
+        """
+        changes: list[Change] = []
+        if self._copy_changed(changes):
+            self._values, self._gradients = [], []
+            self._forget_unreachable()
+            if self._copy_changed(changes):  # What was freed has left a weak container. That is not the step's doing.
+                self._forget_unreachable()
         self._save_values()
         return changes
+
+    def _copy_changed(self, changes: list[Change]) -> bool:
+        """Adds to `changes`. Returns whether something that is followed has been dropped."""
+        has_lost = False
+        for location, copy in self._changed(watch=True):
+            found = _differences(location, copy)
+            changes += map(_without_old, found)
+            self._hold(location)
+            has_lost |= self._link_again(location.container, copy, found)
+            for change in (change for change in found if change.key is not MISSING):
+                self._visit(change.new, change.name, location.owned, location.depth - 1)
+        return has_lost
 
     def _changed(self, *, watch: bool = False) -> list[tuple[Location, Any]]:
         """The containers that differ from their copies. With `watch`, later calls pass over untouched modules."""
@@ -229,11 +246,42 @@ class Snapshot:
                 if tensor.requires_grad and tensor.is_leaf:
                     self._gradients.append((tensor, None if tensor.grad is None else tensor.grad.clone()))
 
-    def _forget(self, value: Any) -> None:
-        """A value that was replaced must not be kept alive here."""
-        if isinstance(value, (Tensor, list, deque, dict, set)):
-            for table in (self.tensors, self._copies, self._seen):
-                table.pop(id(value), None)
+    def _link_again(self, container: Any, copy: Any, changes: list[Change]) -> bool:
+        """Go on from a container that has changed. Returns whether it has lost something that is followed."""
+        self._holder = id(container)
+        links, now = self._leads_to[self._holder], self._copies[self._holder][1]
+        if isinstance(copy, dict):
+            lost = links.intersection(id(change.old) for change in changes)
+            lost = lost and lost.difference(map(id, now.values()))
+        else:
+            items = set(map(id, now[:FOLLOWED]))
+            lost = links - items
+            links |= self._seen.keys() & items
+        links -= lost
+        return bool(lost)
+
+    def _forget_unreachable(self) -> None:
+        """What the user has dropped must not be kept alive here, nor what only that leads to."""
+        reached, new = {0}, {0}
+        while new := set().union(*map(self._leads_to.get, new, itertools.repeat(()))) - reached:
+            reached |= new
+        tables: tuple[dict[int, Any], ...] = self.tensors, self._copies, self._seen, self._leads_to
+        for table in tables:
+            for key in table.keys() - reached:
+                del table[key]
+        self._states = [state for state in self._states if id(state[0].container) in reached]
+        self.metrics = [metric for metric in self.metrics if id(metric) in reached]
+        if not reached.issuperset(map(id, self._of_modules)):
+            self._of_modules = [fields for fields in self._of_modules if id(fields) in reached]
+            self._contents, self._untouched = None, set()
+
+    @contextlib.contextmanager
+    def _inside(self, holder: Any) -> Iterator[None]:
+        """What is visited meanwhile is reached through `holder`, and that through what is being entered."""
+        self._leads_to[outer := self._holder].add(id(holder))
+        self._holder = id(holder)
+        yield
+        self._holder = outer
 
     def _hold(self, location: Location) -> None:
         container = location.container
@@ -242,19 +290,24 @@ class Snapshot:
         self._copies[id(container)] = location, list(container) if items is None else items
 
     def _visit(self, value: Any, name: str, owned: bool, depth: int) -> None:
-        if type(value) in ATOMS or id(value) in self._seen or value is MISSING:
+        if type(value) in ATOMS or value is MISSING:
+            return
+        self._leads_to[self._holder].add(id(value))
+        if id(value) in self._seen:
             return
         if isinstance(value, Tensor):
             self.tensors.setdefault(id(value), (value, name))
         elif _is_metric(value) and not self._inside_metric:
             self._seen[id(value)] = value
-            self.metrics += [module for module in value.modules() if _is_metric(module)]
+            self.metrics += (metrics := [module for module in value.modules() if _is_metric(module)])
+            self._leads_to[id(value)].update(map(id, metrics))
         elif isinstance(value, Interception):
             return
         elif isinstance(value, Wrapper):
             self._visit(value.inner, name, owned, depth)
         elif isinstance(value, nn.Module) or (depth > 0 and not isinstance(value, self._opaque)):
-            self._enter(value, name, owned, depth)
+            with self._inside(value):
+                self._enter(value, name, owned, depth)
 
     def _enter(self, value: Any, name: str, owned: bool, depth: int) -> None:
         self._seen[id(value)] = value
@@ -292,17 +345,21 @@ class Snapshot:
 
     def _enter_mapping(self, location: Location, skipped: frozenset[str] = frozenset()) -> None:
         self._hold(location)
-        for key, item in itertools.islice(self._copies[id(location.container)][1].items(), FOLLOWED):
-            if type(item) not in ATOMS and key not in skipped:
-                self._visit(item, _child(location.name, key), location.owned, location.depth - 1)
+        with self._inside(location.container):
+            for key, item in itertools.islice(self._copies[id(location.container)][1].items(), FOLLOWED):
+                if type(item) not in ATOMS and key not in skipped:
+                    self._visit(item, _child(location.name, key), location.owned, location.depth - 1)
 
     def _enter_module(self, module: nn.Module, name: str, owned: bool) -> None:
         fields = vars(module)
         self._visit(type(module), name, False, 1)
         self._enter_mapping(Location(fields, name, owned, _DEPTH), _TORCH_FIELDS | {BUFFERS})
-        for key, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
-            if tensor is not None:
-                self.tensors[id(tensor)] = tensor, f"{_child(name, key)} ({type(module).__name__})"
+        for table in filter(None, (own_parameters(module), own_buffers(module))):
+            self._leads_to[id(module)].add(id(table))
+            for key, tensor in table.items():
+                if tensor is not None:
+                    self.tensors[id(tensor)] = tensor, f"{_child(name, key)} ({type(module).__name__})"
+                    self._leads_to[id(table)].add(id(tensor))
         self._of_modules.append(fields)
         if own_buffers(module):
             self._of_modules.append(own_buffers(module))
@@ -313,6 +370,7 @@ class Snapshot:
                     self._visit(hook, name, owned, _DEPTH)
             if self._thorough and key != PARAMETERS and isinstance(fields.get(key), (dict, set)):
                 self._hold(Location(fields[key], name, owned, 0, silent=True))
+                self._leads_to[id(module)].add(id(fields[key]))
         for key, child in own_modules(module).items():
             self._visit(child, _child(name, key), owned, _DEPTH)
 
@@ -331,16 +389,25 @@ class Snapshot:
         if not is_users_function(function):
             return
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            self._leads_to[id(function)].add(id(cell))
             if id(cell) not in self._seen:
                 self._seen[id(cell)] = cell
                 location = Location(Fields(cell, ["cell_contents"]), f"`{name}`", False, depth)
                 self._hold(location)
-                self._visit(location.container.get("cell_contents"), location.name, False, depth - 1)
+                with self._inside(cell), self._inside(location.container):
+                    self._visit(location.container.get("cell_contents"), location.name, False, depth - 1)
         scope = function.__globals__
         if id(scope) not in self._copies:
             self._hold(Location(scope, "", False, 0))
-        for name in names_in(function.__code__) & scope.keys():
-            self._visit(scope[name], f"`{name}`", False, depth - 1)
+        with self._inside(scope):
+            for name in names_in(function.__code__) & scope.keys():
+                self._visit(scope[name], f"`{name}`", False, depth - 1)
+
+
+def _without_old(change: Change) -> Change:
+    if type(change.old) in ATOMS:
+        return change
+    return change._replace(old=_SOME_TENSOR if isinstance(change.old, Tensor) else MISSING)
 
 
 def _is_metric(value: Any) -> bool:

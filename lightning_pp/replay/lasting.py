@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_pp.replay.scopes import Scopes
 from lightning_pp.replay.state import HeldIterator, Node, identity, nodes_of
-from lightning_pp.replay.tracking import TrackedState
+from lightning_pp.replay.tracking import Places, TrackedState
 from lightning_pp.utils.trees import Path
 
 
@@ -25,7 +25,7 @@ class LastingState:
 
     def _take_up(self) -> None:
         nodes = self.whole.nodes
-        self.places = {identity(node.container): node.container for node in nodes if node.place}
+        self.places = Places({identity(node.container): node.container for node in nodes if node.place})
         self._settings = {node for node in nodes if node.holds_settings}
         self.settings: list[tuple[Path, Any]] = [(n.path, n.container) for n in nodes if n in self._settings]
         self.watched = TrackedState(self.settings, self._scopes, nodes_of)

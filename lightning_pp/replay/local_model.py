@@ -46,6 +46,7 @@ class LocalModel:
         self._shared: dict[int, dict[int, Tensor]] = {}
         self._tracked: dict[int, TrackedState] = {}
         self._lasting: LastingState | None = None
+        self._batches_since_lasting = 0
         self._parts: dict[int, BlockParts] = {}
         self._names: dict[int, str] = {}
 
@@ -81,18 +82,31 @@ class LocalModel:
         return state
 
     def keep_tracking(self, block: int, state: TrackedState) -> None:
-        """For the block's next call, unless that would keep a step's tensors alive."""
-        if not state.stale and not state.holds_any(self.refs):
+        """For the block's next call, if it may be kept."""
+        if not state.stale and self._may_keep(state):
             self._tracked[block] = state
 
+    def _may_keep(self, state: TrackedState) -> bool:
+        """Not if that would keep alive a step's tensors, or what the user refers to weakly."""
+        if state.referents and not all(id(each) in self.module_indices for each in state.referents):
+            return False
+        return not state.holds_any(self.refs)
+
     def lasting_state(self) -> LastingState:
-        """What the model can reach now. That too is kept for the next call only if it holds no step's tensors."""
+        """What the model can reach now. That too is kept for the next call, if it may be."""
         if (state := self._lasting) is None:
             state = LastingState(self.roots_of(None), self.scopes)
         else:
             state.refresh()
-        self._lasting = None if state.whole.holds_any(self.refs) else state
+        self._lasting = state if self._may_keep(state.whole) else None
+        self._batches_since_lasting = 0
         return state
+
+    def begin_batch(self) -> None:
+        """State that batches have ceased to refresh would keep what the user drops."""
+        self._batches_since_lasting += 1
+        if self._batches_since_lasting == 2:
+            self.stop_tracking()
 
     def stop_tracking(self) -> None:
         self._tracked, self._lasting = {}, None

@@ -14,7 +14,7 @@ from lightning_pp.replay import iterators
 from lightning_pp.replay.attributes import Attributes
 from lightning_pp.replay.local_model import LocalModel
 from lightning_pp.replay.state import Edit, HeldIterator, identity, part_of
-from lightning_pp.replay.tracking import TrackedState
+from lightning_pp.replay.tracking import Places, TrackedState
 from lightning_pp.utils.trees import Path
 
 
@@ -36,6 +36,10 @@ class AccessOrder:
         self._reads: dict[int, set[Hashable]] = {}  # By serial.
         self._highest = -1
         self._tensors: dict[int, tuple[weakref.ref[Tensor], object]] = {}
+
+    def release(self) -> None:
+        """Once the batch has ended, so that what the user drops after it is freed."""
+        self.lasting, self.watched, self.iterators = Places(), self.watched.emptied(), []
 
     def note_violation(self, name: str | None) -> None:
         self.violation = self.violation or name

@@ -26,6 +26,7 @@ from lightning_pp.replay.run import MicrobatchRun
 from lightning_pp.replay.signature import FUNCTIONAL_COLLECTIVE, name_of
 from lightning_pp.replay.watcher import Watcher
 from lightning_pp.tensors.storageless import call_plainly, is_same_everywhere
+from lightning_pp.utils.collector import catch_up
 from lightning_pp.utils.rng import PrivateDraws
 from lightning_pp.utils.torch_compat import in_functorch_transform
 from lightning_pp.utils.trees import map_leaves, tensors_in
@@ -87,6 +88,8 @@ class ReplaySession:
         self._pool.use(environment)
         self._first_serial, self._recorders = self._serial, {}
         self._order, self._gradients = None, OtherGradients()
+        self.local.begin_batch()
+        catch_up()
 
     def note_disorder(self) -> str | None:
         """Why the batch's micro-batches should not have overlapped. Any profile from here on will say so."""
@@ -111,6 +114,8 @@ class ReplaySession:
             )
         self.share_gradients(all_gather)
         self._audit.after_batch(all_gather)
+        if self._order is not None:
+            self._order.release()
 
     def share_gradients(self, all_gather: Callable[[Any], list[Any]]) -> None:
         """On all ranks together, after backward passes: complete `.grad` of the tensors that are no weights."""

@@ -190,6 +190,8 @@ class Node:
                 self.inner.append((key, item, _BUFFERS))
             elif self.depth and not (inner is _FUNCTION and is_ours(item)):
                 self.inner.append((key, item, inner))
+        if kind is _FUNCTION and not self.tensors and not self.inner:
+            self.container = {}  # A weak reference's referent that is not followed is not kept alive.
 
     @property
     def is_mutable(self) -> bool:

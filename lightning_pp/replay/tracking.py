@@ -5,6 +5,7 @@ Only a container that has changed is read again.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import chain, filterfalse, repeat
 from operator import is_
@@ -28,11 +29,16 @@ _DICT = repeat("__dict__")
 _is_storageless = StoragelessTensor.__instancecheck__
 
 
+class Places(dict[int, Any]):
+    """Containers by their identities. Unlike a dict, it can be referred to weakly."""
+
+
 class TrackedState:
     """What `find` finds from `roots`. Call `refresh` before a stretch of the step, and `changes` after it.
 
     Attributes:
         nodes: Those of the last walk.
+        referents: What they reach through weak references, and so keep alive.
         stale: The next `refresh` has to walk again.
     """
 
@@ -43,6 +49,8 @@ class TrackedState:
     def _walk(self) -> None:
         self.nodes = nodes = self._find(self._roots, self._scopes)
         self.stale = False
+        weak = (node for node in nodes if issubclass(type(node.value), weakref.ref))
+        self.referents = [referent for node in weak for referent in node.container.values()]
         self._natives = [node for node in nodes if node.place and node.is_native]
         self._mutable = mutable = [node for node in nodes if node.is_mutable]
         unkeyed = {index for index, node in enumerate(mutable) if node.place is None}
@@ -50,7 +58,10 @@ class TrackedState:
         entered = [node for node in mutable if node.container is not node.value and type(node.container) is dict]
         self._objects, self._dicts = [node.value for node in entered], [node.container for node in entered]
         self._held = {node: [tensor for _, tensor in node.tensors] for node in nodes if node.tensors}
-        self._parts: tuple[object, list[Hashable]] = None, []
+        self._parts: tuple[Callable[[], Places | None], list[Hashable]] = lambda: None, []
+
+    def emptied(self) -> TrackedState:
+        return TrackedState({}, self._scopes)
 
     def _read_again(self, nodes: list[Node]) -> None:
         """If a container now leads to other things, paths may have changed anywhere."""
@@ -93,11 +104,12 @@ class TrackedState:
     def paths(self) -> Iterator[tuple[Path, Tensor]]:
         return (((*node.path, key), tensor) for node in self._held for key, tensor in node.tensors)
 
-    def parts_among(self, places: Mapping[int, object]) -> list[Hashable]:
+    def parts_among(self, places: Places) -> list[Hashable]:
         """The parts of its places whose identities are among these, which must not change."""
-        if self._parts[0] is not places:
+        if self._parts[0]() is not places:
             containers = [node.container for node in self.nodes if node.place]
-            self._parts = places, [part for each in containers if identity(each) in places for part in parts_of(each)]
+            parts = [part for each in containers if identity(each) in places for part in parts_of(each)]
+            self._parts = weakref.ref(places), parts
         return self._parts[1]
 
 
