@@ -1,12 +1,14 @@
 """A snapshot that is refreshed follows what can still be reached, and keeps nothing else alive."""
 
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torchmetrics import MeanMetric, MetricCollection
 
 from lightning_pp.microbatch.side_effects import Snapshot
 
@@ -62,3 +64,37 @@ def test_what_has_another_name_is_still_restored(hold, moved):
     assert snapshot.changes()
     snapshot.restore()
     assert tensor.item() == 0
+
+
+COUNTS = {"calls": [torch.zeros(1)]}
+
+
+class Varied(nn.Module):
+    shared = [{"calls": 0}]  # noqa: RUF012
+
+    def __init__(self):
+        super().__init__()
+        notes = {"seen": torch.zeros(1)}
+        self.layers = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+        self.layers.register_forward_hook(lambda *_: notes.clear())
+        self.metrics = MetricCollection([MeanMetric()])
+        self.held = [hold(torch.zeros(1)) for hold in HOLDERS]
+        self.generator, self.call, self.last = torch.Generator(), partial(self.forward, [1]), torch.zeros(1)
+
+    def forward(self, x):
+        COUNTS["calls"].append(x)
+
+
+@pytest.mark.parametrize("thorough", [False, True])
+def test_all_that_is_not_dropped_is_still_followed(thorough):
+    def followed(snapshot):
+        places = [at.name for at, _ in (*snapshot.mappings(), *snapshot.sequences())]
+        return sorted(places), set(snapshot.tensors), snapshot.metrics
+
+    model = Varied()
+    snapshot = Snapshot([("", model)], thorough=thorough)
+    model.last = torch.zeros(1)
+    snapshot.refresh()
+    assert followed(snapshot) == followed(Snapshot([("", model)], thorough=thorough))
+    torch.rand(1, generator=model.generator)
+    assert [change.name for change in snapshot.changes()] == ["`generator`"]
