@@ -39,11 +39,11 @@ class Hooked(Stack):
 
 
 def train(stage):
-    made, apply = [], split_backward.Split.apply
+    made, apply = [], split_backward.apply_natively
     for make in (Stack, Awkward, Hooked):
         with (
             mock.patch.object(split_backward, "_LEAST_DIRECT", 1),
-            mock.patch.object(split_backward.Split, "apply", lambda *args: made.append(1) or apply(*args)),
+            mock.patch.object(split_backward, "apply_natively", lambda *args: made.append(1) or apply(*args)),
         ):
             options = {"pipeline_parallel_size": 1, "sharding_stage": stage}
             trainer = check_parity(make, regression(8), options, accumulate=2)
