@@ -32,7 +32,7 @@ class HeldGradients:
             {key: hooks.pop(key) for key in list(hooks) if type(hooks[key]) is not OwnHook} for hooks in registries
         ]
         try:
-            with self._parameter.register_hook(self._hold):
+            with OwnHook(self._hold).register_before_accumulation(self._parameter):
                 yield
         finally:
             for hooks, muted in zip(registries, theirs, strict=True):

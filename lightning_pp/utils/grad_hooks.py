@@ -10,14 +10,18 @@ from torch.utils.hooks import RemovableHandle
 from lightning_pp.utils.torch_compat import DisableTorchFunction, grad_hooks_of
 
 
-class OwnHook(partial[None]):
-    """A post-accumulate hook that can be passed by, since the gradient is then handed over another way."""
+class OwnHook(partial[Tensor | None]):
+    """One of ours. After accumulation it can be passed by, since the gradient is then handed over another way."""
 
     count: int = 0
 
     def register(self, parameter: Tensor) -> RemovableHandle:
         OwnHook.count += 1
         return parameter.register_post_accumulate_grad_hook(self)
+
+    def register_before_accumulation(self, parameter: Tensor) -> RemovableHandle:
+        OwnHook.count += 1
+        return parameter.register_hook(self)
 
 
 def hook_count() -> int:
