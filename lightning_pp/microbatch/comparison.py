@@ -39,7 +39,7 @@ class Sketch:
     def __init__(self, parameters: Callable[[], Sequence[Tensor]]) -> None:
         self._parameters = parameters  # Asked after the forward pass, since the step may unfreeze some.
         self._sums: dict[int, Tensor] = {}
-        self._spare: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+        self._spare: dict[torch.dtype, list[Tensor]] = {}
 
     @contextlib.contextmanager
     def taking(self) -> Iterator[None]:
@@ -66,7 +66,9 @@ class Sketch:
 
     def _zeros_like(self, folded: Tensor) -> Tensor:
         """A row of a large block. Small ones would lie scattered in the heap, which could then not shrink again."""
-        spare = self._spare.setdefault((folded.dtype, folded.device), [])
+        if not folded.is_cpu:  # Gradients may come on different streams, which must not share a block.
+            return torch.zeros_like(folded)
+        spare = self._spare.setdefault(folded.dtype, [])
         if not spare:
             spare += folded.new_zeros(_ROWS, _WIDTH)
         return spare.pop()
